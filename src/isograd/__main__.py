@@ -1,0 +1,5 @@
+import sys
+
+from isograd.cli import main
+
+sys.exit(main())

@@ -1,0 +1,68 @@
+"""The command line. Nothing heavy is imported until a command runs."""
+
+import importlib
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from isograd import __version__
+from isograd.config.base import Options
+from isograd.config.files import flag, resolve, unknown_option
+from isograd.config.flags import Parser, add_flags
+from isograd.config.methods import METHODS, DemoConfig
+from isograd.core.errors import InputError, Notice, require
+
+# Command -> its options, and the module whose `main` takes them.
+COMMANDS: dict[str, tuple[type[Options], str]] = {
+    **{name: (kind, f"train.{name}") for name, kind in METHODS.items()},
+    "demo": (DemoConfig, "train.demo"),
+}
+
+
+def parse(arguments: Sequence[str] | None) -> tuple[str, Options]:
+    parser = Parser(prog="isograd", description="One batch, one gradient, however it is cut.")
+    parser.add_argument("--version", action="version", version=f"isograd {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (kind, _) in COMMANDS.items():
+        usage = f"isograd {name} [options]"
+        add_flags(commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, usage=usage), kind)
+    namespace, unknown = parser.parse_known_args(arguments)
+    flags = vars(namespace)
+    command, path = flags.pop("command"), flags.pop("config")
+    kind = COMMANDS[command][0]
+    for argument in unknown:
+        require(argument.startswith("-"), f"unexpected argument {argument!r}. See isograd {command} --help")
+        name = argument.partition("=")[0].lstrip("-")
+        raise InputError(unknown_option(name, kind, command, flag).replace(flag(name), argument, 1))
+    return command, resolve(kind, command, flags, path)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        command, config = parse(arguments)
+        with warnings.catch_warnings():
+            _tidy_messages()
+            return importlib.import_module(f"isograd.{COMMANDS[command][1]}").main(config) or 0
+    except InputError as error:
+        print(f"isograd: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _tidy_messages() -> None:
+    """Notices as plain lines. torchao, which PEFT imports if it can, reports CUDA libraries that it does not need."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, Notice):
+            print(f"note: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *where, **more)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.simplefilter("default", Notice)
+    logging.getLogger("torchao").setLevel(logging.ERROR)
+    logging.getLogger("torch.utils._pytree").disabled = True

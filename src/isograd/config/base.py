@@ -1,0 +1,120 @@
+"""The options that all training methods share."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from isograd.core.errors import require
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+
+
+class Options(BaseModel):
+    """An option that applies only some of the time defaults to None, so that setting it in vain is an error."""
+
+    model_config = ConfigDict(
+        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
+    )
+
+    def only_with(self, condition: object, what: str, *names: str) -> None:
+        for name in names:
+            value = getattr(self, name)
+            unset = value is None or value is False
+            require(condition or unset, f"{name} applies only with {what}: remove it, or add that")
+
+
+class ModelOptions(Options):
+    model: str
+    """A Hub name, or a folder that transformers can load."""
+    device: str | None = None
+    """cpu, cuda or cuda:N. Default: a GPU if there is one."""
+    dtype: Literal["float32", "bfloat16", "float64"] | None = None
+    """What the layers compute in. Gradients are float32 or wider. Default: bfloat16 on a GPU, else float32."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one piece of a batch. Changes speed and memory only. Default: 1024 on a CPU, 8192 on a GPU."""
+    share_prefixes: bool = True
+    """Compute a prefix that several sequences have in common only once. Changes speed and memory only."""
+    activation_checkpointing: bool = False
+    """Recompute each layer in the backward pass, for less memory and about a third more time."""
+
+
+class TrainConfig(ModelOptions):
+    data: Names
+    """Training data: one or more files."""
+    eval_data: Names | None = None
+    """Held-out data, evaluated before the first step and after the last."""
+    eval_every: PositiveInt | None = None
+    """Also evaluate every so many steps."""
+    output: str | None = None
+    """The run folder. Default: runs/METHOD-DATE-TIME."""
+    overwrite: bool = False
+    """Replace the run that the folder already holds."""
+    steps: PositiveInt | None = None
+    """Optimiser steps to take."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, in place of --steps. Default: 1."""
+    batch_size: PositiveInt = 16
+    """Records (examples, pairs or prompts) in one step."""
+    shuffle: bool = True
+    """Shuffle the data for each epoch."""
+    seed: NonNegativeInt = 0
+    """Decides the data order, LoRA's first weights and every sample."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Longest sequence, in tokens. Default: the model's own limit."""
+
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimiser."""
+    lr: NonNegativeFloat | None = None
+    """Learning rate. Default: 1e-5, or 1e-4 with LoRA."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to --lr."""
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applied to matrices, not to norms and biases."""
+    adam_betas: tuple[Share, Share] | None = None
+    """Default: 0.9 0.999."""
+    adam_eps: PositiveFloat | None = None
+    """Default: 1e-8."""
+    momentum: Share | None = None
+    """For sgd. Default: none."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip the step's gradient to this norm, after the division. 0: never."""
+
+    lora_rank: NonNegativeInt = 0
+    """Train a LoRA adapter of this rank. 0: train all weights."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter is scaled by alpha / rank. Default: 32."""
+    lora_targets: Names | None = None
+    """Names of the modules to adapt. Default: every linear layer but the head."""
+    lora_dropout: Share | None = None
+    """Dropout before the adapter. The gradient then ignores the cut on average only."""
+    merge_lora: bool = False
+    """Also write merged/, a whole model with the adapter folded in."""
+
+    @model_validator(mode="after")
+    def _check_training(self) -> Self:
+        require(self.data, "data needs at least one file")
+        require(not (self.steps and self.epochs), "give steps or epochs, not both")
+        self.only_with(self.eval_data, "eval_data", "eval_every")
+        self.only_with(self.optimizer == "adamw", "optimizer adamw", "adam_betas", "adam_eps")
+        self.only_with(self.optimizer == "sgd", "optimizer sgd", "momentum")
+        self.only_with(
+            self.lora_rank, "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "merge_lora"
+        )
+        if self.lr is None:
+            self.lr = 1e-4 if self.lora_rank else 1e-5
+        if not self.steps:
+            self.epochs = self.epochs or 1
+        return self

@@ -1,0 +1,178 @@
+"""One model for each command."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from isograd.config.base import Names, Options, TrainConfig
+from isograd.config.objectives import (
+    CorrectionOptions,
+    DistillParameters,
+    LossOptions,
+    PolicyParameters,
+    PreferenceParameters,
+    TokenParameters,
+)
+from isograd.core.errors import require
+
+
+class MethodConfig(LossOptions, TrainConfig):
+    pass
+
+
+class SFTConfig(TokenParameters, MethodConfig):
+    """Supervised fine-tuning on chats, prompts with completions, text, or token ids."""
+
+
+class DPOConfig(PreferenceParameters, MethodConfig):
+    """Preference tuning on pairs of a chosen and a rejected reply."""
+
+
+class SamplingConfig(MethodConfig):
+    batch_size: PositiveInt = 4
+    """Prompts in one step."""
+    group_size: PositiveInt = 4
+    """Samples for each prompt."""
+    max_new_tokens: PositiveInt = 256
+    """Longest reply."""
+    temperature: PositiveFloat = 1.0
+    """Of sampling, and of the policy that is trained."""
+    top_k: PositiveInt | None = None
+    """Sample from this many likeliest tokens only. Training uses the whole softmax."""
+    top_p: float = Field(1.0, gt=0, le=1)
+    """Sample from the likeliest tokens that add up to this. Training uses the whole softmax."""
+    stop: Names | None = None
+    """Strings that end a reply."""
+    stop_tokens: list[NonNegativeInt] | None = None
+    """Token ids that end a reply, beside the model's own."""
+    sampler_int8: bool = False
+    """Sample with int8 weights, quantised afresh for each rollout."""
+    sampler_rows: PositiveInt = 128
+    """Samples that grow at once. Changes speed and memory only."""
+    train_on_truncated: bool = True
+    """Train on replies that ran into the length limit. Either way, their rewards shape their group's baseline."""
+    steps_per_rollout: PositiveInt = 1
+    """Sample for this many steps at once, each with its own prompts and its own denominator."""
+    rollout_epochs: PositiveInt = 1
+    """Take each of those steps this many times."""
+    on_policy: bool = False
+    """Hold the policy ratio at 1 even when a rollout feeds several steps."""
+
+    @property
+    def ratio_is_one(self) -> bool:
+        return self.on_policy or self.steps_per_rollout * self.rollout_epochs == 1
+
+
+class RewardConfig(CorrectionOptions, PolicyParameters, SamplingConfig):
+    reward: Names
+    """exact_match, math, or FILE.py:FUNCTION with TRL's or verl's signature. Several are added up."""
+    reward_weights: list[float] | None = None
+    """One weight for each reward. Default: all 1."""
+    objective: (
+        Literal["ppo", "gspo", "cispo", "sapo", "dro", "gmpo", "vespo", "reinforce", "importance_sampling"]
+        | None
+    ) = None
+    """The policy loss. Default: ppo, the clipped one."""
+    kl_reward_coef: NonNegativeFloat | None = None
+    """Subtract log(policy / reference) from the rewards, times this."""
+    whiten: bool = False
+    """Bring the advantages to mean 0 and variance 1 over the step's scored tokens."""
+    gamma: float | None = Field(None, ge=0, le=1)
+    """Discount for each token. Default: 1."""
+
+    @model_validator(mode="after")
+    def _check_rewards(self) -> Self:
+        require(self.reward, "reward needs at least one name")
+        matching = self.reward_weights is None or len(self.reward_weights) == len(self.reward)
+        require(matching, f"reward_weights needs one weight for each of the {len(self.reward)} rewards")
+        return self
+
+
+class GRPOConfig(RewardConfig):
+    """Reinforcement learning without a critic: GRPO, Dr. GRPO, DAPO, GSPO, CISPO, RLOO, REINFORCE++."""
+
+    group_size: PositiveInt = 8
+    """Samples for each prompt."""
+    advantage: Literal["group", "return"] = "group"
+    """Compare a reward with its group's, or use the discounted return (REINFORCE++)."""
+    baseline: Literal["mean", "leave_one_out"] | None = None
+    """What is subtracted from a reward. Default: its group's mean."""
+    scale: Literal["group_std", "leave_one_out_std", "batch_std", "none"] | None = None
+    """What the result is divided by. Default: group_std."""
+    scale_eps: NonNegativeFloat | None = None
+    """Added to that deviation. Default: 1e-6."""
+    scale_ddof: int | None = Field(None, ge=0, le=1)
+    """1, the default, for the sample deviation; 0 for the population's."""
+    skip_zero_std: bool = False
+    """Do not divide where the deviation is 0."""
+    singleton: Literal["zero", "raw"] | None = None
+    """The advantage of a group of one. Default: zero."""
+
+    @model_validator(mode="after")
+    def _check_advantages(self) -> Self:
+        by_group = self.advantage == "group"
+        self.only_with(by_group, "advantage group", "baseline", "scale", "singleton")
+        self.only_with(
+            by_group and self.scale != "none", "a scale", "scale_eps", "scale_ddof", "skip_zero_std"
+        )
+        self.only_with(not by_group, "advantage return", "gamma")
+        self.only_with(self.group_size == 1, "group_size 1", "singleton")
+        learns = not by_group or self.group_size > 1 or self.singleton == "raw"
+        require(learns, "with group_size 1 every advantage is 0: raise it, or use singleton raw")
+        return self
+
+
+class PPOConfig(RewardConfig):
+    """Reinforcement learning with a value head and generalised advantage estimation."""
+
+    batch_size: PositiveInt = 16
+    """Prompts in one step."""
+    group_size: PositiveInt = 1
+    """Samples for each prompt."""
+    whiten: bool = True
+    """Bring the advantages to mean 0 and variance 1 over the step's scored tokens."""
+    lam: float = Field(0.95, ge=0, le=1)
+    """GAE's lambda."""
+    lam_returns: float | None = Field(None, ge=0, le=1)
+    """Another lambda for the value head's targets."""
+    value_coef: NonNegativeFloat = 0.1
+    """The weight of the value loss, which also trains the layers that the policy uses."""
+    value_clip: PositiveFloat | None = None
+    """Clip the value's move from the rollout's value to this."""
+    value_lr: NonNegativeFloat | None = None
+    """Learning rate of the value head, which starts at zero. Default: 10 times --lr."""
+
+
+class DistillConfig(DistillParameters, CorrectionOptions, PolicyParameters, SamplingConfig):
+    """On-policy distillation: the student samples, and moves towards the teacher on its own replies."""
+
+    teacher: str
+    """A model with the student's vocabulary."""
+    objective: Literal["distill_full", "distill_sampled"] | None = None
+    """Compare whole distributions (the default), or the sampled token's probability, with the --kl-* options."""
+    group_size: PositiveInt = 1
+    """Samples for each prompt."""
+
+
+class DemoConfig(Options):
+    """Show that the cut does not matter, then teach a small model to add, by GRPO."""
+
+    output: str | None = None
+    """The run folder. Default: runs/demo-DATE-TIME."""
+    overwrite: bool = False
+    """Replace the run that the folder already holds."""
+    seed: NonNegativeInt = 0
+    """Decides the held-out sums, the data order and every sample."""
+    steps: PositiveInt = 120
+    """Optimiser steps to take."""
+    device: str | None = None
+    """cpu, cuda or cuda:N. Default: a GPU if there is one."""
+
+
+METHODS: dict[str, type[MethodConfig]] = {
+    "sft": SFTConfig,
+    "dpo": DPOConfig,
+    "grpo": GRPOConfig,
+    "ppo": PPOConfig,
+    "distill": DistillConfig,
+}

@@ -1,0 +1,1 @@
+"""Terms, metrics and the ledger. Imports nothing but torch."""

@@ -1,0 +1,113 @@
+"""How a term's values are weighted, and what their sum is divided by."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from isograd.core.errors import InputError, require, require_known
+from isograd.core.tokens import Tokens
+
+# What each mode counts over the whole step.
+_UNITS = {
+    "token_mean": "tokens",
+    "token_sum": "nothing",
+    "token_const": "nothing",
+    "seq_mean_token_mean": "sequences",
+    "seq_mean_token_sum": "sequences",
+    "seq_mean_token_const": "sequences",
+    "group_mean_token_mean": "groups",
+    "pair_mean": "pairs",
+}
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    """A mode and its constants. `docs/objectives.md` has the formulas."""
+
+    mode: str = "token_mean"
+    length: float | None = None
+    denominator: float | None = None
+    count_empty: bool = True
+
+    def __post_init__(self) -> None:
+        require_known("aggregation", self.mode, _UNITS)
+        for name, mode in (("length", "seq_mean_token_const"), ("denominator", "token_const")):
+            value = getattr(self, name)
+            if self.mode == mode:
+                require(value is not None and value > 0, f"aggregation {mode} needs a positive {name}")
+            else:
+                require(value is None, f"{name} applies to aggregation {mode}, not to {self.mode}")
+        applies = self.count_empty or _UNITS[self.mode] == "sequences"
+        require(applies, f"count_empty applies to the seq_mean aggregations, not to {self.mode}")
+
+
+class Denominator(NamedTuple):
+    """Identifies a count that runs over the whole step."""
+
+    unit: str
+    view: str
+
+    def __str__(self) -> str:
+        return f"{self.unit} ({self.view})" if self.view else "nothing (a plain sum)"
+
+
+def denominator_of(aggregation: Aggregation, tokens: Tokens) -> Denominator:
+    unit = _UNITS[aggregation.mode] if aggregation.count_empty else "non-empty sequences"
+    return Denominator(unit, "" if unit == "nothing" else tokens.name)
+
+
+def count(unit: str, tokens: Tokens) -> dict[int, Tensor]:
+    """This piece's share of a denominator: by group id for groups, else under the single key 0."""
+    weights = tokens.seq_weights
+    match unit:
+        case "tokens":
+            return {0: (weights * tokens.lengths).sum()}
+        case "sequences":
+            return {0: weights.sum()}
+        case "non-empty sequences":
+            return {0: (weights * (tokens.lengths > 0)).sum()}
+        case "pairs":
+            return {0: weights[0::2].sum()}
+        case "groups":
+            counted = weights > 0
+            ids, index = _group_ids(tokens)[counted].unique(return_inverse=True)
+            sizes = weights.new_zeros(len(ids)).index_add(0, index, (weights * tokens.lengths)[counted])
+            return dict(zip(ids.tolist(), sizes, strict=True))
+    return {}
+
+
+def total(unit: str, counts: dict[int, Tensor]) -> Tensor | float:
+    """The denominator, from the counts of the whole step."""
+    if unit == "groups":
+        return float(len(counts))
+    return 1.0 if unit == "nothing" else counts[0]
+
+
+def value_weights(aggregation: Aggregation, tokens: Tokens, group_sizes: dict[int, Tensor]) -> Tensor:
+    """The weight of each value in the numerator. No weight depends on what else is in the piece."""
+    weights = tokens.seq_weights / (aggregation.length or aggregation.denominator or 1)
+    match aggregation.mode:
+        case "pair_mean":
+            return weights[0::2]
+        case "seq_mean_token_mean":
+            weights = quotient(weights, tokens.lengths)
+        case "group_mean_token_mean" if len(weights):
+            absent = weights.new_zeros(())
+            sizes = [group_sizes.get(group, absent) for group in _group_ids(tokens).tolist()]
+            weights = quotient(weights, torch.stack(sizes))
+    weights = tokens.spread(weights)
+    return weights if tokens.token_weights is None else weights * tokens.token_weights
+
+
+def quotient(numerator: Tensor, denominator: Tensor | float) -> Tensor:
+    """A quotient whose denominator is 0 is 0, in value and gradient."""
+    denominator = torch.as_tensor(denominator, dtype=numerator.dtype, device=numerator.device)
+    return numerator / torch.where(denominator == 0, torch.inf, denominator)
+
+
+def _group_ids(tokens: Tokens) -> Tensor:
+    if tokens.group_ids is None:
+        raise InputError("aggregation group_mean_token_mean needs group_ids")
+    return tokens.group_ids

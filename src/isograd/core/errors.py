@@ -1,0 +1,50 @@
+"""The one exception for bad input, and the one category of notice."""
+
+import difflib
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+
+class InputError(ValueError):
+    """Something the caller can mend. The command line prints it without a traceback."""
+
+
+class Notice(UserWarning):
+    """The work goes on, but not quite as the caller may expect."""
+
+
+def notify(message: str) -> None:
+    warnings.warn(message, Notice, stacklevel=3)
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise InputError(message)
+
+
+def require_known(kind: str, name: object, known: Iterable[str]) -> None:
+    known = list(known)
+    if name not in known:
+        nearest = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"Did you mean {nearest[0]!r}? " if nearest else ""
+        raise InputError(f"unknown {kind} {name!r}. {hint}Known: {', '.join(known)}")
+
+
+@contextmanager
+def located(place: object) -> Iterator[None]:
+    """Prefix bad input with where it came from: a file and line, an example's number."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from error.__cause__
+
+
+@contextmanager
+def needing_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{error.name} is not installed. In a checkout of isograd, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,103 @@
+"""Metrics that carry their own merge rule. They stay on the device until the step is settled."""
+
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from isograd.core.aggregation import quotient
+from isograd.core.errors import require
+from isograd.core.tokens import Tokens, check_shape
+
+
+class Metric(ABC):
+    """`state` is a float64 vector that `merge` combines with another piece's."""
+
+    state: Tensor
+
+    def merge(self, other: "Metric") -> Self:
+        require(type(other) is type(self), "a metric must have the same merge rule in every piece")
+        merged = copy.copy(self)
+        merged.state = self._combine(self.state, other.state)
+        return merged
+
+    def _combine(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        return ours + theirs
+
+    @abstractmethod
+    def read(self, state: list[float]) -> float | None:
+        """The value, from the state once it is on the host. None: nothing was seen."""
+
+
+class Mean(Metric):
+    """A whole-batch sum over a whole-batch count.
+
+    Over `Tokens` it is the token average, under their sequence weights. For any other population,
+    such as pairs, `over` holds one weight for each value.
+    """
+
+    def __init__(self, values: Tensor, over: Tokens | Tensor) -> None:
+        weights = over.spread(over.seq_weights) if isinstance(over, Tokens) else over.double()
+        # A vector for each member is allowed, as the statistic that a term is `given`.
+        first = values[:, 0] if isinstance(values, Tensor) and values.ndim == 2 else values
+        check_shape("Mean", first, len(weights), "member of the population")
+        self._shape = values.shape[1:]
+        self.state = torch.cat([weights.sum()[None], (weights @ values.detach().double()).flatten()])
+
+    def mean(self) -> Tensor:
+        return quotient(self.state[1:], self.state[0]).view(self._shape)
+
+    def read(self, state: list[float]) -> float:
+        require(len(state) == 2, "a logged Mean needs one number for each member, not a vector")
+        return state[1] / state[0] if state[0] else 0.0
+
+
+class Sum(Metric):
+    """The sum over the scored tokens, under their sequence weights."""
+
+    def __init__(self, values: Tensor, over: Tokens) -> None:
+        check_shape("Sum", values, len(over.seq_index))
+        self.state = Mean(values, over).state[1:]
+
+    def read(self, state: list[float]) -> float:
+        return state[0]
+
+
+class Max(Metric):
+    """The largest value among the scored tokens; absent if there are none."""
+
+    _sign = 1
+
+    def __init__(self, values: Tensor, over: Tokens) -> None:
+        check_shape(type(self).__name__, values, len(over.seq_index))
+        values = torch.where(over.spread(over.seq_weights > 0), self._sign * values.detach(), -math.inf)
+        self.state = torch.cat([values.double(), values.new_full((1,), -math.inf)]).amax(0, keepdim=True)
+
+    def _combine(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        return torch.maximum(ours, theirs)
+
+    def read(self, state: list[float]) -> float | None:
+        return None if state[0] == -math.inf else self._sign * state[0]
+
+
+class Min(Max):
+    """The smallest value among the scored tokens; absent if there are none."""
+
+    _sign = -1
+
+
+class Derived(Metric):
+    """A function of means and sums, applied after they have been merged."""
+
+    def __init__(self, function: Callable[..., float], *parts: Mean | Sum) -> None:
+        require(all(isinstance(part, Mean | Sum) for part in parts), "Derived combines Mean and Sum metrics")
+        self._function, self._parts = function, parts
+        self.state = torch.cat([part.state for part in parts])
+
+    def read(self, state: list[float]) -> float:
+        numbers = iter(state)
+        return self._function(*(part.read([next(numbers) for _ in part.state]) for part in self._parts))

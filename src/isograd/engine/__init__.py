@@ -1,0 +1,1 @@
+"""The model, the layout of a batch, and the training step."""

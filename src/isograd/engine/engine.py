@@ -1,0 +1,202 @@
+"""`forward_backward` and `optim_step`: the two calls that every trainer and the server are made of."""
+
+import math
+from collections.abc import Sequence
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from isograd.core.errors import InputError, located, require, require_known
+from isograd.core.ledger import Ledger, reason_to_count
+from isograd.core.terms import sort_entries
+from isograd.engine.example import Batch, Example, Unit, units_of
+from isograd.engine.model import LanguageModel
+from isograd.engine.packing import cut
+from isograd.engine.scoring import Scorer
+from isograd.head.fused import Request
+from isograd.losses.base import Loss, LossFunction, as_loss
+
+
+class Engine:
+    """Trains `model` with `optimizer`; without one, it only scores and evaluates.
+
+    micro_batch_tokens, share_prefixes and head_chunk_tokens change speed and memory, and nothing else.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        optimizer: torch.optim.Optimizer | None = None,
+        *,
+        micro_batch_tokens: int | None = None,
+        share_prefixes: bool = True,
+        head_chunk_tokens: int | None = None,
+    ) -> None:
+        require(isinstance(model, LanguageModel), "wrap the model first: Engine(LanguageModel(model), ...)")
+        for name, size in (
+            ("micro_batch_tokens", micro_batch_tokens),
+            ("head_chunk_tokens", head_chunk_tokens),
+        ):
+            require(size is None or size > 0, f"{name} must be positive")
+        self.model, self.optimizer = model, optimizer
+        self.micro_batch_tokens = micro_batch_tokens or (1024 if model.device.type == "cpu" else 8192)
+        self.share_prefixes = share_prefixes and model.fast
+        self.head_chunk_tokens = head_chunk_tokens
+        self._ledger: Ledger | None = None
+        self._failure: str | None = None
+
+    def forward_backward(
+        self,
+        batch: Batch,
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        teacher: LanguageModel | None = None,
+    ) -> None:
+        """Add a batch to the step. Any number of calls give the gradient of one call on all their examples.
+
+        If a call fails, so does the step: no update is ever made from part of a batch.
+        """
+        try:
+            self._ledger = self._ledger or Ledger(self._parameters())
+            with torch.enable_grad():
+                self._run(self._ledger, batch, as_loss(loss), temperature, teacher, train=True)
+        except BaseException as error:
+            self._failure = f"{type(error).__name__}: {error}"
+            raise
+
+    def optim_step(self, max_grad_norm: float = 0.0) -> dict[str, float]:
+        """Divide, clip (0: never) and update. A non-finite gradient is dropped, and `skipped` reported."""
+        parameters = self._parameters()
+        assert self.optimizer is not None
+        ledger, failure, self._ledger, self._failure = self._ledger, self._failure, None, None
+        try:
+            require(failure is None, f"this step is dropped, since one of its batches failed ({failure})")
+            if ledger is None:
+                raise InputError("optim_step has no gradient to apply: call forward_backward first")
+            metrics = ledger.settle(max_grad_norm)
+            if not math.isfinite(metrics["grad_norm"]):
+                return metrics | {"skipped": 1}
+            for parameter in parameters:
+                # Optimisers pass over a missing gradient, but not over the zeros of work that was not skipped.
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+            self.optimizer.step()
+            return metrics
+        finally:
+            self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def evaluate(
+        self,
+        batch: Batch,
+        loss: LossFunction,
+        *,
+        temperature: float = 1.0,
+        teacher: LanguageModel | None = None,
+    ) -> dict[str, float]:
+        """The loss and metrics of a batch, apart from any step."""
+        ledger = Ledger()
+        self._run(ledger, batch, as_loss(loss), temperature, teacher, train=False)
+        return ledger.settle()
+
+    @torch.no_grad()
+    def forward(
+        self, batch: Batch, outputs: Sequence[str] = ("logprobs",), *, temperature: float = 1.0
+    ) -> list[dict[str, Tensor]]:
+        """Per-token outputs on the CPU, for each sequence: `logprobs`, `logsumexp`, `entropies` or `values`."""
+        head = ("logprobs", "logsumexp", "entropies")
+        for name in outputs:
+            require_known("output", name, head + ("values",) * (self.model.value_head is not None))
+        names = tuple(name for name in head if name in outputs or name == "logprobs")
+        scorer = Scorer(self.model, self._request(temperature, names=names), self.share_prefixes)
+        units = [
+            (Example(example.input_ids, example.positions, example.targets),)
+            for unit in self._checked(batch)
+            for example in unit
+        ]
+        results = [dict.fromkeys(outputs, torch.zeros(0, dtype=self.model.wide)) for _ in units]
+        busy = [index for index, (example,) in enumerate(units) if len(example.targets)]
+        for piece in self._cut(scorer, [units[index] for index in busy]):
+            tokens = scorer([units[busy[index]] for index in piece])
+            for name in outputs:
+                for index, values in zip(
+                    piece, tokens[name].cpu().split(tokens.lengths.tolist()), strict=True
+                ):
+                    results[busy[index]][name] = values
+        return results
+
+    def _parameters(self) -> list[Tensor]:
+        if self.optimizer is None:
+            raise InputError("this engine has no optimizer, so it cannot train")
+        return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
+
+    def _request(self, temperature: float, **more: object) -> Request:
+        return Request(
+            temperature=temperature, chunk_tokens=self.head_chunk_tokens, dtype=self.model.dtype, **more
+        )  # type: ignore[arg-type]
+
+    def _checked(self, batch: Batch) -> list[Unit]:
+        units = units_of(batch)
+        for index, unit in enumerate(units):
+            for example in unit:
+                with located(f"example {index}"):
+                    self.model.check(example)
+        return units
+
+    def _cut(self, scorer: Scorer, units: Sequence[Unit]) -> list[list[int]]:
+        # The slow path holds each sequence's whole logits, so there every example goes alone.
+        budget = self.micro_batch_tokens if self.model.fast else 0
+        return cut(
+            [[scorer.rows(example) for example in unit] for unit in units], budget, self.share_prefixes
+        )
+
+    def _run(
+        self,
+        ledger: Ledger,
+        batch: Batch,
+        loss: Loss,
+        temperature: float,
+        teacher: LanguageModel | None,
+        train: bool,
+    ) -> None:
+        units = self._checked(batch)
+        if not units:
+            return
+        require(teacher or not loss.divergence, "this loss needs a teacher")
+        request = self._request(temperature, divergence=loss.divergence)
+        scorer = Scorer(self.model, request, self.share_prefixes, teacher).on_offer()
+
+        # A rehearsal without the model shows what the loss reads and divides by, and finds missing inputs.
+        placeholders = scorer.placeholders(units)
+        rehearsal = loss(placeholders)
+        terms, _ = sort_entries(rehearsal)
+        scorer = scorer.as_read_from(placeholders)
+
+        idle, busy = _partition(units, scorer, loss)
+        pieces = [[busy[index] for index in piece] for piece in self._cut(scorer, busy)]
+        if reason_to_count(terms):
+            # Statistics and masks may depend on the model. Plain counts do not.
+            if any(term.given is not None or "/" in term.over.name for term in terms.values()):
+                with torch.no_grad():
+                    scored = chain([scorer.placeholders(idle)] if idle else [], map(scorer, pieces))
+                    ledger.count(map(loss, scored))
+            else:
+                ledger.count([rehearsal])
+
+        if idle:
+            ledger.record(loss(scorer.placeholders(idle)))
+        for piece in pieces:
+            early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
+            (ledger.backward if train else ledger.record)(loss(scorer(piece, early)))
+
+
+def _partition(units: Sequence[Unit], scorer: Scorer, loss: Loss) -> tuple[list[Unit], list[Unit]]:
+    """Units on which the model cannot matter, and the rest. The first still count."""
+    idle: list[Unit] = []
+    busy: list[Unit] = []
+    for unit in units:
+        matters = any(e.weight and len(scorer.rows(e)) and not loss.ignores(e.inputs) for e in unit)
+        (busy if matters else idle).append(unit)
+    return idle, busy

@@ -1,0 +1,127 @@
+"""One sequence to train on. Labels shift here, once, before any packing."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from isograd.core.errors import InputError, require
+from isograd.core.tokens import Tokens, check_shape
+
+UNSCORED = -100
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    """The model's output at `positions[t]` is scored against `targets[t]`.
+
+    weight: enters numerators and denominators. group: for `group_mean_token_mean`.
+    inputs: what the loss reads beside the model's outputs, one value per scored token.
+    """
+
+    input_ids: np.ndarray
+    positions: np.ndarray
+    targets: np.ndarray
+    weight: float = 1.0
+    group: int | None = None
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        for name in ("input_ids", "positions", "targets"):
+            object.__setattr__(self, name, integers(name, getattr(self, name)))
+        require(len(self.positions) == len(self.targets), "positions and targets differ in length")
+        inside = (self.positions >= 0) & (self.positions < len(self.input_ids))
+        require(inside.all(), "a scored position lies outside input_ids")
+        for name, values in self.inputs.items():
+            check_shape(name, values, len(self.targets))
+
+    @classmethod
+    def from_labels(
+        cls, input_ids: ArrayLike, labels: ArrayLike, weight: float = 1.0, group: int | None = None
+    ) -> Self:
+        """As in transformers: `labels` is unshifted, with -100 where a token is not scored."""
+        input_ids, labels = integers("input_ids", input_ids), integers("labels", labels)
+        require(len(input_ids) == len(labels), f"{len(input_ids)} input_ids but {len(labels)} labels")
+        (positions,) = np.nonzero(labels[1:] != UNSCORED)
+        return cls(input_ids, positions, labels[1:][positions], weight, group)
+
+    @classmethod
+    def from_completion(
+        cls, prompt: ArrayLike, completion: ArrayLike, weight: float = 1.0, group: int | None = None
+    ) -> Self:
+        prompt, completion = integers("prompt", prompt), integers("completion", completion)
+        labels = np.concatenate([np.full_like(prompt, UNSCORED), completion])
+        return cls.from_labels(np.concatenate([prompt, completion]), labels, weight, group)
+
+    def with_inputs(self, **inputs: Tensor | Sequence[float] | float) -> Self:
+        """A single number, such as a sequence's advantage, stands for all its scored tokens."""
+        tensors = {name: torch.as_tensor(x, dtype=torch.float64).detach().cpu() for name, x in inputs.items()}
+        spread = {name: x.expand(len(self.targets)) if x.ndim == 0 else x for name, x in tensors.items()}
+        return replace(self, inputs={**self.inputs, **spread})
+
+    def truncate(self, length: int) -> Self:
+        """The first `length` tokens. A token that is cut off is no longer a target."""
+        if len(self.input_ids) <= length:
+            return self
+        kept = self.positions < length - 1
+        inputs = {name: values[torch.from_numpy(kept)] for name, values in self.inputs.items()}
+        return replace(
+            self,
+            input_ids=self.input_ids[:length],
+            positions=self.positions[kept],
+            targets=self.targets[kept],
+            inputs=inputs,
+        )
+
+    @property
+    def context(self) -> np.ndarray:
+        """The tokens that the scored positions depend on."""
+        return self.input_ids[: self.positions.max(initial=-1) + 1]
+
+
+# What no cut separates: a sequence, or (chosen, rejected).
+Unit = tuple[Example, ...]
+Batch = Sequence[Example | tuple[Example, Example]]
+
+
+def integers(name: str, values: ArrayLike) -> np.ndarray:
+    problem = f"{name} must be a flat list of integers"
+    try:
+        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
+    except ValueError:
+        raise InputError(problem) from None
+    require(array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)), problem)
+    return array.astype(np.int64, copy=False)
+
+
+def units_of(batch: Batch) -> list[Unit]:
+    units: list[Unit] = [(item,) if isinstance(item, Example) else tuple(item) for item in batch]
+    sizes = {len(unit) for unit in units}
+    require(sizes <= {1} or sizes == {2}, "a batch holds either Examples or (chosen, rejected) pairs of them")
+    names = [example.inputs.keys() for unit in units for example in unit]
+    if odd := next((own ^ names[0] for own in names if own != names[0]), None):
+        raise InputError(f"only some examples of the batch have the input {', '.join(sorted(odd))}")
+    return units
+
+
+def tokens_of(
+    units: Sequence[Unit], device: torch.device, dtype: torch.dtype, routing: Tokens | None = None
+) -> Tokens:
+    """What the loss sees of these examples, less the model's outputs."""
+    examples = [example for unit in units for example in unit]
+    inputs = {
+        name: torch.cat([e.inputs[name] for e in examples]).to(device, dtype) for name in examples[0].inputs
+    }
+    groups = [example.group for example in examples if example.group is not None]
+    return Tokens(
+        torch.tensor([len(example.targets) for example in examples], device=device),
+        seq_weights=[example.weight for example in examples],
+        group_ids=groups if len(groups) == len(examples) else None,
+        paired=len(units[0]) == 2,
+        routing=routing,
+        **inputs,
+    )

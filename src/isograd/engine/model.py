@@ -1,0 +1,213 @@
+"""A stock causal language model, run on packed examples."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from isograd.core.errors import notify, require
+from isograd.engine.attention import Attention, TreeAttention, plugged_in
+from isograd.engine.example import Example
+from isograd.engine.packing import Layout
+from isograd.engine.precision import computing_in
+from isograd.engine.probe import why_not_fast
+from isograd.head.projection import Projection, project
+
+
+class Readout(NamedTuple):
+    head: Projection  # at the scored tokens
+    values: Tensor | None  # [scored tokens]
+    router_logits: Tensor | None  # [all tokens, layers, experts]
+
+
+class LanguageModel(nn.Module):
+    """Wraps a transformers causal LM, or a PEFT model round one, whose weights are float32 or float64.
+
+    The fast path (packing, shared prefixes, the fused head) is checked here against the model's own forward.
+    A model that fails runs one sequence at a time through that forward, with a notice.
+
+    dtype: torch.bfloat16 computes under autocast, and stores frozen weights in bfloat16. The default on CUDA.
+    value_head: adds a linear critic, zero at first, on the last hidden state.
+    The model is kept in eval mode: of all dropout, only LoRA's applies, and only if its config asks for it.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        *,
+        dtype: torch.dtype | None = None,
+        activation_checkpointing: bool = False,
+        value_head: bool = False,
+    ) -> None:
+        super().__init__()
+        self.module = model.eval()
+        stored = {parameter.dtype for parameter in model.parameters()}
+        require(
+            stored in ({torch.float32}, {torch.float64}),
+            "load the model in float32, which the check of the fast path and the gradients need; to compute in bfloat16, pass dtype=torch.bfloat16 here",
+        )
+        # Of weights that train, of gradients and of per-token outputs.
+        self.wide = self.dtype = stored.pop()
+        self.device: torch.device = next(model.parameters()).device
+        self.config = self.stock.config.get_text_config()
+        self.vocabulary: int = self.config.vocab_size
+        self.max_length: int | None = getattr(self.config, "max_position_embeddings", None)
+        self._dropouts = [
+            module
+            for name, module in model.named_modules()
+            if "lora_dropout" in name and isinstance(module, nn.Dropout)
+        ]
+        if self._dropouts:
+            notify(
+                "LoRA dropout draws other masks for other cuts: the gradient now ignores the cut on average only"
+            )
+
+        self.value_head: nn.Linear | None = None
+        self.fast = True
+        if reason := why_not_fast(self):
+            self.fast = False
+            notify(f"{type(self.stock).__name__} will run one sequence at a time, which is slower: {reason}")
+
+        self.dtype = dtype or (
+            torch.bfloat16 if self.device.type == "cuda" and self.wide == torch.float32 else self.wide
+        )
+        usable = self.dtype == self.wide or (self.dtype, self.wide) == (torch.bfloat16, torch.float32)
+        require(usable, f"a model with {self.wide} weights cannot compute in {self.dtype}")
+        for parameter in model.parameters():
+            if not parameter.requires_grad and parameter.ndim > 1:
+                parameter.data = parameter.data.to(self.dtype)
+        if value_head:
+            self.value_head = nn.Linear(self.config.hidden_size, 1, device=self.device, dtype=self.wide)
+            for parameter in self.value_head.parameters():
+                nn.init.zeros_(parameter)
+        if activation_checkpointing or self.stock.is_activation_checkpointing:
+            require(self.layers, f"{type(self.stock).__name__} does not support activation checkpointing")
+            for layer in self.layers:
+                layer.forward = self._checkpointed(layer.forward)  # type: ignore[method-assign]
+
+    @property
+    def stock(self) -> Any:
+        """The transformers model, inside PEFT's wrapper if there is one."""
+        return self.module.get_base_model() if hasattr(self.module, "peft_config") else self.module
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return [module for module in self.module.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    @contextmanager
+    def running(self, packed: bool) -> Iterator[None]:
+        if self.module.training:
+            self.module.eval()
+        with ExitStack() as stack:
+            stack.enter_context(computing_in(self.dtype, self.device))
+            if packed:
+                stack.enter_context(plugged_in(self.config))
+            for dropout in self._dropouts:
+                stack.callback(dropout.train, dropout.training)
+                dropout.train(torch.is_grad_enabled())
+            yield
+
+    def _checkpointed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
+        # transformers' own switch needs train mode, and would recompute outside `running`.
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self.running(packed="isograd_attention" in kwargs):
+                return forward(*args, **kwargs)
+
+        def checkpointed(*args: Any, **kwargs: Any) -> Any:
+            if not torch.is_grad_enabled():
+                return forward(*args, **kwargs)
+            return checkpoint(run, *args, use_reentrant=False, **kwargs)
+
+        return checkpointed
+
+    def tensor(self, indices: np.ndarray | Sequence[int]) -> Tensor:
+        return torch.as_tensor(indices, dtype=torch.long, device=self.device)
+
+    def body(self, input_ids: Tensor, positions: Tensor, attention: Attention, **options: Any) -> Any:
+        """The layers below the head, on one row of tokens."""
+        with self.running(packed=True):
+            return self.stock.base_model(
+                input_ids=input_ids[None],
+                position_ids=positions[None],
+                use_cache=False,
+                isograd_attention=attention,
+                **options,
+            )
+
+    def project(self, hidden: Tensor) -> Projection:
+        with self.running(packed=False):
+            return project(self.stock.get_output_embeddings(), self.config, hidden)
+
+    def forward(
+        self, examples: Sequence[Example], share_prefixes: bool = True, routing: bool = False
+    ) -> Readout:
+        """With `routing` every token runs; otherwise only those that a scored position depends on."""
+        options = {"output_router_logits": True} if routing else {}
+        if not self.fast:
+            return self._one_at_a_time(examples, options)
+        layout = Layout.of([e.input_ids if routing else e.context for e in examples], share_prefixes)
+        attention = TreeAttention(layout, self.device)
+        output = self.body(self.tensor(layout.input_ids), self.tensor(layout.positions), attention, **options)
+        scored = np.concatenate([rows[e.positions] for rows, e in zip(layout.rows, examples, strict=True)])
+        hidden = output.last_hidden_state[0].index_select(0, self.tensor(scored))
+        router_logits = None
+        if routing:
+            # A shared row appears once for each sequence that holds it.
+            router_logits = _router_logits(output).index_select(0, self.tensor(np.concatenate(layout.rows)))
+        return Readout(self.project(hidden), self._values(hidden), router_logits)
+
+    def _one_at_a_time(self, examples: Sequence[Example], options: dict[str, bool]) -> Readout:
+        logits, hidden, routers = [], [], []
+        for example in filter(lambda example: len(example.input_ids), examples):
+            with self.running(packed=False):
+                output = self.module(
+                    input_ids=self.tensor(example.input_ids)[None],
+                    use_cache=False,
+                    output_hidden_states=self.value_head is not None,
+                    **options,
+                )
+            positions = self.tensor(example.positions)
+            logits.append(output.logits[0, positions])
+            if self.value_head is not None:
+                hidden.append(output.hidden_states[-1][0, positions])
+            if options:
+                routers.append(_router_logits(output))
+        values = self._values(torch.cat(hidden)) if hidden else None
+        return Readout(Projection((torch.cat(logits),)), values, torch.cat(routers) if routers else None)
+
+    def _values(self, hidden: Tensor) -> Tensor | None:
+        return None if self.value_head is None else self.value_head(hidden.to(self.wide))[:, 0]
+
+    def check(self, example: Example) -> None:
+        for name, ids in (("input_ids", example.input_ids), ("targets", example.targets)):
+            check_ids(name, ids, self.vocabulary)
+        length = len(example.context)
+        require(
+            length <= (self.max_length or length), f"{length} tokens exceed the model's {self.max_length}"
+        )
+
+
+def check_ids(name: str, ids: np.ndarray, vocabulary: int) -> None:
+    outside = ids[(ids < 0) | (ids >= vocabulary)]
+    require(
+        not len(outside),
+        f"{name} holds {outside[:1].sum()}, but the model's token ids run from 0 to {vocabulary - 1}",
+    )
+
+
+def _router_logits(output: Any) -> Tensor:
+    require(getattr(output, "router_logits", None), "this model does not give its router_logits")
+    return torch.stack([layer.flatten(0, -2) for layer in output.router_logits], 1)
+
+
+def router_shape(config: Any) -> tuple[int, int] | None:
+    """(experts, experts for each token) of a mixture-of-experts model."""
+    names = ("num_local_experts", "num_experts", "n_routed_experts")
+    experts = next((count for name in names if (count := getattr(config, name, None))), None)
+    chosen = getattr(config, "num_experts_per_tok", None)
+    return (experts, chosen) if experts and chosen else None

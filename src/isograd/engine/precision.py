@@ -1,0 +1,30 @@
+"""The precision in which a model's layers run."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+
+class _KeepFloat64(TorchFunctionMode):
+    """Stock norms, routers and softmaxes cast "up" to float32, which would cap a float64 run at 1e-7."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(args[0], Tensor) and args[0].dtype == torch.float64:
+            if func is Tensor.float:
+                return args[0]
+            args = tuple(torch.float64 if arg is torch.float32 else arg for arg in args)
+            kwargs = {name: torch.float64 if arg is torch.float32 else arg for name, arg in kwargs.items()}
+        return func(*args, **kwargs)
+
+
+def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
+    if dtype == torch.bfloat16:
+        return torch.autocast(device.type, dtype)
+    return _KeepFloat64() if dtype == torch.float64 else nullcontext()

@@ -1,0 +1,104 @@
+"""From examples to what a loss sees: which outputs it needs, and computing them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isograd.core.errors import require
+from isograd.core.tokens import Tokens
+from isograd.engine.example import Example, Unit, tokens_of
+from isograd.engine.model import LanguageModel, router_shape
+from isograd.head.fused import OUTPUTS, Request, token_outputs
+from isograd.head.projection import Projection
+
+# (tokens, some of its model outputs) -> the step's derivative by those outputs
+Derivative = Callable[[Tokens, list[Tensor]], Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: LanguageModel
+    request: Request
+    share_prefixes: bool = True
+    teacher: LanguageModel | None = None
+    routing: bool = False
+
+    def __post_init__(self) -> None:
+        require(self.request.temperature > 0, "the temperature of a training pass must be positive")
+        if self.teacher is not None:
+            ours, theirs = self.model.vocabulary, self.teacher.vocabulary
+            require(ours == theirs, f"the teacher's vocabulary has {theirs} tokens and the student's {ours}")
+
+    def on_offer(self) -> "Scorer":
+        """Asking for all that this model can give."""
+        names = tuple(name for name in OUTPUTS if name != "divergences" or self.teacher)
+        return replace(
+            self, request=replace(self.request, names=names), routing=bool(router_shape(self.model.config))
+        )
+
+    def as_read_from(self, tokens: Tokens) -> "Scorer":
+        """Asking only for what a loss has read from these tokens."""
+        names = tuple(name for name in OUTPUTS if name in tokens.reads or name == "logprobs")
+        require(
+            self.teacher is None or "divergences" in names,
+            "a teacher was given, but the loss does not use it",
+        )
+        routing = self.routing and "router_logits" in tokens.routing.reads
+        return replace(self, request=replace(self.request, names=names), routing=routing)
+
+    def rows(self, example: Example) -> np.ndarray:
+        return example.input_ids if self.routing else example.context
+
+    def placeholders(self, units: Sequence[Unit]) -> Tokens:
+        """Zeros in place of the model's outputs."""
+        model, examples = self.model, _flat(units)
+        zeros = torch.zeros((), dtype=model.wide, device=model.device)
+        router_logits = None
+        if self.routing and (shape := router_shape(model.config)):
+            router_logits = zeros.expand(sum(len(e.input_ids) for e in examples), 1, shape[0])
+        names = self.request.names + ("values",) * (model.value_head is not None)
+        outputs = dict.fromkeys(names, zeros.expand(sum(len(example.targets) for example in examples)))
+        return self._tokens(units, router_logits).with_inputs(**outputs)
+
+    def __call__(self, units: Sequence[Unit], derivative: Derivative | None = None) -> Tokens:
+        examples, request = _flat(units), self.request
+        if self.teacher is not None:
+            with torch.no_grad():
+                request = replace(request, teacher=self.teacher(examples, self.share_prefixes).head)
+        readout = self.model(examples, self.share_prefixes, self.routing)
+        tokens = self._tokens(units, readout.router_logits)
+        if readout.values is not None:
+            tokens = tokens.with_inputs(values=readout.values)
+        targets = self.model.tensor(np.concatenate([example.targets for example in examples]))
+        return through_head(tokens, readout.head, targets, request, derivative)
+
+    def _tokens(self, units: Sequence[Unit], router_logits: Tensor | None) -> Tokens:
+        routing = None
+        if router_logits is not None:
+            lengths, weights = zip(*((len(e.input_ids), e.weight) for e in _flat(units)), strict=True)
+            routing = Tokens(lengths, seq_weights=weights, router_logits=router_logits)
+        return tokens_of(units, self.model.device, self.model.wide, routing)
+
+
+def through_head(
+    tokens: Tokens, head: Projection, targets: Tensor, request: Request, derivative: Derivative | None
+) -> Tokens:
+    """`tokens` with the head's outputs. Given the `derivative`, the head takes its gradient on the way."""
+
+    def attach(outputs: Tensor) -> Tokens:
+        return tokens.with_inputs(**dict(zip(request.names, outputs, strict=True)))
+
+    @torch.enable_grad()
+    def guess(outputs: Tensor) -> Tensor:
+        assert derivative is not None
+        outputs = outputs.detach().requires_grad_()
+        return derivative(attach(outputs), [outputs])[0]
+
+    return attach(token_outputs(head, targets, request, guess if derivative else None))
+
+
+def _flat(units: Sequence[Unit]) -> list[Example]:
+    return [example for unit in units for example in unit]

@@ -1,0 +1,1 @@
+"""Per-token outputs from hidden states, without ever holding a whole micro-batch of logits."""

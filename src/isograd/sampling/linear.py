@@ -1,0 +1,59 @@
+"""Other kernels for the linear layers while sampling. The trainer's weights are never touched."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from isograd.core.errors import needing_extra, require
+from isograd.engine.model import LanguageModel
+
+# Up to this many rows, W @ x.T beats x @ W.T on a CPU.
+_THIN = 128
+
+
+@contextmanager
+def decoding_layers(model: LanguageModel, int8: bool) -> Iterator[None]:
+    head = set(model.stock.get_output_embeddings().modules())
+    layers = [
+        module
+        for name, module in model.stock.named_modules()
+        if type(module) is nn.Linear
+        and module not in head
+        and "lora_" not in name
+        and "forward" not in vars(module)
+    ]
+    require(
+        layers or not int8, f"int8 sampling needs nn.Linear layers, and {type(model.stock).__name__} has none"
+    )
+    with ExitStack() as stack:
+        if int8 or (model.device.type, model.dtype) == ("cpu", torch.float32):
+            for layer in layers:
+                layer.forward = _quantised(layer) if int8 else _thin(layer)  # type: ignore[method-assign,assignment]
+                stack.callback(delattr, layer, "forward")
+        yield
+
+
+def _thin(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    weight, bias = layer.weight, layer.bias
+
+    def forward(x: Tensor) -> Tensor:
+        rows = x.reshape(-1, x.shape[-1])
+        if len(rows) > _THIN:
+            return nn.functional.linear(x, weight, bias)
+        product = weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)
+        return product.T.contiguous().view(*x.shape[:-1], -1)
+
+    return forward
+
+
+def _quantised(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
+    """Weights only, with a scale for each output row: a scale over activations would tie a sample to its batch."""
+    with needing_extra("int8"):
+        from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    twin = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+    twin.weight, twin.bias = layer.weight, layer.bias
+    quantize_(twin, Int8WeightOnlyConfig())
+    return twin

@@ -1,0 +1,1 @@
+"""One short loop for each method, and the plumbing that they share."""

@@ -1,0 +1,46 @@
+"""The demo's task: sums of two-digit numbers. The demo copies this file into its run folder."""
+
+import json
+import random
+import re
+from pathlib import Path
+from typing import Any
+
+Chat = list[dict[str, str]]
+
+
+def record(a: int, b: int) -> dict[str, Any]:
+    turns = [("system", "Answer with only the number."), ("user", "What is 12 + 31?"), ("assistant", "43")]
+    turns.append(("user", f"What is {a} + {b}?"))
+    return {"prompt": [{"role": role, "content": content} for role, content in turns], "answer": str(a + b)}
+
+
+def write(folder: Path, seed: int, held_out: int = 200) -> None:
+    """train.jsonl and held_out.jsonl. A held-out sum is absent from training in both orders."""
+    pairs = [(a, b) for a in range(10, 50) for b in range(a, 50) if (a, b) != (12, 31)]
+    random.Random(seed).shuffle(pairs)
+    splits = {
+        "held_out": [pair[:: 1 if index % 2 else -1] for index, pair in enumerate(pairs[:held_out])],
+        "train": sorted({pair[::order] for pair in pairs[held_out:] for order in (1, -1)}),
+    }
+    for name, sums in splits.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record(*pair)) + "\n" for pair in sums))
+
+
+def exact(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:
+    return [
+        float(chat[0]["content"].strip() == truth) for chat, truth in zip(completions, answer, strict=True)
+    ]
+
+
+def last_number(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:
+    numbers = [re.findall(r"\d+", chat[0]["content"]) for chat in completions]
+    return [float(found[-1:] == [truth]) for found, truth in zip(numbers, answer, strict=True)]
+
+
+def brevity(completions: list[Chat], completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """The share of digits in a reply that ended. Exact answers are too rare at first to learn from alone."""
+    end_of_turn = 2
+    texts = [chat[0]["content"].strip() for chat in completions]
+    shares = [sum(map(str.isdigit, text)) / max(len(text), 1) for text in texts]
+    return [share * (ids[-1] == end_of_turn) for share, ids in zip(shares, completion_ids, strict=True)]

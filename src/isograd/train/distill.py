@@ -1,0 +1,47 @@
+"""On-policy distillation."""
+
+from collections.abc import Sequence
+
+from isograd.config.methods import DistillConfig
+from isograd.data.records import Encoder
+from isograd.engine.example import Example
+from isograd.engine.loading import check_same_vocabulary
+from isograd.train.models import frozen_engine
+from isograd.train.objective import build_objective
+from isograd.train.rewards import Episode
+from isograd.train.rollouts import INPUTS, Rollouts
+from isograd.train.run import Metrics, Run
+from isograd.train.schedule import Draw
+
+
+def main(config: DistillConfig) -> None:
+    run = Run(config)
+    check_same_vocabulary(config.model, config.teacher)
+    run.encoder.max_length = min(run.encoder.max_length, Encoder(config.teacher).max_length)
+    objective = build_objective(config, run.encoder, "distill_full", ["teacher_logprobs", *INPUTS])
+    rollouts = Rollouts(run, config)
+    run.load(len(rollouts.prompts))
+    teacher = frozen_engine(config, config.teacher)
+    # A whole distribution is too large to store, so there the teacher runs beside the student, piece by piece.
+    beside = teacher.model if objective.loss.divergence else None
+
+    def prepare(episodes: Sequence[Episode]) -> list[Example]:
+        examples = rollouts.examples(episodes, rollouts.needs(objective.reads))
+        return examples if beside else rollouts.annotate(examples, teacher, teacher_logprobs="logprobs")
+
+    def play_round(draws: list[Draw]) -> None:
+        batches = [(episodes, prepare(episodes)) for episodes in rollouts.collect(draws)]
+        for episodes, examples in run.passes(batches):
+            run.step(
+                examples,
+                objective.loss,
+                rollouts.metrics(episodes),
+                temperature=config.temperature,
+                teacher=beside,
+            )
+
+    def evaluate() -> Metrics:
+        examples = prepare(rollouts.held_out(greedy=False))
+        return run.engine.evaluate(examples, objective.loss, temperature=config.temperature, teacher=beside)
+
+    run.train(play_round, evaluate)

@@ -1,0 +1,87 @@
+"""The models and the optimiser that a run's options describe."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+
+from isograd.config.base import ModelOptions, TrainConfig
+from isograd.config.methods import PPOConfig
+from isograd.engine.engine import Engine
+from isograd.engine.loading import add_lora, load_stock, pick_device
+from isograd.engine.model import LanguageModel
+
+
+def load_weights(config: ModelOptions, name: str) -> Any:
+    transformers.logging.disable_progress_bar()
+    return load_stock(name, pick_device(config.device), float64=config.dtype == "float64")
+
+
+def wrap(config: ModelOptions, stock: Any, **options: Any) -> LanguageModel:
+    return LanguageModel(stock, dtype=getattr(torch, config.dtype) if config.dtype else None, **options)
+
+
+def engine_for(
+    config: ModelOptions, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None
+) -> Engine:
+    return Engine(
+        model, optimizer, micro_batch_tokens=config.micro_batch_tokens, share_prefixes=config.share_prefixes
+    )
+
+
+def frozen_engine(config: ModelOptions, name: str) -> Engine:
+    return engine_for(config, wrap(config, load_weights(config, name).requires_grad_(False)))
+
+
+def training_engine(config: TrainConfig) -> Engine:
+    stock = load_weights(config, config.model)
+    torch.manual_seed(config.seed)
+    if config.lora_rank:
+        stock = add_lora(
+            stock, config.lora_rank, config.lora_alpha or 32, config.lora_targets, config.lora_dropout or 0
+        )
+    model = wrap(
+        config,
+        stock,
+        activation_checkpointing=config.activation_checkpointing,
+        value_head=isinstance(config, PPOConfig),
+    )
+    config.device, config.dtype = str(model.device), str(model.dtype).removeprefix("torch.")  # type: ignore[assignment]
+    return engine_for(config, model, _optimizer(config, model))
+
+
+def _optimizer(config: TrainConfig, model: LanguageModel) -> torch.optim.Optimizer:
+    assert config.lr is not None
+    trained = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [
+        {"params": [p for p in trained if p.ndim > 1], "lr": config.lr, "weight_decay": config.weight_decay},
+        {"params": [p for p in trained if p.ndim <= 1], "lr": config.lr, "weight_decay": 0.0},
+    ]
+    if isinstance(config, PPOConfig) and model.value_head is not None:
+        rate = 10 * config.lr if config.value_lr is None else config.value_lr
+        groups.append({"params": list(model.value_head.parameters()), "lr": rate, "weight_decay": 0.0})
+    groups = [group for group in groups if group["params"]]
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=config.momentum or 0)
+    return torch.optim.AdamW(
+        groups, betas=config.adam_betas or (0.9, 0.999), eps=config.adam_eps or 1e-8, fused=True
+    )
+
+
+class Reference:
+    """The model as it was before training: the adapter switched off, or else a frozen copy, loaded if used."""
+
+    def __init__(self, config: TrainConfig, policy: Engine) -> None:
+        self._config, self._policy = config, policy
+        self._copy: Engine | None = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[Engine]:
+        if self._config.lora_rank:
+            with self._policy.model.module.disable_adapter():
+                yield self._policy
+        else:
+            self._copy = self._copy or frozen_engine(self._config, self._config.model)
+            yield self._copy

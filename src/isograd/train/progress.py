@@ -1,0 +1,46 @@
+"""What a person sees of a run: a progress bar on a terminal, plain lines elsewhere."""
+
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_HEADLINE = ("loss", "reward", "accuracy", "grad_norm")
+
+
+class Display:
+    def __init__(self, steps: int, done: int = 0) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        columns = (
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+        )
+        self._bar = Progress(*columns, console=self._console)
+        self._task = self._bar.add_task("", total=steps, completed=done)
+        self._steps, self._first, self._started = steps, done, time.monotonic()
+        if self._console.is_terminal:
+            self._bar.start()
+
+    def step(self, row: Mapping[str, float]) -> None:
+        step = int(row["step"])
+        pace = (time.monotonic() - self._started) / (step - self._first)
+        figures = "  ".join(f"{name} {row[name]:.3g}" for name in _HEADLINE if name in row)
+        text = f"{figures}  {pace:.1f} s/step  {timedelta(seconds=round(pace * (self._steps - step)))} left"
+        self._bar.update(self._task, completed=step, description=text)
+        if not self._console.is_terminal:
+            self.say(f"step {step}/{self._steps}  {text}")
+
+    def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.say(
+            f"held out, after {step} steps:  " + "  ".join(f"{name} {x:.4g}" for name, x in metrics.items())
+        )
+
+    def say(self, text: str) -> None:
+        self._console.print(text)
+
+    def close(self) -> None:
+        if self._console.is_terminal:
+            self._bar.stop()
