@@ -62,7 +62,7 @@ def _tidy_messages() -> None:
         else:
             show_others(message, category, *where, **more)
 
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show
     warnings.simplefilter("default", Notice)
     logging.getLogger("torchao").setLevel(logging.ERROR)
     logging.getLogger("torch.utils._pytree").disabled = True

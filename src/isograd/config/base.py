@@ -23,9 +23,7 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 class Options(BaseModel):
     """An option that applies only some of the time defaults to None, so that setting it in vain is an error."""
 
-    model_config = ConfigDict(
-        extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True)
 
     def only_with(self, condition: object, what: str, *names: str) -> None:
         for name in names:
@@ -110,9 +108,7 @@ class TrainConfig(ModelOptions):
         self.only_with(self.eval_data, "eval_data", "eval_every")
         self.only_with(self.optimizer == "adamw", "optimizer adamw", "adam_betas", "adam_eps")
         self.only_with(self.optimizer == "sgd", "optimizer sgd", "momentum")
-        self.only_with(
-            self.lora_rank, "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "merge_lora"
-        )
+        self.only_with(self.lora_rank, "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "merge_lora")
         if self.lr is None:
             self.lr = 1e-4 if self.lora_rank else 1e-5
         if not self.steps:

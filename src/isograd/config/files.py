@@ -50,9 +50,7 @@ def _read(path: Path, kind: type[Options], command: str) -> tuple[dict[str, Any]
         loader = yaml.SafeLoader(path.read_bytes())
         root = loader.get_single_node()
         require(root is None or isinstance(root, yaml.MappingNode), f"{path}: expected lines of `key: value`")
-        items = [
-            (key, loader.construct_object(value, deep=True)) for key, value in (root.value if root else ())
-        ]
+        items = [(key, loader.construct_object(value, deep=True)) for key, value in (root.value if root else ())]
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path given to --config") from None
     except yaml.YAMLError as error:

@@ -36,9 +36,7 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
             options |= {"nargs": "+", "action": "extend"}
         elif get_origin(inner) is tuple:
             options |= {"nargs": 2, "type": lambda text: None if text.lower() in ("null", "none") else text}
-        parser.add_argument(
-            flag(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **options
-        )
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **options)
 
 
 def metavar(field: FieldInfo) -> str:

@@ -69,8 +69,7 @@ class RewardConfig(CorrectionOptions, PolicyParameters, SamplingConfig):
     reward_weights: list[float] | None = None
     """One weight for each reward. Default: all 1."""
     objective: (
-        Literal["ppo", "gspo", "cispo", "sapo", "dro", "gmpo", "vespo", "reinforce", "importance_sampling"]
-        | None
+        Literal["ppo", "gspo", "cispo", "sapo", "dro", "gmpo", "vespo", "reinforce", "importance_sampling"] | None
     ) = None
     """The policy loss. Default: ppo, the clipped one."""
     kl_reward_coef: NonNegativeFloat | None = None
@@ -112,9 +111,7 @@ class GRPOConfig(RewardConfig):
     def _check_advantages(self) -> Self:
         by_group = self.advantage == "group"
         self.only_with(by_group, "advantage group", "baseline", "scale", "singleton")
-        self.only_with(
-            by_group and self.scale != "none", "a scale", "scale_eps", "scale_ddof", "skip_zero_std"
-        )
+        self.only_with(by_group and self.scale != "none", "a scale", "scale_eps", "scale_ddof", "skip_zero_std")
         self.only_with(not by_group, "advantage return", "gamma")
         self.only_with(self.group_size == 1, "group_size 1", "singleton")
         learns = not by_group or self.group_size > 1 or self.singleton == "raw"

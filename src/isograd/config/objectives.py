@@ -128,9 +128,7 @@ class CorrectionOptions(Options):
 
     @model_validator(mode="after")
     def _check_corrections(self) -> Self:
-        self.only_with(
-            self.correction, "correction", *(f"correction_{name}" for name in self._group("correction_"))
-        )
+        self.only_with(self.correction, "correction", *(f"correction_{name}" for name in self._group("correction_")))
         self.only_with(self.reject_bounds, "reject_bounds", "reject_stat", "reject_pool")
         return self
 

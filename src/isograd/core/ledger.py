@@ -143,9 +143,7 @@ class Ledger:
             objective = objective + quotient(term.coef * numerators[name], divisor)
         return objective
 
-    def _enter(
-        self, terms: dict[str, Term], numerators: dict[str, Tensor], metrics: dict[str, Metric]
-    ) -> None:
+    def _enter(self, terms: dict[str, Term], numerators: dict[str, Tensor], metrics: dict[str, Metric]) -> None:
         _add_counts(self._seen, terms)
         self._started = True
         for name, term in terms.items():

@@ -46,9 +46,7 @@ class Template:
         return re.compile("|".join(map(re.escape, tokens)) or "(?!)")
 
     def render(self, messages: Sequence[Message], tools: Any, open_reply: bool = False) -> str:
-        require(
-            self.tokenizer.chat_template, "the tokenizer has no chat template: give text, or use a chat model"
-        )
+        require(self.tokenizer.chat_template, "the tokenizer has no chat template: give text, or use a chat model")
         try:
             return self.tokenizer.apply_chat_template(
                 list(messages), tools=tools, tokenize=False, add_generation_prompt=open_reply
@@ -86,4 +84,4 @@ class Template:
         end_of_turn = self._special.search(trailer)
         after = trailer[end_of_turn.end() :] if end_of_turn else ""
         text = text.removesuffix(after)
-        return text, (len(os.path.commonprefix([text, header])), len(text))
+        return text, (len(os.path.commonprefix([text, header])), len(text))  # noqa: RUF071 (by character)

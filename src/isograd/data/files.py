@@ -31,8 +31,6 @@ def _parse(place: str, line: bytes) -> Record:
     try:
         fields = json.loads(line)
     except ValueError as error:
-        raise InputError(
-            f"{place}: not valid JSON ({getattr(error, 'msg', error)}). Mend or remove the line"
-        ) from None
+        raise InputError(f"{place}: not valid JSON ({getattr(error, 'msg', error)}). Mend or remove the line") from None
     require(isinstance(fields, dict), f"{place}: a record must be a JSON object")
     return Record(place, fields)

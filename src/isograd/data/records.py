@@ -42,7 +42,9 @@ class Encoder:
 
     def supervised(self, fields: Fields) -> list[Example]:
         if "input_ids" in fields:
-            examples = [Example.from_labels(fields["input_ids"], fields.get("labels", fields["input_ids"]))]
+            examples = [
+                Example.from_labels(fields["input_ids"], fields["labels" if "labels" in fields else "input_ids"])
+            ]
         elif "messages" in fields:
             examples = self._template.examples(_messages(fields, "messages"), fields.get("tools"))
         elif "prompt" in fields and "completion" in fields:
@@ -58,9 +60,7 @@ class Encoder:
             raise _unrecognised(fields, "chosen and rejected, usually with prompt")
         sides = [self._side(fields, side) for side in ("chosen", "rejected")]
         single = all(len(side) == 1 for side in sides)
-        require(
-            single, "the chat template rewrites earlier turns, so each side may hold only one assistant turn"
-        )
+        require(single, "the chat template rewrites earlier turns, so each side may hold only one assistant turn")
         return _weighted([side[0] for side in sides], fields)
 
     def prompt(self, fields: Fields) -> Prompt:
@@ -135,11 +135,7 @@ def _messages(fields: Fields, key: str, role_of_text: str | None = None) -> list
         return [{"role": role_of_text, "content": _text(fields, key)}]
     require(isinstance(messages, list) and messages, f"{key} must be a list of messages, with one at least")
     for number, message in enumerate(messages, 1):
-        usable = (
-            isinstance(message, dict)
-            and "role" in message
-            and ("content" in message or "tool_calls" in message)
-        )
+        usable = isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
         require(usable, f"message {number} of {key} needs a role and a content")
         known = message["role"] in ("system", "developer", "user", "assistant", "tool")
         require(

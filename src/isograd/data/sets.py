@@ -16,7 +16,8 @@ def load_examples(
     paths: Sequence[str], encoder: Encoder, encode: Callable[[Fields], list[Example]]
 ) -> Sequence[list[Example]]:
     """The sequences of each record, cut to the length limit. No record is dropped."""
-    records, groups = [], dict[str, int]()
+    records: list[list[Example]] = []
+    groups: dict[str, int] = {}
     shortened = empty = lost = kept = 0
     for place, fields in read(paths):
         with located(place):
@@ -25,9 +26,7 @@ def load_examples(
                 check_ids("input_ids", example.input_ids, encoder.config.vocab_size)
                 check_ids("labels", example.targets, encoder.config.vocab_size)
         # A record is a group of its own, unless it names one.
-        group = (
-            groups.setdefault(str(fields["group_id"]), len(records)) if "group_id" in fields else len(records)
-        )
+        group = groups.setdefault(str(fields["group_id"]), len(records)) if "group_id" in fields else len(records)
         examples = [replace(example.truncate(encoder.max_length), group=group) for example in whole]
         scored = sum(len(example.targets) for example in examples)
         shortened += any(len(example.input_ids) > encoder.max_length for example in whole)
@@ -45,9 +44,7 @@ def load_examples(
         f"{name}: no record has a scored token: an assistant turn, a completion or a label, with weight above 0",
     )
     if shortened:
-        notify(
-            f"{name}: {shortened} of {len(records)} records are cut to {limit}, which loses {lost} scored tokens"
-        )
+        notify(f"{name}: {shortened} of {len(records)} records are cut to {limit}, which loses {lost} scored tokens")
     if empty:
         notify(f"{name}: {empty} of {len(records)} records have no scored token. They stay in their batches")
     return records

@@ -86,12 +86,9 @@ class TreeAttention:
             if stop - edges[-1] > _BLOCK_ROWS and start > edges[-1]:
                 edges.append(start)
         self._blocks = list(pairwise([*edges, layout.branches[-1]]))
-        keys = [
-            np.concatenate([np.nonzero(layout.ends[:a] > a)[0], np.arange(a, b)]) for a, b in self._blocks
-        ]
+        keys = [np.concatenate([np.nonzero(layout.ends[:a] > a)[0], np.arange(a, b)]) for a, b in self._blocks]
         self._plain = [
-            len(rows) == b - a == layout.positions[b - 1] + 1
-            for rows, (a, b) in zip(keys, self._blocks, strict=True)
+            len(rows) == b - a == layout.positions[b - 1] + 1 for rows, (a, b) in zip(keys, self._blocks, strict=True)
         ]
         self._key_counts = [len(rows) for rows in keys]
         self._keys = torch.from_numpy(np.concatenate(keys)).to(device)
@@ -117,16 +114,12 @@ class TreeAttention:
             key, value = key.index_select(2, self._keys), value.index_select(2, self._keys)
         queries = query.split([stop - start for start, stop in self._blocks], 2)
         blocks = zip(queries, key.split(self._key_counts, 2), value.split(self._key_counts, 2), strict=True)
-        return torch.cat(
-            [self._attend(i, *block, rules).transpose(1, 2) for i, block in enumerate(blocks)], 1
-        )
+        return torch.cat([self._attend(i, *block, rules).transpose(1, 2) for i, block in enumerate(blocks)], 1)
 
     def _attend(self, block: int, query: Tensor, key: Tensor, value: Tensor, rules: Rules) -> Tensor:
         window = rules.window if rules.window and rules.window < key.shape[2] else None
         if self._plain[block] and window is None and rules.soft_cap is None:
-            return scaled_dot_product_attention(
-                query, key, value, is_causal=True, scale=rules.scale, enable_gqa=True
-            )
+            return scaled_dot_product_attention(query, key, value, is_causal=True, scale=rules.scale, enable_gqa=True)
         bias = self._bias(block, window, query.dtype)
         if rules.soft_cap is None and query.device.type == "cpu":
             return scaled_dot_product_attention(query, key, value, bias, scale=rules.scale, enable_gqa=True)

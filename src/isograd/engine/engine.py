@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -121,9 +122,7 @@ class Engine:
         for piece in self._cut(scorer, [units[index] for index in busy]):
             tokens = scorer([units[busy[index]] for index in piece])
             for name in outputs:
-                for index, values in zip(
-                    piece, tokens[name].cpu().split(tokens.lengths.tolist()), strict=True
-                ):
+                for index, values in zip(piece, tokens[name].cpu().split(tokens.lengths.tolist()), strict=True):
                     results[busy[index]][name] = values
         return results
 
@@ -132,10 +131,8 @@ class Engine:
             raise InputError("this engine has no optimizer, so it cannot train")
         return [p for group in self.optimizer.param_groups for p in group["params"] if p.requires_grad]
 
-    def _request(self, temperature: float, **more: object) -> Request:
-        return Request(
-            temperature=temperature, chunk_tokens=self.head_chunk_tokens, dtype=self.model.dtype, **more
-        )  # type: ignore[arg-type]
+    def _request(self, temperature: float, **more: Any) -> Request:
+        return Request(temperature=temperature, chunk_tokens=self.head_chunk_tokens, dtype=self.model.dtype, **more)
 
     def _checked(self, batch: Batch) -> list[Unit]:
         units = units_of(batch)
@@ -148,9 +145,7 @@ class Engine:
     def _cut(self, scorer: Scorer, units: Sequence[Unit]) -> list[list[int]]:
         # The slow path holds each sequence's whole logits, so there every example goes alone.
         budget = self.micro_batch_tokens if self.model.fast else 0
-        return cut(
-            [[scorer.rows(example) for example in unit] for unit in units], budget, self.share_prefixes
-        )
+        return cut([[scorer.rows(example) for example in unit] for unit in units], budget, self.share_prefixes)
 
     def _run(
         self,

@@ -108,14 +108,10 @@ def units_of(batch: Batch) -> list[Unit]:
     return units
 
 
-def tokens_of(
-    units: Sequence[Unit], device: torch.device, dtype: torch.dtype, routing: Tokens | None = None
-) -> Tokens:
+def tokens_of(units: Sequence[Unit], device: torch.device, dtype: torch.dtype, routing: Tokens | None = None) -> Tokens:
     """What the loss sees of these examples, less the model's outputs."""
     examples = [example for unit in units for example in unit]
-    inputs = {
-        name: torch.cat([e.inputs[name] for e in examples]).to(device, dtype) for name in examples[0].inputs
-    }
+    inputs = {name: torch.cat([e.inputs[name] for e in examples]).to(device, dtype) for name in examples[0].inputs}
     groups = [example.group for example in examples if example.group is not None]
     return Tokens(
         torch.tensor([len(example.targets) for example in examples], device=device),

@@ -49,8 +49,7 @@ def check_same_vocabulary(student: str, teacher: str) -> None:
     )
     try:
         ours, theirs = (
-            {id_: token for token, id_ in load_tokenizer(name).get_vocab().items()}
-            for name in (student, teacher)
+            {id_: token for token, id_ in load_tokenizer(name).get_vocab().items()} for name in (student, teacher)
         )
     except InputError:
         return  # with no tokenizer, the size is all there is to compare
@@ -83,7 +82,7 @@ def load_stock(name: str, device: torch.device, float64: bool = False) -> Any:
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"{name} lacks weights that a causal language model needs: {', '.join(missing[:3])}")
-    return model.to(device)
+    return model.to(device, torch.float64) if float64 else model.to(device)
 
 
 def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None, dropout: float = 0.0) -> Any:

@@ -63,9 +63,7 @@ class LanguageModel(nn.Module):
             if "lora_dropout" in name and isinstance(module, nn.Dropout)
         ]
         if self._dropouts:
-            notify(
-                "LoRA dropout draws other masks for other cuts: the gradient now ignores the cut on average only"
-            )
+            notify("LoRA dropout draws other masks for other cuts: the gradient now ignores the cut on average only")
 
         self.value_head: nn.Linear | None = None
         self.fast = True
@@ -88,7 +86,7 @@ class LanguageModel(nn.Module):
         if activation_checkpointing or self.stock.is_activation_checkpointing:
             require(self.layers, f"{type(self.stock).__name__} does not support activation checkpointing")
             for layer in self.layers:
-                layer.forward = self._checkpointed(layer.forward)  # type: ignore[method-assign]
+                layer.forward = self._checkpointed(layer.forward)
 
     @property
     def stock(self) -> Any:
@@ -143,9 +141,7 @@ class LanguageModel(nn.Module):
         with self.running(packed=False):
             return project(self.stock.get_output_embeddings(), self.config, hidden)
 
-    def forward(
-        self, examples: Sequence[Example], share_prefixes: bool = True, routing: bool = False
-    ) -> Readout:
+    def forward(self, examples: Sequence[Example], share_prefixes: bool = True, routing: bool = False) -> Readout:
         """With `routing` every token runs; otherwise only those that a scored position depends on."""
         options = {"output_router_logits": True} if routing else {}
         if not self.fast:
@@ -187,9 +183,7 @@ class LanguageModel(nn.Module):
         for name, ids in (("input_ids", example.input_ids), ("targets", example.targets)):
             check_ids(name, ids, self.vocabulary)
         length = len(example.context)
-        require(
-            length <= (self.max_length or length), f"{length} tokens exceed the model's {self.max_length}"
-        )
+        require(length <= (self.max_length or length), f"{length} tokens exceed the model's {self.max_length}")
 
 
 def check_ids(name: str, ids: np.ndarray, vocabulary: int) -> None:

@@ -35,27 +35,21 @@ def score(
         at unscored places is never read.
     """
     require(isinstance(model, LanguageModel), "wrap the model first, once: LanguageModel(model)")
-    require(
-        input_ids.ndim == 2 and len(input_ids), "input_ids needs shape (rows, length), with a row at least"
-    )
+    require(input_ids.ndim == 2 and len(input_ids), "input_ids needs shape (rows, length), with a row at least")
     for name in outputs:
         require_known("output", name, ("logprobs", "logsumexp", "entropies", "router_logits"))
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
     padded, by_row = tuple(input_ids.shape), (len(input_ids),)
     shapes = [("labels", labels, [padded]), ("attention_mask", real, [padded])]
     shapes += [
-        (name, x, [by_row])
-        for name, x in (("seq_weights", seq_weights), ("group_ids", group_ids))
-        if x is not None
+        (name, x, [by_row]) for name, x in (("seq_weights", seq_weights), ("group_ids", group_ids)) if x is not None
     ]
     for name, values, allowed in shapes + [(name, x, [padded, by_row]) for name, x in inputs.items()]:
         require(
             values.shape in allowed,
             f"{name} has shape {tuple(values.shape)}, not {' or '.join(map(str, allowed))}",
         )
-    require(
-        not paired or len(input_ids) % 2 == 0, "paired rows alternate chosen, rejected: their number is even"
-    )
+    require(not paired or len(input_ids) % 2 == 0, "paired rows alternate chosen, rejected: their number is even")
 
     examples = []
     for row, keep in enumerate(real.cpu()):
@@ -63,18 +57,11 @@ def score(
         group = None if group_ids is None else int(group_ids[row])
         example = Example.from_labels(input_ids[row].cpu()[keep], labels[row].cpu()[keep], weight, group)
         model.check(example)
-        own = {
-            name: x[row].cpu()[keep][example.positions + 1] if x.ndim == 2 else x[row]
-            for name, x in inputs.items()
-        }
+        own = {name: x[row].cpu()[keep][example.positions + 1] if x.ndim == 2 else x[row] for name, x in inputs.items()}
         examples.append(example.with_inputs(**own))
 
     names = tuple(name for name in outputs if name != "router_logits") or ("logprobs",)
     scorer = Scorer(model, Request(names, temperature, dtype=model.dtype), routing="router_logits" in outputs)
     size = 2 if paired else 1
     units = [tuple(examples[start : start + size]) for start in range(0, len(examples), size)]
-    return (
-        scorer(units)
-        if any(len(scorer.rows(example)) for example in examples)
-        else scorer.placeholders(units)
-    )
+    return scorer(units) if any(len(scorer.rows(example)) for example in examples) else scorer.placeholders(units)

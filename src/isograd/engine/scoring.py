@@ -35,9 +35,7 @@ class Scorer:
     def on_offer(self) -> "Scorer":
         """Asking for all that this model can give."""
         names = tuple(name for name in OUTPUTS if name != "divergences" or self.teacher)
-        return replace(
-            self, request=replace(self.request, names=names), routing=bool(router_shape(self.model.config))
-        )
+        return replace(self, request=replace(self.request, names=names), routing=bool(router_shape(self.model.config)))
 
     def as_read_from(self, tokens: Tokens) -> "Scorer":
         """Asking only for what a loss has read from these tokens."""

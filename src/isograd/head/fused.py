@@ -100,20 +100,14 @@ class _Job:
                 _accumulate(head, rows, *pull_back(upstream[:, rows]), grads)
         return outputs, upstream, grads
 
-    def _rows(
-        self, head: Projection, rows: slice, buffer: Tensor, differentiate: bool
-    ) -> tuple[Tensor, PullBack]:
+    def _rows(self, head: Projection, rows: slice, buffer: Tensor, differentiate: bool) -> tuple[Tensor, PullBack]:
         product = head.product(rows, buffer)
         if self.in_place:
             return logprobs_in_place(product, self.targets[rows], self.request.temperature)
-        return by_autograd(
-            product, lambda x: _outputs(head.cap(x), self.targets, self.request, rows), differentiate
-        )
+        return by_autograd(product, lambda x: _outputs(head.cap(x), self.targets, self.request, rows), differentiate)
 
 
-def _accumulate(
-    head: Projection, rows: slice, grad: Tensor, scale: Tensor, grads: list[Tensor | None]
-) -> None:
+def _accumulate(head: Projection, rows: slice, grad: Tensor, scale: Tensor, grads: list[Tensor | None]) -> None:
     grad, scale = grad.to(head.weights[0].dtype), scale[:, None]
     for k, (x, w) in enumerate(zip(head.features, head.weights, strict=True)):
         if (x_grad := grads[k]) is not None:

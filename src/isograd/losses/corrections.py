@@ -44,9 +44,7 @@ def _pool(tokens: Tokens, values: Tensor, how: str) -> Tensor:
             return tokens.spread(tokens.seq_mean(values))
         case "max":
             start = values.new_zeros(len(tokens.lengths))
-            return tokens.spread(
-                start.scatter_reduce(0, tokens.seq_index, values, "amax", include_self=False)
-            )
+            return tokens.spread(start.scatter_reduce(0, tokens.seq_index, values, "amax", include_self=False))
     return values
 
 
@@ -81,9 +79,7 @@ class Correction:
         weights = torch.where(kept, clamp(raw, self.clip), 0)
         return weights, mismatch_metrics(tokens, self.numerator) | {
             "correction_mean": Mean(weights, tokens),
-            "correction_ess": Derived(
-                _effective_share, Mean(weights, tokens), Mean(weights.square(), tokens)
-            ),
+            "correction_ess": Derived(_effective_share, Mean(weights, tokens), Mean(weights.square(), tokens)),
             "correction_oob_frac": Mean(~(kept & within(raw, self.clip)), tokens),
         }
 

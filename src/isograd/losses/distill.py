@@ -81,9 +81,7 @@ class Distill(Surrogate):
             self.source.warn_if_blind("teacher")
 
     def _distance(self, tokens: Tokens) -> Tensor:
-        return (
-            self.source(tokens, "teacher_logprobs") if isinstance(self.source, KL) else tokens["divergences"]
-        )
+        return self.source(tokens, "teacher_logprobs") if isinstance(self.source, KL) else tokens["divergences"]
 
     def _with_advantages(self, tokens: Tokens) -> Tokens:
         return tokens.with_inputs(advantages=-clamp_size(self._distance(tokens), self.loss_clamp))

@@ -41,9 +41,7 @@ def named(objective: str, aggregation: Aggregation | None = None, **parameters: 
     unused = _Parameters(objective, {name: value for name, value in parameters.items() if value is not None})
     fixed = {"dpo": Aggregation("pair_mean"), "moe_aux": None, "mismatch": None}
     if objective in fixed and aggregation is not None:
-        require(
-            aggregation == fixed[objective], f"aggregation {aggregation.mode} does not apply to {objective}"
-        )
+        require(aggregation == fixed[objective], f"aggregation {aggregation.mode} does not apply to {objective}")
     aggregation = aggregation or Aggregation()
     loss: Loss
     match objective:
@@ -96,9 +94,7 @@ class _Parameters:
 def _surrogate(objective: str, unused: _Parameters) -> surrogates.Surrogate:
     if objective in ("ppo", "gspo") and "dual_clip" not in unused.left:
         # One function under two names.
-        return unused.build(
-            _SURROGATES[objective], dual_clip=unused.take("ratio_cap", unused.take("dual_clip"))
-        )
+        return unused.build(_SURROGATES[objective], dual_clip=unused.take("ratio_cap", unused.take("dual_clip")))
     if objective in _SURROGATES:
         return unused.build(_SURROGATES[objective])
     source: KL | Divergence
@@ -110,9 +106,7 @@ def _surrogate(objective: str, unused: _Parameters) -> surrogates.Surrogate:
     return unused.build(Distill, source=source, as_advantage=as_advantage)
 
 
-def _policy_loss(
-    surrogate: surrogates.Surrogate, aggregation: Aggregation, unused: _Parameters
-) -> PolicyLoss:
+def _policy_loss(surrogate: surrogates.Surrogate, aggregation: Aggregation, unused: _Parameters) -> PolicyLoss:
     has_kl_options = any(name.startswith("kl_") and name != "kl_coef" for name in unused.left)
     kl = unused.build(KL, "kl_")
     entropy_aggregation = unused.take("entropy_aggregation")

@@ -37,9 +37,7 @@ class DPO(Loss):
         if self.variant in ("hinge", "ipo"):
             require(not self.label_smoothing, f"label_smoothing does not apply to variant {self.variant}")
         require(self.variant != "ipo" or not self.margin_shift, "margin_shift does not apply to variant ipo")
-        require(
-            self.sft_coef is not None or not self.sft_length_normalize, "sft_length_normalize needs sft_coef"
-        )
+        require(self.sft_coef is not None or not self.sft_length_normalize, "sft_length_normalize needs sft_coef")
 
     def __call__(self, tokens: Tokens) -> Named:
         require(tokens.paired, "DPO needs pairs, given as (chosen, rejected)")

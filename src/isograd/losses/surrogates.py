@@ -104,9 +104,7 @@ class PPO(RatioSurrogate):
         floor = math.log1p(-self.clip_low) if self.clip_low < 1 else None
         cap = None if self.dual_clip is None else math.log(self.dual_clip)
         # Clip before exp: a clipped ratio that overflows would turn its zero gradient into NaN.
-        logs = torch.where(
-            advantages >= 0, logs.clamp(max=math.log1p(self.clip_high)), clamp(logs, (floor, cap))
-        )
+        logs = torch.where(advantages >= 0, logs.clamp(max=math.log1p(self.clip_high)), clamp(logs, (floor, cap)))
         return -advantages * logs.exp()
 
     def flags(self, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:

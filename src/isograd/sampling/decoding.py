@@ -96,9 +96,7 @@ class SharedDecoder:
             layer.replies = torch.nn.functional.pad(layer.replies, (0, 0, 0, max(16, step // 2)))
         layer.replies[:, :, step] = torch.cat([key[0], value[0]], -1)
         prompts, replies = layer.prompts, layer.replies[:, :, : step + 1]
-        query = (
-            query[0].to(value.dtype).unflatten(0, (heads, -1)).transpose(1, 2)
-        )  # [heads, rows, queries, width]
+        query = query[0].to(value.dtype).unflatten(0, (heads, -1)).transpose(1, 2)  # [heads, rows, queries, width]
 
         products = [self._by_prompt(query, prompts[..., :key_width].mT), query @ replies[..., :key_width].mT]
         weights = rules.weights(torch.cat(products, -1), self._bias(rules.window, prompts.shape[2]))

@@ -19,14 +19,9 @@ def decoding_layers(model: LanguageModel, int8: bool) -> Iterator[None]:
     layers = [
         module
         for name, module in model.stock.named_modules()
-        if type(module) is nn.Linear
-        and module not in head
-        and "lora_" not in name
-        and "forward" not in vars(module)
+        if type(module) is nn.Linear and module not in head and "lora_" not in name and "forward" not in vars(module)
     ]
-    require(
-        layers or not int8, f"int8 sampling needs nn.Linear layers, and {type(model.stock).__name__} has none"
-    )
+    require(layers or not int8, f"int8 sampling needs nn.Linear layers, and {type(model.stock).__name__} has none")
     with ExitStack() as stack:
         if int8 or (model.device.type, model.dtype) == ("cpu", torch.float32):
             for layer in layers:
@@ -55,5 +50,6 @@ def _quantised(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
 
     twin = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
     twin.weight, twin.bias = layer.weight, layer.bias
-    quantize_(twin, Int8WeightOnlyConfig())
-    return twin
+    # torchao's inductor settings would switch the whole process to TF32.
+    quantize_(twin, Int8WeightOnlyConfig(set_inductor_config=False))
+    return twin.forward

@@ -38,9 +38,7 @@ class Sampler:
     int8: decode with linear layers quantised afresh at each call.
     """
 
-    def __init__(
-        self, model: LanguageModel, tokenizer: Any = None, *, max_rows: int = 128, int8: bool = False
-    ) -> None:
+    def __init__(self, model: LanguageModel, tokenizer: Any = None, *, max_rows: int = 128, int8: bool = False) -> None:
         require(max_rows > 0, "max_rows must be positive")
         self.model, self.tokenizer, self.max_rows, self.int8 = model, tokenizer, max_rows, int8
         self.end_tokens = end_tokens(getattr(model.stock, "generation_config", None), model.config, tokenizer)
@@ -64,9 +62,7 @@ class Sampler:
         check_ids("a prompt", ids, self.model.vocabulary)
         require(self.tokenizer is not None or not settings.stop_strings, "stop strings need a tokenizer")
         room = self.model.max_length - len(ids) if self.model.max_length else settings.max_new_tokens
-        require(
-            room > 0, f"a prompt of {len(ids)} tokens leaves no room in the model's {self.model.max_length}"
-        )
+        require(room > 0, f"a prompt of {len(ids)} tokens leaves no room in the model's {self.model.max_length}")
         return _Row(ids, settings, np.random.default_rng(seed), min(room, settings.max_new_tokens))
 
     def _grow(self, rows: list[_Row]) -> None:
@@ -76,15 +72,11 @@ class Sampler:
             for settings in dict.fromkeys(row.settings for row in rows):
                 alike = [index for index, row in enumerate(rows) if row.settings == settings]
                 logits = decoder.logits if len(alike) == len(rows) else decoder.logits[alike]
-                uniforms = logits.new_tensor(
-                    [rows[index].random.random() for index in alike], dtype=torch.float64
-                )
+                uniforms = logits.new_tensor([rows[index].random.random() for index in alike], dtype=torch.float64)
                 tokens, logprobs = draw(logits, uniforms, settings)
                 for index, token, logprob in zip(alike, tokens.tolist(), logprobs.tolist(), strict=True):
                     self._append(rows[index], token, logprob)
-            live = [
-                index for index, row in enumerate(rows) if not row.stopped and len(row.tokens) < row.limit
-            ]
+            live = [index for index, row in enumerate(rows) if not row.stopped and len(row.tokens) < row.limit]
             if not live:
                 return
             rows = [rows[index] for index in live]
@@ -92,9 +84,7 @@ class Sampler:
 
     def _append(self, row: _Row, token: int, logprob: float) -> None:
         if math.isnan(logprob):
-            raise InputError(
-                "the model's logits are NaN, so it cannot sample. If it was training, lower the rate"
-            )
+            raise InputError("the model's logits are NaN, so it cannot sample. If it was training, lower the rate")
         row.tokens.append(token)
         row.logprobs.append(logprob)
         settings = row.settings

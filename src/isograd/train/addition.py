@@ -28,9 +28,7 @@ def write(folder: Path, seed: int, held_out: int = 200) -> None:
 
 
 def exact(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:
-    return [
-        float(chat[0]["content"].strip() == truth) for chat, truth in zip(completions, answer, strict=True)
-    ]
+    return [float(chat[0]["content"].strip() == truth) for chat, truth in zip(completions, answer, strict=True)]
 
 
 def last_number(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:

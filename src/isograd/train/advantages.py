@@ -11,9 +11,7 @@ from isograd.engine.example import Example
 from isograd.train.rewards import Episode
 
 
-def without_critic(
-    config: GRPOConfig, episodes: Sequence[Episode], examples: Sequence[Example]
-) -> list[Example]:
+def without_critic(config: GRPOConfig, episodes: Sequence[Episode], examples: Sequence[Example]) -> list[Example]:
     rewards = _token_rewards(config, episodes, examples)
     if config.advantage == "return":
         advantages, _ = losses.discounted_returns(rewards, gamma=_gamma(config))
@@ -49,9 +47,7 @@ def _gamma(config: RewardConfig) -> float:
     return 1.0 if config.gamma is None else config.gamma
 
 
-def _token_rewards(
-    config: RewardConfig, episodes: Sequence[Episode], examples: Sequence[Example]
-) -> list[Tensor]:
+def _token_rewards(config: RewardConfig, episodes: Sequence[Episode], examples: Sequence[Example]) -> list[Tensor]:
     """The reward at a reply's last token, less the KL penalty at each."""
     rewards = []
     for episode, example in zip(episodes, examples, strict=True):
@@ -66,10 +62,6 @@ def _token_rewards(
 def _attach(config: RewardConfig, examples: Sequence[Example], advantages: list[Tensor]) -> list[Example]:
     if config.whiten:
         # A reply that is not trained on counts nowhere, so not here either.
-        trained = torch.cat(
-            [own[: None if e.weight else 0] for own, e in zip(advantages, examples, strict=True)]
-        )
-        advantages = list(
-            losses.Whiten()(torch.cat(advantages), trained).split([len(own) for own in advantages])
-        )
+        trained = torch.cat([own[: None if e.weight else 0] for own, e in zip(advantages, examples, strict=True)])
+        advantages = list(losses.Whiten()(torch.cat(advantages), trained).split([len(own) for own in advantages]))
     return [example.with_inputs(advantages=own) for example, own in zip(examples, advantages, strict=True)]

@@ -19,9 +19,7 @@ def main(config: DPOConfig) -> None:
     run = Run(config)
     objective = build_objective(config, run.encoder, "dpo", ["ref_logprobs"], paired=True)
     records = load_examples(config.data, run.encoder, run.encoder.preference)
-    held_out = (
-        load_examples(config.eval_data, run.encoder, run.encoder.preference) if config.eval_data else []
-    )
+    held_out = load_examples(config.eval_data, run.encoder, run.encoder.preference) if config.eval_data else []
     run.load(len(records))
     needs_reference = "ref_logprobs" in objective.reads
     training, evaluation = _Pairs(run, records, needs_reference), _Pairs(run, held_out, needs_reference)
@@ -64,6 +62,5 @@ class _Pairs:
         self.remember(indices)
         pairs = [(self._pair(index), self._reference[index]) for index in indices]
         return [
-            (a.with_inputs(ref_logprobs=ref_a), b.with_inputs(ref_logprobs=ref_b))
-            for (a, b), (ref_a, ref_b) in pairs
+            (a.with_inputs(ref_logprobs=ref_a), b.with_inputs(ref_logprobs=ref_b)) for (a, b), (ref_a, ref_b) in pairs
         ]

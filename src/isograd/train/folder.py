@@ -25,9 +25,7 @@ class RunFolder:
         self.path = Path(path)
         existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
         require(existing.is_dir(), f"cannot use {path} as the run folder: {existing} is a file")
-        require(
-            os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable"
-        )
+        require(os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable")
         found = [name for name in _RESULTS if (self.path / name).exists()]
         config = self.path / "config.yaml"
         # A run that failed before its first step leaves only our own config.yaml, which need not be kept.
@@ -51,10 +49,7 @@ class RunFolder:
         with (self.path / name).open("a", encoding="utf-8") as file:
             for row in rows:
                 # JSON has no NaN or infinity.
-                plain = {
-                    key: None if isinstance(x, float) and not math.isfinite(x) else x
-                    for key, x in row.items()
-                }
+                plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
                 file.write(json.dumps(plain, ensure_ascii=False, default=str) + "\n")
 
 

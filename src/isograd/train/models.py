@@ -23,12 +23,8 @@ def wrap(config: ModelOptions, stock: Any, **options: Any) -> LanguageModel:
     return LanguageModel(stock, dtype=getattr(torch, config.dtype) if config.dtype else None, **options)
 
 
-def engine_for(
-    config: ModelOptions, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None
-) -> Engine:
-    return Engine(
-        model, optimizer, micro_batch_tokens=config.micro_batch_tokens, share_prefixes=config.share_prefixes
-    )
+def engine_for(config: ModelOptions, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None) -> Engine:
+    return Engine(model, optimizer, micro_batch_tokens=config.micro_batch_tokens, share_prefixes=config.share_prefixes)
 
 
 def frozen_engine(config: ModelOptions, name: str) -> Engine:
@@ -65,9 +61,7 @@ def _optimizer(config: TrainConfig, model: LanguageModel) -> torch.optim.Optimiz
     groups = [group for group in groups if group["params"]]
     if config.optimizer == "sgd":
         return torch.optim.SGD(groups, momentum=config.momentum or 0)
-    return torch.optim.AdamW(
-        groups, betas=config.adam_betas or (0.9, 0.999), eps=config.adam_eps or 1e-8, fused=True
-    )
+    return torch.optim.AdamW(groups, betas=config.adam_betas or (0.9, 0.999), eps=config.adam_eps or 1e-8, fused=True)
 
 
 class Reference:

@@ -46,9 +46,7 @@ def aggregation_of(config: MethodConfig, encoder: Encoder) -> Aggregation:
     length = config.aggregation_length
     if config.aggregation == "seq_mean_token_const" and length is None:
         length = config.max_new_tokens if isinstance(config, SamplingConfig) else encoder.max_length
-    return Aggregation(
-        config.aggregation or "token_mean", length, config.aggregation_denominator, config.count_empty
-    )
+    return Aggregation(config.aggregation or "token_mean", length, config.aggregation_denominator, config.count_empty)
 
 
 def _named(config: MethodConfig, encoder: Encoder, default: str) -> Loss:
@@ -68,9 +66,7 @@ def _named(config: MethodConfig, encoder: Encoder, default: str) -> Loss:
             "ratio_max",
             "ratio_keep",
         }:
-            notify(
-                f"on policy every ratio is 1, so nothing reaches {', '.join(sorted(idle))}. See --steps-per-rollout"
-            )
+            notify(f"on policy every ratio is 1, so nothing reaches {', '.join(sorted(idle))}. See --steps-per-rollout")
     if config.aggregation is None:
         by_sequence = objective in ("gspo", "sapo", "gmpo")
         config.aggregation = (

@@ -11,9 +11,7 @@ from isograd.train.schedule import Draw
 
 def main(config: PPOConfig) -> None:
     run = Run(config)
-    policy = build_objective(
-        config, run.encoder, "ppo", ["advantages", "returns", "values", "old_values", *INPUTS]
-    )
+    policy = build_objective(config, run.encoder, "ppo", ["advantages", "returns", "values", "old_values", *INPUTS])
     loss = policy.loss + ValueLoss(aggregation_of(config, run.encoder), config.value_coef, config.value_clip)
     rollouts = Rollouts(run, config)
     run.load(len(rollouts.prompts))

@@ -34,9 +34,7 @@ class Display:
             self.say(f"step {step}/{self._steps}  {text}")
 
     def evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.say(
-            f"held out, after {step} steps:  " + "  ".join(f"{name} {x:.4g}" for name, x in metrics.items())
-        )
+        self.say(f"held out, after {step} steps:  " + "  ".join(f"{name} {x:.4g}" for name, x in metrics.items()))
 
     def say(self, text: str) -> None:
         self._console.print(text)

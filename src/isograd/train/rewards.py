@@ -57,9 +57,7 @@ class _Reward:
         self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
         self._names = {p.name for p in parameters}
         self._required = [
-            p.name
-            for p in parameters
-            if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
         ]
         self._verl = "solution_str" in self._names
         recognised = self._verl or self._takes_any or self._names & {"completions", "completion_ids"}
@@ -69,11 +67,7 @@ class _Reward:
         )
 
     def missing(self, fields: Fields) -> list[str]:
-        return [
-            name
-            for name in self._required
-            if name not in (_FROM_VERL if self._verl else (*_FROM_TRL, *fields))
-        ]
+        return [name for name in self._required if name not in (_FROM_VERL if self._verl else (*_FROM_TRL, *fields))]
 
     def check(self, fields: Fields) -> None:
         if ":" not in self.spec:
@@ -86,19 +80,13 @@ class _Reward:
 
     def __call__(self, episodes: Sequence[Episode], state: SimpleNamespace) -> list[float | None]:
         with blaming(self.spec):
-            results = (
-                [self._as_verl(episode) for episode in episodes]
-                if self._verl
-                else self._as_trl(episodes, state)
-            )
+            results = [self._as_verl(episode) for episode in episodes] if self._verl else self._as_trl(episodes, state)
             listed = hasattr(results, "__len__") and len(results) == len(episodes)
             require(listed, f"it must return one reward for each of the {len(episodes)} completions")
             return [None if result is None else _number(result) for result in results]
 
     def _call(self, arguments: Fields) -> Any:
-        result = self._function(
-            **{name: x for name, x in arguments.items() if self._takes_any or name in self._names}
-        )
+        result = self._function(**{name: x for name, x in arguments.items() if self._takes_any or name in self._names})
         return asyncio.run(result) if inspect.iscoroutine(result) else result
 
     def _as_verl(self, episode: Episode) -> Any:
@@ -167,6 +155,4 @@ class Rewards:
                     episode.scores[part.name] = score
                     episode.reward += weight * score
         unscored = any(not any(part.name in episode.scores for part in self._parts) for episode in episodes)
-        require(
-            not unscored, f"{', '.join(part.spec for part in self._parts)} returned only None for a reply"
-        )
+        require(not unscored, f"{', '.join(part.spec for part in self._parts)} returned only None for a reply")

@@ -27,9 +27,7 @@ _TRAINING, _HELD_OUT = 0, 1  # streams of seeds
 class Rollouts:
     def __init__(self, run: Run, config: RewardConfig | DistillConfig) -> None:
         self._run, self._config = run, config
-        self._rewards = (
-            Rewards(config.reward, config.reward_weights) if isinstance(config, RewardConfig) else None
-        )
+        self._rewards = Rewards(config.reward, config.reward_weights) if isinstance(config, RewardConfig) else None
         check = self._rewards.check if self._rewards else lambda _: None
         self.prompts = load_prompts(config.data, run.encoder, check)
         self._held_out = load_prompts(config.eval_data, run.encoder, check) if config.eval_data else []
@@ -87,9 +85,7 @@ class Rollouts:
     def held_out(self, greedy: bool) -> list[Episode]:
         """One reply to each held-out prompt, from the same seeds every time."""
         requests = [(prompt, place, (_HELD_OUT, 0, place, 0)) for place, prompt in enumerate(self._held_out)]
-        episodes = self._sample(
-            requests, replace(self._settings, temperature=0) if greedy else self._settings
-        )
+        episodes = self._sample(requests, replace(self._settings, temperature=0) if greedy else self._settings)
         self._score(episodes)
         if self._run.steps_done:
             self._save(episodes, self._run.steps_done, "eval")
@@ -99,12 +95,8 @@ class Rollouts:
         metrics = self._describe(self.held_out(greedy=True))
         return {"loss": -metrics["reward"], **metrics}
 
-    def _sample(
-        self, requests: Sequence[tuple[Prompt, int, tuple[int, ...]]], settings: Sampling
-    ) -> list[Episode]:
-        settings = replace(
-            settings, stop_tokens=(*self._sampler.end_tokens, *(self._config.stop_tokens or ()))
-        )
+    def _sample(self, requests: Sequence[tuple[Prompt, int, tuple[int, ...]]], settings: Sampling) -> list[Episode]:
+        settings = replace(settings, stop_tokens=(*self._sampler.end_tokens, *(self._config.stop_tokens or ())))
         limit, tokenizer = self._run.encoder.max_length, self._run.encoder.tokenizer
         samples = self._sampler.sample(
             [prompt.ids for prompt, _, _ in requests],
@@ -138,9 +130,7 @@ class Rollouts:
         for episode in episodes:
             trained = episode.sample.stopped or self._config.train_on_truncated
             weight = weight_of(episode.prompt.fields) if trained else 0.0
-            example = Example.from_completion(
-                episode.prompt.ids, episode.sample.tokens, weight, episode.group
-            )
+            example = Example.from_completion(episode.prompt.ids, episode.sample.tokens, weight, episode.group)
             examples.append(example.with_inputs(sampler_logprobs=episode.sample.logprobs))
         if "old_logprobs" in needs:
             examples = self.annotate(examples, self._run.engine, old_logprobs="logprobs")
@@ -160,20 +150,14 @@ class Rollouts:
     def needs(self, reads: set[str]) -> set[str]:
         """On policy, the training pass supplies its own old log-probabilities."""
         needs = reads - {"old_logprobs"} if self._config.ratio_is_one else reads
-        return (
-            needs | {"old_logprobs", "ref_logprobs"}
-            if getattr(self._config, "kl_reward_coef", None)
-            else needs
-        )
+        return needs | {"old_logprobs", "ref_logprobs"} if getattr(self._config, "kl_reward_coef", None) else needs
 
     def metrics(self, episodes: Sequence[Episode]) -> Metrics:
         """Of one step's samples. The rollout's time goes to its first step."""
         metrics = self._describe(episodes) | {"sample_time": self._seconds}
         self._seconds = 0.0
         if self._rewards and (size := self._config.group_size) > 1:
-            groups = [
-                {e.reward for e in episodes[start : start + size]} for start in range(0, len(episodes), size)
-            ]
+            groups = [{e.reward for e in episodes[start : start + size]} for start in range(0, len(episodes), size)]
             metrics["no_signal_frac"] = fmean(len(rewards) == 1 for rewards in groups)
         return metrics
 

@@ -59,9 +59,7 @@ class Run:
             # Also after an error: the steps that were taken are not lost.
             if self.steps_done:
                 self._save_model()
-                self._display.say(
-                    f"The model after {self.steps_done} steps is in {self.folder.path / 'model'}"
-                )
+                self._display.say(f"The model after {self.steps_done} steps is in {self.folder.path / 'model'}")
 
     def passes(self, batches: Sequence[T]) -> Iterator[T]:
         """A round's batches, as often as the schedule uses them."""
@@ -69,9 +67,7 @@ class Run:
             if self.steps_done < self.schedule.steps:
                 yield batch
 
-    def step(
-        self, batch: Batch, loss: Loss, more_metrics: Mapping[str, float] | None = None, **options: Any
-    ) -> None:
+    def step(self, batch: Batch, loss: Loss, more_metrics: Mapping[str, float] | None = None, **options: Any) -> None:
         step = self.steps_done + 1
         for group, rate in self._rates:
             group["lr"] = rate * self.schedule.rate_factor(step)
@@ -106,9 +102,7 @@ class Run:
             self._export(merge_lora(model.module), path / "merged")
 
     def _export(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(
-            folder, **({"save_embedding_layers": False} if hasattr(model, "get_base_model") else {})
-        )
+        model.save_pretrained(folder, **({"save_embedding_layers": False} if hasattr(model, "get_base_model") else {}))
         with suppress(InputError):  # a model that trains on token ids may have no tokenizer
             self.encoder.tokenizer.save_pretrained(folder)
 

@@ -39,9 +39,7 @@ class Schedule:
     def _draw(self, number: int) -> Draw:
         epoch, place = divmod(number, self._per_epoch)
         size = self._config.batch_size
-        order = (
-            _order(self._records, self._config.seed, epoch) if self._config.shuffle else range(self._records)
-        )
+        order = _order(self._records, self._config.seed, epoch) if self._config.shuffle else range(self._records)
         return Draw(number, [int(index) for index in order[place * size : (place + 1) * size]])
 
     def rate_factor(self, step: int) -> float:

@@ -11,9 +11,7 @@ def main(config: SFTConfig) -> None:
     run = Run(config)
     loss = build_objective(config, run.encoder, "sft").loss
     records = load_examples(config.data, run.encoder, run.encoder.supervised)
-    held_out = (
-        load_examples(config.eval_data, run.encoder, run.encoder.supervised) if config.eval_data else []
-    )
+    held_out = load_examples(config.eval_data, run.encoder, run.encoder.supervised) if config.eval_data else []
     run.load(len(records))
 
     def play_round(draws: list[Draw]) -> None:

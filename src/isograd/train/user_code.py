@@ -22,9 +22,7 @@ def load_function(spec: str) -> Callable[..., Any]:
         module = _module(Path(path).resolve(), Path(path).read_bytes())
     if not callable(getattr(module, name, None)):
         with located(path):
-            require_known(
-                "function", name, [key for key, value in vars(module).items() if inspect.isfunction(value)]
-            )
+            require_known("function", name, [key for key, value in vars(module).items() if inspect.isfunction(value)])
     return getattr(module, name)
 
 

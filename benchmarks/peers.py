@@ -1,0 +1,67 @@
+"""TRL and transformers' Trainer on the workloads, with no activation checkpointing."""
+
+from typing import Any
+
+import harness
+import torch
+import transformers
+import trl
+import workloads
+from datasets import Dataset
+from workloads import Row
+
+
+class Stopwatch(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+
+    def on_step_begin(self, *_: Any, **__: Any) -> None:
+        self._started = harness.now()
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self.seconds.append(harness.now() - self._started)
+
+
+def train(
+    peer: str, workload: str, rows: list[Row], steps: int, device: str, folder: str, micro_batch: int, **more: Any
+) -> Row:
+    model = transformers.AutoModelForCausalLM.from_pretrained(harness.MODEL, dtype=torch.float32)
+    tokenizer, stopwatch, sampled = transformers.AutoTokenizer.from_pretrained(harness.MODEL), Stopwatch(), []
+    sequences = {"sft": workloads.EXAMPLES, "dpo": workloads.PAIRS}.get(workload, workloads.PROMPTS * workloads.GROUP)
+    options = {"output_dir": folder, "max_steps": steps, "learning_rate": 1e-5, "lr_scheduler_type": "constant"}
+    options |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": sequences // micro_batch}
+    options |= {"use_cpu": device == "cpu", "bf16": device != "cpu", "gradient_checkpointing": False}
+    options |= {
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "train_sampling_strategy": "sequential",
+    } | more
+    common = {
+        "model": model,
+        "train_dataset": Dataset.from_list(rows),
+        "processing_class": tokenizer,
+        "callbacks": [stopwatch],
+    }
+
+    def reward(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        sampled.append([[tokenizer.encode(prompt), ids] for prompt, ids in zip(prompts, completion_ids, strict=True)])
+        return workloads.reward(completion_ids)
+
+    if peer == "trainer":
+        collator = transformers.DataCollatorForSeq2Seq(tokenizer)
+        trainer = transformers.Trainer(args=transformers.TrainingArguments(**options), data_collator=collator, **common)
+    elif workload == "sft":
+        trainer = trl.SFTTrainer(args=trl.SFTConfig(**options), **common)
+    elif workload == "dpo":
+        trainer = trl.DPOTrainer(args=trl.DPOConfig(**options, precompute_ref_log_probs=True), **common)
+    else:
+        sampling = {"num_generations": workloads.GROUP, "max_completion_length": workloads.NEW_TOKENS}
+        config = trl.GRPOConfig(**options, **sampling, beta=0.0, loss_type="dapo", shuffle_dataset=False)
+        trainer = trl.GRPOTrainer(args=config, reward_funcs=reward, **common)
+    trainer.train()
+    return {
+        "seconds": stopwatch.seconds,
+        "grad_norm": trainer.state.log_history[0]["grad_norm"],
+        "sampled": sampled[:1],
+    }

@@ -1,0 +1,114 @@
+"""Whole training steps: isograd's commands against TRL and transformers' Trainer, each in a process of its own."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import harness
+import torch
+import workloads
+from transformers import AutoModelForCausalLM
+from workloads import Row
+
+import isograd
+from isograd.cli import main as isograd_command
+
+# The best settings that we found for each peer. --peer-options tries others.
+PEERS: dict[str, dict[str, Row]] = {
+    "sft": {"trainer": {"micro_batch": 1}, "trl": {"micro_batch": 1}},
+    "dpo": {"trl": {"micro_batch": 1}},
+    "grpo": {"trl": {"micro_batch": 1}},
+    "grpo-short": {"trl": {"micro_batch": 2}},
+}
+
+
+def ours(workload: str, rows: list[Row], steps: int, device: str, folder: str, flags: str = "") -> Row:
+    line = f"--model {harness.MODEL} --data {workloads.write(Path(folder, 'data.jsonl'), rows)} --output {folder}/run"
+    line += f" --steps {steps} --no-shuffle --device {device} {flags}"
+    if workload.startswith("grpo"):
+        line += (
+            f" --batch-size {workloads.PROMPTS} --group-size {workloads.GROUP} --max-new-tokens {workloads.NEW_TOKENS}"
+        )
+        line += f" --reward {workloads.__file__}:reward"
+    else:
+        line += f" --batch-size {workloads.PAIRS if workload == 'dpo' else workloads.EXAMPLES}"
+    assert isograd_command([workload.partition("-")[0], *line.split()]) == 0
+    log = [json.loads(line) for line in Path(folder, "run/metrics.jsonl").read_text().splitlines()]
+    return {"seconds": [row["step_time"] for row in log], "grad_norm": log[0]["grad_norm"], "log": log[1:]}
+
+
+def our_grad_norm(sampled: list[list[list[int]]], device: str) -> float:
+    """The samplers draw different random numbers, so the update is compared on the peer's samples."""
+    model = AutoModelForCausalLM.from_pretrained(harness.MODEL, dtype=torch.float32).to(device)
+    engine = isograd.Engine(isograd.LanguageModel(model), torch.optim.SGD(model.parameters()))
+    groups = torch.arange(len(sampled)) // workloads.GROUP
+    advantages = isograd.losses.group_advantages(workloads.reward([ids for _, ids in sampled]), groups, eps=1e-4)
+    batch = [
+        isograd.Example.from_completion(*ids).with_inputs(advantages=a)
+        for ids, a in zip(sampled, advantages, strict=True)
+    ]
+    engine.forward_backward(batch, isograd.losses.named("ppo", on_policy=True))
+    return engine.optim_step()["grad_norm"]
+
+
+def child(args: Any, name: str, workload: str, options: Row) -> None:
+    rows = workloads.records(workload, workloads.gsm8k(args.gsm8k), args.steps + 1)
+    with tempfile.TemporaryDirectory() as folder:
+        if name.startswith("isograd"):
+            result = ours(workload, rows, args.steps + 1, args.device, folder, **options)
+        else:
+            import peers
+
+            result = peers.train(name, workload, rows, args.steps + 1, args.device, folder, **options)
+    print("\n" + json.dumps(result | {"peak_mib": harness.peak_mib(args.device)}))
+
+
+def compare(args: Any, workload: str) -> Row:
+    contenders = {"isograd": {"flags": args.flags}}
+    if args.int8 and workload == "grpo":
+        contenders["isograd-int8"] = {"flags": "--sampler-int8 --correction token --correction-clip null 2"}
+    peers = {} if args.alone else {name: own | json.loads(args.peer_options) for name, own in PEERS[workload].items()}
+    runs: dict[str, list[Row]] = {name: [] for name in contenders | peers}
+    for repeat in range(args.repeats):
+        for name, options in (contenders | peers).items():
+            runs[name].append(result := harness.in_fresh_process([name, workload, options]))
+            if name in peers and repeat == 0 and not options.get("packing"):  # packing changes the batch
+                sampled = result["sampled"]
+                norm = our_grad_norm(sampled[0], args.device) if sampled else runs["isograd"][0]["grad_norm"]
+                harness.check_same(f"the first gradient's norm ({name})", norm, result["grad_norm"], args.device)
+    seconds = {name: [value for run in own for value in run["seconds"][1:]] for name, own in runs.items()}
+    peak = {name: max(run["peak_mib"] for run in own) for name, own in runs.items()}
+    middle = harness.medians(seconds)
+    for name, values in seconds.items():
+        ratio = middle[name] / middle["isograd"]
+        print(
+            f"{workload:10} {name:12} {harness.spread(values)}, {ratio:.2f}x isograd's time, peak {peak[name]:.0f} MiB",
+            flush=True,
+        )
+    sampling = sum(row.get("sample_time", 0) for row in runs["isograd"][0]["log"]) / args.steps
+    if sampling:
+        print(f"{workload:10} isograd spends {sampling:.2f} s of that sampling", flush=True)
+    return {"seconds": middle, "peak_mib": peak}
+
+
+def main() -> None:
+    parser = harness.parser(__doc__, repeats=2)
+    workloads.add_data_flag(parser)
+    parser.add_argument("workloads", nargs="*", default=list(PEERS), help=", ".join(PEERS))
+    parser.add_argument("--steps", type=int, default=1, help="timed steps in each process, after one to warm up")
+    parser.add_argument("--flags", default="", help="more flags for isograd")
+    parser.add_argument("--peer-options", default="{}", help="JSON: micro_batch, or any option of the peer's config")
+    parser.add_argument("--int8", action="store_true", help="also run grpo with the int8 sampler")
+    parser.add_argument("--alone", action="store_true", help="run no peer")
+    args = parser.parse_args()
+    if args.child:
+        return child(args, *json.loads(args.child))
+    print(harness.versions("trl"))
+    results = {workload: compare(args, workload) for workload in args.workloads}
+    if args.json:
+        print(json.dumps(results))
+
+
+if __name__ == "__main__":
+    main()

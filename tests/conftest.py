@@ -1,0 +1,63 @@
+import json
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from hypothesis import HealthCheck, settings
+
+from isograd.cli import main
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)  # tiny models gain nothing from more, and forked ranks need it
+
+
+def pytest_addoption(parser):
+    default = Path(__file__).parent / "data" / "reference-vectors.json"
+    parser.addoption("--vectors", default=str(default), help="a file of reference vectors to run")
+
+
+@pytest.fixture(scope="session")
+def model_dir(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("models") / "llama")
+
+
+class Workspace:
+    """Runs the command line in this process, in a folder of its own."""
+
+    def __init__(self, path, model, capsys):
+        self.path, self.model, self._capsys = path, model, capsys
+
+    def write(self, name, content):
+        text = content if isinstance(content, str) else "".join(json.dumps(row) + "\n" for row in content)
+        (self.path / name).write_text(text)
+        return name
+
+    def call(self, line):
+        self._capsys.readouterr()
+        command, *rest = line.split()
+        code = main([command, "--model", str(self.model), *rest])
+        self.stdout, self.stderr = self._capsys.readouterr()
+        return code
+
+    def run(self, line, output="run"):
+        """The rows of metrics.jsonl."""
+        assert self.call(f"{line} --output {output}") == 0, self.stderr
+        return self.rows(f"{output}/metrics.jsonl")
+
+    def error(self, line):
+        assert self.call(line if "--output" in line else f"{line} --output failed") == 2, self.stderr
+        assert "Traceback" not in self.stderr
+        return self.stderr
+
+    def rows(self, name):
+        return [json.loads(line) for line in (self.path / name).read_text().splitlines()]
+
+
+@pytest.fixture
+def cli(tmp_path, model_dir, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Workspace(tmp_path, model_dir, capsys)

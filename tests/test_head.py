@@ -1,0 +1,76 @@
+"""The fused head against whole logits under autograd."""
+
+import formulas
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.flop_counter import FlopCounterMode
+
+from isograd.head.fused import Request, token_outputs
+from isograd.head.projection import Projection
+
+NAMES = [("logprobs",), ("entropies",), ("logprobs", "logsumexp", "entropies")]
+
+
+def operands(frozen, tokens=13):
+    torch.manual_seed(0)
+    hidden = torch.randn(tokens, 6, dtype=torch.float64, requires_grad=True)
+    return (
+        hidden,
+        (3 * torch.randn(20, 6, dtype=torch.float64)).requires_grad_(not frozen),
+        torch.randint(20, (tokens,)),
+    )
+
+
+@settings(max_examples=120)
+@given(
+    st.sampled_from(NAMES),
+    st.sampled_from([None, 4.0]),
+    st.sampled_from([1.0, 0.6]),
+    st.integers(1, 15),
+    st.booleans(),
+    st.sampled_from(["none", "right", "wrong", "nan"]),
+)
+def test_any_upstream_gradient_whatever_the_guess(names, cap, temperature, chunk, frozen, guess):
+    hidden, weight, targets = operands(frozen)
+    upstream = torch.randn(len(names), len(targets), dtype=torch.float64)
+    logits = hidden @ weight.T
+    logits = (cap * (logits / cap).tanh() if cap else logits) / temperature
+    right = {
+        "logprobs": -torch.nn.functional.cross_entropy(logits, targets, reduction="none"),
+        "logsumexp": logits.exp().sum(-1).log(),
+        "entropies": torch.distributions.Categorical(logits=logits).entropy(),
+    }
+    right = torch.stack([right[name] for name in names])
+    guesses = {
+        "none": None,
+        "right": lambda _: upstream,
+        "wrong": lambda _: 2 * upstream,
+        "nan": lambda x: x * torch.nan,
+    }
+    request = Request(names, temperature, chunk_tokens=chunk)
+    seen = token_outputs(Projection((hidden,), (weight,), cap), targets, request, guesses[guess])
+    assert formulas.distance(seen, right) < 1e-12
+    leaves = [hidden] if frozen else [hidden, weight]
+    expected = torch.autograd.grad(right, leaves, upstream)
+    for _ in range(2):  # the second time, what forward prepared is gone
+        for ours, theirs in zip(torch.autograd.grad(seen, leaves, upstream, retain_graph=True), expected, strict=True):
+            assert formulas.distance(ours, theirs) < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("frozen", "guess", "products"), [(False, torch.ones_like, 3), (False, None, 4), (True, None, 2)]
+)
+def test_number_of_matrix_products(frozen, guess, products):
+    hidden, weight, targets = operands(frozen)
+    in_place = {torch.ops.aten.addmm_: lambda _, a, b, **__: 2 * a[0] * a[1] * b[1]}
+    with FlopCounterMode(display=False, custom_mapping=in_place) as counter:
+        token_outputs(Projection((hidden,), (weight,)), targets, Request(chunk_tokens=5), guess).sum().backward()
+    assert counter.get_total_flops() == products * 2 * 13 * 6 * 20
+
+
+def test_no_scored_row():
+    hidden, weight, targets = operands(False, tokens=0)
+    token_outputs(Projection((hidden,), (weight,)), targets, Request(), torch.ones_like).sum().backward()
+    assert not weight.grad.any()
