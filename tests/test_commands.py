@@ -24,6 +24,13 @@ def trl_style(prompts, completions, target, log_metric, **kwargs):
 def verl_style(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": sum(solution_str.count(letter) for letter in ground_truth) / 3, "length": len(solution_str)}
 """
+OWN_LOSS = """
+import isograd
+
+def loss(tokens):
+    p = tokens["logprobs"]
+    return isograd.Term({}, tokens)
+"""
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 PROMPTS = [
     {"prompt": text, "target": LETTERS, "reward_model": {"ground_truth": LETTERS}}
@@ -258,11 +265,11 @@ def test_distill(rl, objective):
 def test_a_loss_from_the_users_file(cli):
     cli.write(
         "mine.py",
-        "import isograd\n\ndef focal(tokens):\n    p = tokens['logprobs']\n    return isograd.Term(-(1 - p.exp()) * p, tokens)",
+        OWN_LOSS.format("-(1 - p.exp()) * p"),
     )
     examples, stock = tiny.ragged(), load(cli.model)
     (row,) = cli.run(
-        f"sft --data {cli.write('d.jsonl', rows_of(examples))} --loss mine.py:focal --micro-batch-tokens 9 {EXACT}"
+        f"sft --data {cli.write('d.jsonl', rows_of(examples))} --loss mine.py:loss --micro-batch-tokens 9 {EXACT}"
     )
     p = [formulas.logprobs(stock, e) for e in examples]
     assert_took_this_step(cli, row, formulas.aggregate([-(1 - x.exp()) * x for x in p], examples), stock)
@@ -271,9 +278,9 @@ def test_a_loss_from_the_users_file(cli):
 def test_a_non_finite_step_is_skipped_and_reported(cli):
     cli.write(
         "mine.py",
-        "import isograd\n\ndef bad(tokens):\n    p = tokens['logprobs']\n    return isograd.Term((p + 2).sqrt(), tokens)",
+        OWN_LOSS.format("(p + 2).sqrt()"),
     )
-    (row,) = cli.run(f"sft --data {cli.write('d.jsonl', [{'text': 'abc'}])} --loss mine.py:bad")
+    (row,) = cli.run(f"sft --data {cli.write('d.jsonl', [{'text': 'abc'}])} --loss mine.py:loss")
     assert (row["skipped"], row["grad_norm"]) == (1, None)
     assert "step 1 is skipped" in cli.stderr
     assert torch.equal(formulas.flat_weights(load("run/model")), formulas.flat_weights(load(cli.model)))

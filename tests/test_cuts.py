@@ -1,6 +1,7 @@
 """The promise: any cut gives the gradient, loss and metrics of stock transformers on one sequence at a time."""
 
 from functools import cache
+from itertools import pairwise
 
 import formulas
 import numpy as np
@@ -78,7 +79,7 @@ def test_any_cut_matches_one_sequence_at_a_time(family, dtype, aggregation):
     @given(CUTS, st.permutations(examples), st.lists(st.integers(0, len(examples)), max_size=3 * several_calls))
     def check(how, order, edges):
         edges = [0, *sorted(edges), len(order)]
-        calls = [order[start:stop] for start, stop in zip(edges, edges[1:], strict=False)]
+        calls = [order[start:stop] for start, stop in pairwise(edges)]
         assert_matches(step(model, calls, loss, 0.7, **how), right, BOUNDS[dtype])
 
     check()

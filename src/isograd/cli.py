@@ -12,11 +12,13 @@ from isograd.config.base import Options
 from isograd.config.files import flag, resolve, unknown_option
 from isograd.config.flags import Parser, add_flags
 from isograd.config.methods import METHODS, DemoConfig
+from isograd.config.serve import ServeConfig
 from isograd.core.errors import InputError, Notice, require
 
 # Command -> its options, and the module whose `main` takes them.
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     **{name: (kind, f"train.{name}") for name, kind in METHODS.items()},
+    "serve": (ServeConfig, "server.main"),
     "demo": (DemoConfig, "train.demo"),
 }
 

@@ -24,7 +24,7 @@ class LossOptions(Options):
     loss: str | None = None
     """Your own loss, as FILE.py:FUNCTION, in place of the method's."""
     aggregation: Mode | None = None
-    """What is averaged over what. Default: token_mean; seq_mean_token_mean for gspo, sapo and gmpo; pair_mean for DPO."""
+    """What is averaged over what. Default: token_mean, but seq_mean_token_mean for gspo, sapo and gmpo."""
     aggregation_length: PositiveFloat | None = None
     """The constant of seq_mean_token_const. Default: --max-new-tokens, or else the length limit."""
     aggregation_denominator: PositiveFloat | None = None

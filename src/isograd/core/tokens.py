@@ -73,7 +73,7 @@ class Tokens:
         self.token_weights = None if token_weights is None else self._admit("token_weights", token_weights)
         self._inputs = {name: self._admit(name, values) for name, values in inputs.items()}
         # Terms over views of the same name share a denominator.
-        self.name = "scored"
+        self.name, self.masked = "scored", False
         self.scored = self.lengths[self.seq_weights > 0].sum()
         self._routing = routing and routing._view(name="routed", scored=self.scored)
         self.reads: set[str] = set()  # tells the engine which model outputs to compute
@@ -118,7 +118,8 @@ class Tokens:
         require(keep.dtype == torch.bool, "keep must be a boolean mask")
         seq_index = self.seq_index[keep]
         return self._view(
-            name=f"{self.name}/{name}",
+            name=f"{self.name}, {name}",
+            masked=True,
             seq_index=seq_index,
             lengths=torch.bincount(seq_index, minlength=len(self.lengths)),
             token_weights=None if self.token_weights is None else self.token_weights[keep],

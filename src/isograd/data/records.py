@@ -81,7 +81,8 @@ class Encoder:
         require(ids, "the prompt is empty")
         require(
             len(ids) < self.max_length,
-            f"the prompt's {len(ids)} tokens leave no room for a reply within max_length {self.max_length}. Shorten it, or raise the limit",
+            f"the prompt's {len(ids)} tokens leave no room for a reply within max_length {self.max_length}. "
+            "Shorten it, or raise the limit",
         )
         return Prompt(ids, shown, fields)
 

@@ -14,7 +14,7 @@ from isograd.core.terms import sort_entries
 from isograd.engine.example import Batch, Example, Unit, units_of
 from isograd.engine.model import LanguageModel
 from isograd.engine.packing import cut
-from isograd.engine.scoring import Scorer
+from isograd.engine.scoring import Outputs, Scorer
 from isograd.head.fused import Request
 from isograd.losses.base import Loss, LossFunction, as_loss
 
@@ -48,24 +48,24 @@ class Engine:
         self._failure: str | None = None
 
     def forward_backward(
-        self,
-        batch: Batch,
-        loss: LossFunction,
-        *,
-        temperature: float = 1.0,
-        teacher: LanguageModel | None = None,
-    ) -> None:
+        self, batch: Batch, loss: LossFunction, *, temperature: float = 1.0, teacher: LanguageModel | None = None
+    ) -> list[Outputs]:
         """Add a batch to the step. Any number of calls give the gradient of one call on all their examples.
 
-        If a call fails, so does the step: no update is ever made from part of a batch.
+        Returns each sequence's per-token outputs, such as `logprobs`; none for one that could not matter and was
+        skipped. If a call fails, so does the step: no update is ever made from part of a batch.
         """
         try:
             self._ledger = self._ledger or Ledger(self._parameters())
             with torch.enable_grad():
-                self._run(self._ledger, batch, as_loss(loss), temperature, teacher, train=True)
+                return self._run(self._ledger, batch, as_loss(loss), temperature, teacher, train=True)
         except BaseException as error:
-            self._failure = f"{type(error).__name__}: {error}"
+            self.spoil(str(error) if isinstance(error, InputError) else repr(error))
             raise
+
+    def spoil(self, reason: str) -> None:
+        """Part of this step's batch is lost, so the next `optim_step` drops the gradient and raises."""
+        self._failure = self._failure or reason
 
     def optim_step(self, max_grad_norm: float = 0.0) -> dict[str, float]:
         """Divide, clip (0: never) and update. A non-finite gradient is dropped, and `skipped` reported."""
@@ -118,13 +118,17 @@ class Engine:
             for example in unit
         ]
         results = [dict.fromkeys(outputs, torch.zeros(0, dtype=self.model.wide)) for _ in units]
-        busy = [index for index, (example,) in enumerate(units) if len(example.targets)]
-        for piece in self._cut(scorer, [units[index] for index in busy]):
-            tokens = scorer([units[busy[index]] for index in piece])
-            for name in outputs:
-                for index, values in zip(piece, tokens[name].cpu().split(tokens.lengths.tolist()), strict=True):
-                    results[busy[index]][name] = values
+        for piece in self._cut(
+            scorer, units, [index for index, (example,) in enumerate(units) if len(example.targets)]
+        ):
+            for index, own in zip(piece, scorer.run([units[index] for index in piece])[1], strict=True):
+                results[index] = {name: own[name].cpu() for name in outputs}
         return results
+
+    @torch.no_grad()
+    def outputs(self, batch: Batch, loss: LossFunction, *, teacher: LanguageModel | None = None) -> list[Outputs]:
+        """What `forward_backward` would return, with nothing added to the step."""
+        return self._run(Ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
 
     def _parameters(self) -> list[Tensor]:
         if self.optimizer is None:
@@ -142,23 +146,20 @@ class Engine:
                     self.model.check(example)
         return units
 
-    def _cut(self, scorer: Scorer, units: Sequence[Unit]) -> list[list[int]]:
+    def _cut(self, scorer: Scorer, units: Sequence[Unit], chosen: Sequence[int]) -> list[list[int]]:
         # The slow path holds each sequence's whole logits, so there every example goes alone.
         budget = self.micro_batch_tokens if self.model.fast else 0
-        return cut([[scorer.rows(example) for example in unit] for unit in units], budget, self.share_prefixes)
+        pieces = cut(
+            [[scorer.rows(example) for example in units[index]] for index in chosen], budget, self.share_prefixes
+        )
+        return [[chosen[index] for index in piece] for piece in pieces]
 
     def _run(
-        self,
-        ledger: Ledger,
-        batch: Batch,
-        loss: Loss,
-        temperature: float,
-        teacher: LanguageModel | None,
-        train: bool,
-    ) -> None:
+        self, ledger: Ledger, batch: Batch, loss: Loss, temperature: float, teacher: LanguageModel | None, train: bool
+    ) -> list[Outputs]:
         units = self._checked(batch)
         if not units:
-            return
+            return []
         require(teacher or not loss.divergence, "this loss needs a teacher")
         request = self._request(temperature, divergence=loss.divergence)
         scorer = Scorer(self.model, request, self.share_prefixes, teacher).on_offer()
@@ -169,29 +170,28 @@ class Engine:
         terms, _ = sort_entries(rehearsal)
         scorer = scorer.as_read_from(placeholders)
 
-        idle, busy = _partition(units, scorer, loss)
-        pieces = [[busy[index] for index in piece] for piece in self._cut(scorer, busy)]
+        # Where the model cannot matter it does not run, but the examples still count.
+        matters = [any(e.weight and len(scorer.rows(e)) and not loss.ignores(e.inputs) for e in unit) for unit in units]
+        idle = [unit for unit, busy in zip(units, matters, strict=True) if not busy]
+        skipped = [scorer.placeholders(idle)] if idle else []
+        pieces = self._cut(scorer, units, [index for index, busy in enumerate(matters) if busy])
         if reason_to_count(terms):
             # Statistics and masks may depend on the model. Plain counts do not.
-            if any(term.given is not None or "/" in term.over.name for term in terms.values()):
+            if any(term.given is not None or term.over.masked for term in terms.values()):
                 with torch.no_grad():
-                    scored = chain([scorer.placeholders(idle)] if idle else [], map(scorer, pieces))
-                    ledger.count(map(loss, scored))
+                    scored = (scorer([units[index] for index in piece]) for piece in pieces)
+                    ledger.count(map(loss, chain(skipped, scored)))
             else:
                 ledger.count([rehearsal])
 
-        if idle:
-            ledger.record(loss(scorer.placeholders(idle)))
+        for tokens in skipped:
+            ledger.record(loss(tokens))
+        size = len(units[0])
+        results: list[Outputs] = [{} for unit in units for _ in unit]
+        early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
         for piece in pieces:
-            early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
-            (ledger.backward if train else ledger.record)(loss(scorer(piece, early)))
-
-
-def _partition(units: Sequence[Unit], scorer: Scorer, loss: Loss) -> tuple[list[Unit], list[Unit]]:
-    """Units on which the model cannot matter, and the rest. The first still count."""
-    idle: list[Unit] = []
-    busy: list[Unit] = []
-    for unit in units:
-        matters = any(e.weight and len(scorer.rows(e)) and not loss.ignores(e.inputs) for e in unit)
-        (busy if matters else idle).append(unit)
-    return idle, busy
+            tokens, outputs = scorer.run([units[index] for index in piece], early)
+            (ledger.backward if train else ledger.record)(loss(tokens))
+            for place, index in enumerate(piece):
+                results[index * size : (index + 1) * size] = outputs[place * size : (place + 1) * size]
+        return results

@@ -21,6 +21,7 @@ class Example:
 
     weight: enters numerators and denominators. group: for `group_mean_token_mean`.
     inputs: what the loss reads beside the model's outputs, one value per scored token.
+    watched: more positions of the same tokens, whose log-probabilities are reported and never trained on.
     """
 
     input_ids: np.ndarray
@@ -29,6 +30,7 @@ class Example:
     weight: float = 1.0
     group: int | None = None
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    watched: "Example | None" = None
 
     def __post_init__(self) -> None:
         for name in ("input_ids", "positions", "targets"):
@@ -79,8 +81,9 @@ class Example:
 
     @property
     def context(self) -> np.ndarray:
-        """The tokens that the scored positions depend on."""
-        return self.input_ids[: self.positions.max(initial=-1) + 1]
+        """The tokens that the scored and watched positions depend on."""
+        length = max(self.positions.max(initial=-1) + 1, len(self.watched.context) if self.watched else 0)
+        return self.input_ids[:length]
 
 
 # What no cut separates: a sequence, or (chosen, rejected).

@@ -56,7 +56,8 @@ def check_same_vocabulary(student: str, teacher: str) -> None:
     for id_ in sorted(ours.keys() & theirs.keys()):
         if ours[id_] != theirs[id_]:
             raise InputError(
-                f"the teacher {teacher} has another vocabulary: its token {id_} is {theirs[id_]!r}, the student's {ours[id_]!r}. {mend}"
+                f"the teacher {teacher} has another vocabulary: its token {id_} is {theirs[id_]!r}, "
+                f"the student's {ours[id_]!r}. {mend}"
             )
 
 

@@ -20,7 +20,8 @@ from isograd.head.projection import Projection, project
 
 
 class Readout(NamedTuple):
-    head: Projection  # at the scored tokens
+    head: Projection  # at the scored tokens, then at the watched ones
+    rows: np.ndarray  # for each of those, equal numbers mean equal hidden states
     values: Tensor | None  # [scored tokens]
     router_logits: Tensor | None  # [all tokens, layers, experts]
 
@@ -49,7 +50,8 @@ class LanguageModel(nn.Module):
         stored = {parameter.dtype for parameter in model.parameters()}
         require(
             stored in ({torch.float32}, {torch.float64}),
-            "load the model in float32, which the check of the fast path and the gradients need; to compute in bfloat16, pass dtype=torch.bfloat16 here",
+            "load the model in float32, which the check of the fast path and the gradients need; "
+            "to compute in bfloat16, pass dtype=torch.bfloat16 here",
         )
         # Of weights that train, of gradients and of per-token outputs.
         self.wide = self.dtype = stored.pop()
@@ -149,32 +151,29 @@ class LanguageModel(nn.Module):
         layout = Layout.of([e.input_ids if routing else e.context for e in examples], share_prefixes)
         attention = TreeAttention(layout, self.device)
         output = self.body(self.tensor(layout.input_ids), self.tensor(layout.positions), attention, **options)
-        scored = np.concatenate([rows[e.positions] for rows, e in zip(layout.rows, examples, strict=True)])
+        scored = np.concatenate([layout.rows[index][positions] for index, positions in _asked(examples)])
         hidden = output.last_hidden_state[0].index_select(0, self.tensor(scored))
         router_logits = None
         if routing:
             # A shared row appears once for each sequence that holds it.
             router_logits = _router_logits(output).index_select(0, self.tensor(np.concatenate(layout.rows)))
-        return Readout(self.project(hidden), self._values(hidden), router_logits)
+        return Readout(self.project(hidden), scored, self._values(hidden), router_logits)
 
     def _one_at_a_time(self, examples: Sequence[Example], options: dict[str, bool]) -> Readout:
-        logits, hidden, routers = [], [], []
-        for example in filter(lambda example: len(example.input_ids), examples):
-            with self.running(packed=False):
-                output = self.module(
-                    input_ids=self.tensor(example.input_ids)[None],
-                    use_cache=False,
-                    output_hidden_states=self.value_head is not None,
-                    **options,
-                )
-            positions = self.tensor(example.positions)
-            logits.append(output.logits[0, positions])
-            if self.value_head is not None:
-                hidden.append(output.hidden_states[-1][0, positions])
-            if options:
-                routers.append(_router_logits(output))
-        values = self._values(torch.cat(hidden)) if hidden else None
-        return Readout(Projection((torch.cat(logits),)), values, torch.cat(routers) if routers else None)
+        options = options | {"use_cache": False, "output_hidden_states": self.value_head is not None}
+        with self.running(packed=False):
+            outputs = {
+                index: self.module(input_ids=self.tensor(example.input_ids)[None], **options)
+                for index, example in enumerate(examples)
+                if len(example.input_ids)
+            }
+        asked = [(outputs[index], self.tensor(positions)) for index, positions in _asked(examples) if index in outputs]
+        logits, values, routers = torch.cat([output.logits[0, at] for output, at in asked]), None, None
+        if self.value_head is not None:
+            values = self._values(torch.cat([output.hidden_states[-1][0, at] for output, at in asked]))
+        if "output_router_logits" in options:
+            routers = torch.cat([_router_logits(output) for output in outputs.values()])
+        return Readout(Projection((logits,)), np.arange(len(logits)), values, routers)
 
     def _values(self, hidden: Tensor) -> Tensor | None:
         return None if self.value_head is None else self.value_head(hidden.to(self.wide))[:, 0]
@@ -182,8 +181,15 @@ class LanguageModel(nn.Module):
     def check(self, example: Example) -> None:
         for name, ids in (("input_ids", example.input_ids), ("targets", example.targets)):
             check_ids(name, ids, self.vocabulary)
+        if example.watched:
+            self.check(example.watched)
         length = len(example.context)
         require(length <= (self.max_length or length), f"{length} tokens exceed the model's {self.max_length}")
+
+
+def _asked(examples: Sequence[Example]) -> list[tuple[int, np.ndarray]]:
+    watched = [(index, example.watched.positions) for index, example in enumerate(examples) if example.watched]
+    return [(index, example.positions) for index, example in enumerate(examples)] + watched
 
 
 def check_ids(name: str, ids: np.ndarray, vocabulary: int) -> None:

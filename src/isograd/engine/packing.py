@@ -1,7 +1,9 @@
 """Cutting a batch into pieces, and laying a piece out as one row with no padding and no repeated prefix."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 
 import numpy as np
 
@@ -16,25 +18,44 @@ def _shared(previous: np.ndarray, sequence: np.ndarray) -> int:
     return shared if shared >= _WORTH_SHARING * len(sequence) else 0
 
 
-def cut(units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool) -> list[list[int]]:
-    """Indices of `units` in pieces of at most `budget` rows. A unit over the budget goes alone."""
+def deal(
+    units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool, ranks: int = 1
+) -> list[list[list[int]]]:
+    """For each rank, its pieces, as indices of `units`. Ranks get about equally many rows."""
     # Sorted, sequences with a common prefix are neighbours.
     order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
-    nothing = np.empty(0, np.int64)
-
-    def cost(unit: Sequence[np.ndarray], previous: np.ndarray) -> int:
-        pairs = zip([previous, *unit], unit, strict=False)
-        return sum(len(sequence) - share_prefixes * _shared(before, sequence) for before, sequence in pairs)
-
-    pieces: list[list[int]] = []
-    used = 0
+    alone, added = [], []  # the rows that a unit needs at the start of a piece, and after its neighbour
+    previous = np.empty(0, np.int64)
     for index in order:
-        used += cost(units[index], units[pieces[-1][-1]][-1] if pieces else nothing)
-        if not pieces or used > budget:
-            pieces.append([])
-            used = cost(units[index], nothing)
-        pieces[-1].append(index)
-    return pieces
+        unit = units[index]
+        alone.append(sum(map(len, unit)) - share_prefixes * sum(starmap(_shared, pairwise(unit))))
+        added.append(alone[-1] - share_prefixes * _shared(previous, unit[0]))
+        previous = unit[-1]
+    middles = np.cumsum(added) - np.array(added) / 2
+    edges = [0, *np.searchsorted(middles, sum(added) * np.arange(1, ranks) / ranks).tolist(), len(order)]
+    return [[order[a:b] for a, b in _even_pieces(alone, added, start, stop, budget)] for start, stop in pairwise(edges)]
+
+
+def cut(units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool) -> list[list[int]]:
+    """Indices of `units` in pieces of at most `budget` rows. A unit over the budget goes alone."""
+    return deal(units, budget, share_prefixes)[0]
+
+
+def _even_pieces(alone: list[int], added: list[int], start: int, stop: int, budget: int) -> list[tuple[int, int]]:
+    """As few pieces as the budget allows, and the largest as small as can be, since it sets the peak memory."""
+
+    def starts(limit: int) -> list[int]:
+        found, used = list[int](), 0
+        for place in range(start, stop):
+            used += added[place]
+            if not found or used > limit:
+                found.append(place)
+                used = alone[place]
+        return found
+
+    fewest = len(starts(budget))
+    limit = bisect_left(range(budget), True, key=lambda limit: len(starts(limit)) <= fewest)
+    return list(pairwise([*starts(limit), stop]))
 
 
 @dataclass(frozen=True)

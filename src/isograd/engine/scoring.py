@@ -10,10 +10,11 @@ from torch import Tensor
 from isograd.core.errors import require
 from isograd.core.tokens import Tokens
 from isograd.engine.example import Example, Unit, tokens_of
-from isograd.engine.model import LanguageModel, router_shape
+from isograd.engine.model import LanguageModel, Readout, router_shape
 from isograd.head.fused import OUTPUTS, Request, token_outputs
 from isograd.head.projection import Projection
 
+Outputs = dict[str, Tensor]
 # (tokens, some of its model outputs) -> the step's derivative by those outputs
 Derivative = Callable[[Tokens, list[Tensor]], Sequence[Tensor]]
 
@@ -61,17 +62,45 @@ class Scorer:
         outputs = dict.fromkeys(names, zeros.expand(sum(len(example.targets) for example in examples)))
         return self._tokens(units, router_logits).with_inputs(**outputs)
 
-    def __call__(self, units: Sequence[Unit], derivative: Derivative | None = None) -> Tokens:
+    def __call__(self, units: Sequence[Unit]) -> Tokens:
+        return self.run(units)[0]
+
+    def run(self, units: Sequence[Unit], derivative: Derivative | None = None) -> tuple[Tokens, list[Outputs]]:
+        """What the loss sees, and the same outputs by sequence, without gradient."""
         examples, request = _flat(units), self.request
+        targets = self.model.tensor(np.concatenate([example.targets for example in examples]))
+        scored = slice(len(targets))
         if self.teacher is not None:
             with torch.no_grad():
-                request = replace(request, teacher=self.teacher(examples, self.share_prefixes).head)
+                request = replace(request, teacher=self.teacher(examples, self.share_prefixes).head.take(scored))
         readout = self.model(examples, self.share_prefixes, self.routing)
         tokens = self._tokens(units, readout.router_logits)
         if readout.values is not None:
-            tokens = tokens.with_inputs(values=readout.values)
-        targets = self.model.tensor(np.concatenate([example.targets for example in examples]))
-        return through_head(tokens, readout.head, targets, request, derivative)
+            tokens = tokens.with_inputs(values=readout.values[scored])
+        tokens = through_head(tokens, readout.head.take(scored), targets, request, derivative)
+
+        outputs: list[Outputs] = [{} for _ in examples]
+        for name in request.names + ("values",) * (readout.values is not None):
+            for own, values in zip(outputs, _split(tokens[name].detach(), examples), strict=True):
+                own[name] = values
+        if watched := {index: example.watched for index, example in enumerate(examples) if example.watched}:
+            logprobs = self._watch(readout, len(targets), list(watched.values()))
+            for index, values in zip(watched, logprobs, strict=True):
+                outputs[index]["watched"] = values
+        return tokens, outputs
+
+    @torch.no_grad()
+    def _watch(self, readout: Readout, start: int, watched: list[Example]) -> Sequence[Tensor]:
+        """A group's prompt is watched once for each of its members, but computed once."""
+        targets = np.concatenate([example.targets for example in watched])
+        keys = readout.rows[start:] * self.model.vocabulary + targets
+        _, first, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        head, request = (
+            readout.head.take(self.model.tensor(start + first)),
+            replace(self.request, names=("logprobs",), divergence=None),
+        )
+        logprobs = token_outputs(head, self.model.tensor(targets[first]), request)[0]
+        return _split(logprobs[self.model.tensor(inverse)], watched)
 
     def _tokens(self, units: Sequence[Unit], router_logits: Tensor | None) -> Tokens:
         routing = None
@@ -96,6 +125,10 @@ def through_head(
         return derivative(attach(outputs), [outputs])[0]
 
     return attach(token_outputs(head, targets, request, guess if derivative else None))
+
+
+def _split(values: Tensor, examples: Sequence[Example]) -> Sequence[Tensor]:
+    return values.split([len(example.targets) for example in examples])
 
 
 def _flat(units: Sequence[Unit]) -> list[Example]:

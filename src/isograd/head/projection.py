@@ -28,6 +28,9 @@ class Projection:
     def vocabulary(self) -> int:
         return len(self.weights[0]) if self.weights else self.features[0].shape[1]
 
+    def take(self, rows: slice | Tensor) -> Self:
+        return replace(self, features=tuple(x[rows] for x in self.features))
+
     def cast(self, dtype: torch.dtype | None) -> Self:
         """With the products in `dtype`; None keeps the weights' own."""
         if not self.weights:

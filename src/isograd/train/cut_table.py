@@ -55,7 +55,7 @@ def gradient_errors() -> list[tuple[list[int], float, float]]:
 
 
 def cut_table() -> Table:
-    title = f"Gradient error against stock transformers on the uncut batch ({min(_SCORED)} to {max(_SCORED)} scored tokens a row)"
+    title = "Gradient error against stock transformers on the uncut batch"
     table = Table("rows in each piece", "isograd", "mean of means", title=title)
     for cut, ours, theirs in gradient_errors():
         table.add_row(" + ".join(map(str, cut)), f"{ours:.0e}", f"{theirs:.2f}")

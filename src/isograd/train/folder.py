@@ -3,13 +3,13 @@
 import json
 import math
 import os
-import shutil
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from isograd.core.errors import InputError, require
+from isograd.engine.durable import remove
 
 _RESULTS = ("metrics.jsonl", "samples.jsonl", "model", "merged")
 
@@ -51,10 +51,3 @@ class RunFolder:
                 # JSON has no NaN or infinity.
                 plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
                 file.write(json.dumps(plain, ensure_ascii=False, default=str) + "\n")
-
-
-def remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

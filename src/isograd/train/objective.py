@@ -126,6 +126,8 @@ def _try_out(loss: Loss, names: Sequence[str], paired: bool, spec: str | None) -
         same = math.isclose(value, whole.get(name, math.nan), rel_tol=1e-5, abs_tol=1e-9) or math.isnan(value)
         require(
             same,
-            f"{spec} depends on the cut: on a trial batch its {name} is {whole.get(name)} whole and {value} in pieces. A value may depend on its own example only; for a statistic of the batch, use Term(given=...)",
+            f"{spec} depends on the cut: on a trial batch its {name} is {whole.get(name)} whole and "
+            f"{value} in pieces. A value may depend on its own example only; "
+            "for a statistic of the batch, use Term(given=...)",
         )
     return reads

@@ -73,7 +73,8 @@ class _Reward:
         if ":" not in self.spec:
             require(
                 ground_truth(fields) is not None,
-                f"reward {self.spec} needs the right answer, under the key {', '.join(_ANSWER_KEYS)} or reward_model.ground_truth",
+                f"reward {self.spec} needs the right answer, "
+                f"under the key {', '.join(_ANSWER_KEYS)} or reward_model.ground_truth",
             )
         missing = ", ".join(self.missing(fields))
         require(not missing, f"{self.spec} needs the argument {missing}, but the record has no such key")

@@ -46,8 +46,9 @@ class Rollouts:
             config.correction or config.reject_bounds
         ):
             notify(
-                "with top_k, top_p or sampler_int8, samples come from another distribution than the one that is trained, "
-                "and no correction is on. Add --correction token --correction-clip null 2, or see the gap with --track-mismatch"
+                "with top_k, top_p or sampler_int8, samples come from another distribution than the one that is "
+                "trained, and no correction is on. Add --correction token --correction-clip null 2, or see the gap "
+                "with --track-mismatch"
             )
 
     @cached_property

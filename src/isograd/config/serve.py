@@ -1,0 +1,56 @@
+"""The options of `isograd serve`."""
+
+import ipaddress
+import os
+from typing import Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+
+from isograd.config.base import ModelOptions, Names
+from isograd.core.errors import require
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class ServeConfig(ModelOptions):
+    """A training server for the Tinker SDK and xorl-client."""
+
+    alias: Names | None = None
+    """Other names by which clients may ask for --model."""
+    teacher: str | None = None
+    """The model that opd_loss distils from, over the whole vocabulary."""
+    state_dir: str = "isograd-state"
+    """Where checkpoints are kept."""
+    host: str = "127.0.0.1"
+    """The address to listen on. Any but loopback needs a key."""
+    port: int = Field(8000, ge=0, le=65535)
+    """The port to listen on. 0 takes a free one."""
+    api_key: str | None = None
+    """The key that clients must send. Default: $ISOGRAD_API_KEY, which stays out of the process list."""
+    max_body_mib: PositiveInt = 256
+    """Limit on one request's size."""
+    max_tokens: PositiveInt = 2**24
+    """Limit on the tokens that one request holds or asks for."""
+    max_queue: PositiveInt = 8192
+    """Limit on waiting requests. Together they may hold 4 times --max-body-mib."""
+    max_models: PositiveInt = 64
+    """Limit on training clients held at once."""
+    max_lora_rank: PositiveInt = 256
+    """Limit on a client's LoRA rank."""
+    max_samplers: PositiveInt = 256
+    """Limit on a session's sampling clients. The one unused for longest is dropped."""
+    max_results: PositiveInt = 16384
+    """Limit on results kept for polls and retries. Together they may hold 4 times --max-body-mib."""
+    idle_seconds: PositiveFloat = 1800
+    """A client with no request or heartbeat for this long is saved and freed."""
+
+    @model_validator(mode="after")
+    def _check_key(self) -> Self:
+        self.api_key = self.api_key or os.environ.get("ISOGRAD_API_KEY") or None
+        require(self.api_key or is_loopback(self.host), f"--host {self.host} is open to others, so it needs --api-key")
+        return self

@@ -1,0 +1,54 @@
+"""Who may call, how much they may send, and download links that need no key."""
+
+import hmac
+import secrets
+import time
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
+
+from isograd.config.serve import ServeConfig, is_loopback
+
+LINK_SECONDS = 900
+
+
+async def authorise(request: Request) -> None:
+    config: ServeConfig = request.app.state.config
+    if config.api_key is None:
+        # Otherwise any web page that the user opens could drive a server on their machine.
+        if "origin" in request.headers or not is_loopback(request.url.hostname or ""):
+            raise HTTPException(403, "without --api-key the server answers local programs only")
+        return
+    sent = request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
+    if not hmac.compare_digest(sent.encode(), config.api_key.encode()):
+        raise HTTPException(401, "the API key is missing or wrong")
+
+
+async def _read_body(request: Request) -> bytes:
+    limit = request.app.state.config.max_body_mib
+    refusal = HTTPException(413, f"the request is over {limit} MiB, the server's --max-body-mib. Send several calls")
+    if int(request.headers.get("content-length", 0)) > limit * 2**20:
+        raise refusal
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit * 2**20:
+            raise refusal
+    return bytes(body)
+
+
+Body = Annotated[bytes, Depends(_read_body)]
+
+
+class Signer:
+    """Its secret lives as long as the process, and so do its links at most."""
+
+    def __init__(self) -> None:
+        self._secret = secrets.token_bytes(32)
+
+    def sign(self, resource: str, expires: int) -> str:
+        return hmac.new(self._secret, f"{expires} {resource}".encode(), "sha256").hexdigest()
+
+    def check(self, resource: str, expires: int, signature: str) -> None:
+        if not hmac.compare_digest(signature.encode(), self.sign(resource, expires).encode()) or expires < time.time():
+            raise HTTPException(403, "this link is not valid, or has expired: ask for a new one")

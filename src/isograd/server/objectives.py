@@ -1,0 +1,181 @@
+"""The clients' loss names and options, as our losses. All take one path, so none can be scaled apart."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from isograd import losses
+from isograd.core.aggregation import Aggregation, quotient
+from isograd.core.errors import require, require_known
+from isograd.core.terms import Entries
+from isograd.core.tokens import Tokens
+from isograd.server.wire import Call
+
+NORMALIZATIONS = {"sum": Aggregation("token_sum"), "token_mean": Aggregation("token_mean")}
+_ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3", "abs": "abs"}
+_BOUNDS = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
+# xorl's switches for speed and logging. They change no result there, and have nothing to switch here.
+_XORL_TUNING = {"num_chunks": 0, "compute_kl_stats": False}
+
+Spec = tuple[str, dict[str, Any]]
+
+
+def _estimator(name: Any) -> dict[str, Any]:
+    require_known("KL estimator", name.removesuffix("+"), _ESTIMATORS)
+    return {"kl_estimator": _ESTIMATORS[name.removesuffix("+")], "kl_grad": "k2" if name.endswith("+") else None}
+
+
+def _clipped(clip_low_threshold: float, clip_high_threshold: float) -> Spec:
+    sound = clip_low_threshold <= 1 <= clip_high_threshold
+    require(sound, "the clip thresholds bound the ratio itself, so they must lie on either side of 1")
+    return "ppo", {"clip_low": 1 - clip_low_threshold, "clip_high": clip_high_threshold - 1}
+
+
+def _policy_loss(
+    eps_clip: float,
+    eps_clip_high: float,
+    eps_clip_c: float | None,
+    use_tis: bool,
+    tis_clip_low: float,
+    tis_clip_high: float,
+    icepop_beta: float | None,
+) -> Spec:
+    require(icepop_beta is None or icepop_beta >= 1, "icepop_beta must be at least 1")
+    return "ppo", {
+        "clip_low": eps_clip,
+        "clip_high": eps_clip_high,
+        "dual_clip": eps_clip_c,
+        "correction": {"clip": (tis_clip_low, tis_clip_high), "numerator": "current"} if use_tis else None,
+        "ratio_keep": icepop_beta and (1 / icepop_beta, icepop_beta),
+    }
+
+
+def _drgrpo(clip_low: float, clip_high: float, beta: float, kl_type: str, ratio_type: str) -> Spec:
+    require_known("ratio_type", ratio_type, ("token", "sequence"))
+    kl = _estimator(kl_type)
+    kl |= {"kl_coef": beta, "kl_input_clamp": 10 if kl["kl_estimator"] == "k3" else None}
+    parameters = {"clip_low": clip_low, "clip_high": clip_high} | (kl if beta else {})
+    return ("ppo", parameters) if ratio_type == "token" else ("gspo", parameters | {"gspo_grad": "local"})
+
+
+def _dro(beta: float | None) -> Spec:
+    require(beta is not None, "dro needs beta in its options")
+    return "dro", {"dro_beta": beta}
+
+
+def _opd(opd_loss_mode: str) -> Spec:
+    if opd_loss_mode in ("reverse_kl_full", "forward_kl_full"):
+        return "distill_full", {"divergence": opd_loss_mode.removesuffix("_full")}
+    parameters = _estimator(opd_loss_mode)
+    return "distill_sampled", parameters | (
+        {"kl_input_clamp": 20, "kl_output_clamp": 10} if parameters["kl_estimator"] == "k3" else {}
+    )
+
+
+def _cross_entropy(z_loss_coef: float) -> Spec:
+    return "sft", {"z_coef": z_loss_coef or None}
+
+
+def _cispo(clip_low_threshold: float, clip_high_threshold: float) -> Spec:
+    return "cispo", {"ratio_min": clip_low_threshold, "ratio_max": clip_high_threshold}
+
+
+# Name -> how to build it, and its options with their defaults.
+_LOSSES: dict[str, tuple[Callable[..., Spec], dict[str, Any]]] = {
+    "cross_entropy": (_cross_entropy, {"z_loss_coef": 0.0}),
+    "causallm_loss": (_cross_entropy, {"z_loss_coef": 0.0}),
+    "importance_sampling": (lambda: ("importance_sampling", {}), {}),
+    "ppo": (_clipped, _BOUNDS),
+    "gspo": (_clipped, _BOUNDS),
+    "cispo": (_cispo, {"clip_low_threshold": 0.0, "clip_high_threshold": 4.0}),
+    "dro": (_dro, {"beta": None}),
+    "policy_loss": (
+        _policy_loss,
+        {
+            "eps_clip": 0.2,
+            "eps_clip_high": 0.2,
+            "eps_clip_c": None,
+            "use_tis": False,
+            "tis_clip_low": 0.1,
+            "tis_clip_high": 2.0,
+            "icepop_beta": None,
+        },
+    ),
+    "drgrpo": (_drgrpo, {"clip_low": 0.2, "clip_high": 0.28, "beta": 0.0, "kl_type": "k3", "ratio_type": "token"}),
+    "opd_loss": (_opd, {"opd_loss_mode": "reverse_kl_full"}),
+}
+
+
+@dataclass(frozen=True)
+class ServedLoss(losses.Loss):
+    """A loss over the tokens that a datum marks as `counted`."""
+
+    inner: losses.PolicyLoss
+    normalization: str
+    masked_sequence_ratio: bool
+
+    def __call__(self, tokens: Tokens) -> Entries:
+        if self.masked_sequence_ratio:
+            # Tinker's gspo is ppo with the ratio's value replaced by the geometric mean over a mask.
+            logprobs, mask = tokens["logprobs"].detach(), tokens["sequence_ratio_mask"]
+            mean = quotient(tokens.seq_sum(mask * (logprobs - tokens["old_logprobs"])), tokens.seq_sum(mask))
+            tokens = tokens.with_inputs(old_logprobs=logprobs - tokens.spread(mean))
+        return self.inner(tokens.where(tokens["counted"] > 0, "counted"))
+
+    @property
+    def local(self) -> bool:
+        return self.inner.local and not self.masked_sequence_ratio
+
+    @property
+    def divergence(self) -> losses.Divergence | None:
+        return self.inner.divergence
+
+    @property
+    def inputs(self) -> list[str]:
+        """What each datum must bring."""
+        inner = self.inner
+        if isinstance(inner.surrogate, losses.Distill):
+            return [] if self.divergence else ["teacher_logprobs"]
+        if isinstance(inner.surrogate, losses.SFT):
+            return []
+        return [
+            "old_logprobs",
+            "advantages",
+            *["sampler_logprobs"] * bool(inner.correction),
+            *["ref_logprobs"] * bool(inner.kl_coef),
+        ]
+
+
+def served_loss(call: Call, normalization: str) -> ServedLoss:
+    require(
+        call.loss_fn != "stable_reinforce",
+        "stable_reinforce needs data that only Tinker's service records: use importance_sampling",
+    )
+    require_known("loss_fn", call.loss_fn, _LOSSES)
+    build, defaults = _LOSSES[call.loss_fn]
+    if call.loss_fn == "opd_loss" and any("teacher_logprobs" in datum.arrays for datum in call.data):
+        defaults = {"opd_loss_mode": "k3"}
+    given = {name: value for name, value in call.options.items() if value is not None}
+    twice = given.pop("normalize_loss_before_backward", False)
+    require(
+        not twice,
+        "normalize_loss_before_backward divides each call by its own count, so the step would depend on the calls",
+    )
+    known = defaults | {"normalization": normalization} | _XORL_TUNING
+    for name, value in given.items():
+        require_known(f"option of {call.loss_fn}", name, known)
+        if isinstance(known[name], str):
+            require(isinstance(value, str), f"{name} must be text")
+        else:
+            require(isinstance(value, int | float) and abs(value) < math.inf, f"{name} must be a finite number")
+    options: dict[str, Any] = known | given
+    require(
+        options.get("use_tis") or not given.keys() & {"tis_clip_low", "tis_clip_high"} or "use_tis" in given,
+        "the tis_clip options need use_tis",
+    )
+    require_known("normalization", options["normalization"], NORMALIZATIONS)
+    objective, parameters = build(**{name: options[name] for name in defaults})
+    inner = losses.named(objective, NORMALIZATIONS[options["normalization"]], **parameters)
+    assert isinstance(inner, losses.PolicyLoss)
+    return ServedLoss(inner, options["normalization"], call.loss_fn == "gspo")

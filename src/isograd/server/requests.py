@@ -1,0 +1,202 @@
+"""The JSON requests of both clients. A field that is not listed is refused, so that none is silently ignored."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    StrictInt,
+    ValidationError,
+)
+
+from isograd.config.base import Share
+from isograd.core.errors import InputError
+
+T = TypeVar("T", bound=BaseModel)
+Name = Annotated[str, Field(max_length=200)]
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Seconds = Annotated[int, Field(gt=0, lt=2**33)]
+
+
+def parse(kind: type[T], body: bytes) -> T:
+    try:
+        return kind.model_validate_json(body)
+    except ValidationError as failure:
+        error = failure.errors(include_input=False)[0]
+        place = ".".join(str(part)[:80] for part in error["loc"]) or "the request"
+        cause = error["msg"]
+        if error["type"] == "extra_forbidden":
+            cause = "this server does not support that option"
+        raise InputError(f"{place}: {cause}") from None
+
+
+class Address(BaseModel):
+    """Whose request it is. Read first, so that whatever else is wrong with it can fail that client's step."""
+
+    model_config = ConfigDict(protected_namespaces=())
+    model_id: Name
+    seq_id: Count | None = None
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
+    type: str | None = None
+
+
+class Ordered(Strict):
+    model_id: Name
+    seq_id: Count | None = None
+
+
+class Session(BaseModel):
+    session_id: Name
+
+
+class Poll(BaseModel):
+    request_id: Name
+
+
+class OptimizerConfig(Strict):
+    type: Literal["adamw"] = "adamw"
+
+
+class Lora(Strict):
+    rank: Count = 32
+    seed: Count | None = None
+    train_attn: bool = True
+    train_mlp: bool = True
+    train_unembed: bool = True
+    # xorl-client's
+    alpha: PositiveFloat | None = None
+    dropout: float = 0.0
+    target_modules: list[Name] | None = Field(None, max_length=1000)
+
+
+class Creation(Strict):
+    """Tinker names a new model by session and number; xorl-client picks its own id."""
+
+    session_id: Name | None = None
+    model_seq_id: Count | None = None
+    model_id: Name | None = None
+    base_model: str | None = None
+    user_metadata: dict[str, Any] | None = None
+    optimizer_config: OptimizerConfig | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.session_id}:train:{self.model_seq_id}" if self.tinker else self.model_id or "default"
+
+    @property
+    def tinker(self) -> bool:
+        return self.model_seq_id is not None
+
+
+class CreateModel(Creation):
+    base_model: str
+    lora_config: Lora | None = None
+
+
+class LoadWeights(Creation):
+    path: str
+    optimizer: bool = False
+    seq_id: Count | None = None
+
+
+class AdamParams(Strict):
+    type: Literal["adamw"] | None = None
+    learning_rate: NonNegativeFloat = 1e-4
+    beta1: Share = 0.9
+    beta2: Share = 0.95
+    eps: float = Field(1e-12, ge=1e-30)  # at 0, a weight with no gradient would become 0 / 0
+    weight_decay: NonNegativeFloat = 0.0
+    grad_clip_norm: NonNegativeFloat = 0.0
+
+
+class OptimStep(Ordered):
+    adam_params: AdamParams = Field(validation_alias=AliasChoices("adam_params", "optimizer_params", "optim_params"))
+
+
+class Save(Ordered):
+    path: str | None = Field(None, validation_alias=AliasChoices("path", "name"))
+    ttl_seconds: Seconds | None = None
+    overwrite: bool = False
+    user_metadata: dict[Name, Annotated[str, Field(max_length=4096)]] | None = Field(default=None, max_length=100)
+    sampling_session_seq_id: Count | None = None
+    kind: Literal["snapshot"] = "snapshot"
+
+
+class Expiry(Strict):
+    ttl_seconds: Seconds | None = None
+
+
+class CheckpointQuery(Strict):
+    model_id: Name = "default"
+    checkpoint_id: str = ""
+    path: str = Field("", validation_alias=AliasChoices("tinker_path", "xorl_path"))
+
+
+class CreateSampler(Strict):
+    session_id: Name
+    sampling_session_seq_id: Count
+    base_model: str | None = None
+    model_path: str | None = None
+
+
+class Chunk(Strict):
+    type: Literal["encoded_text"] = "encoded_text"
+    tokens: list[StrictInt]
+
+
+class ModelInput(Strict):
+    chunks: list[Chunk] = []
+    input_ids: list[StrictInt] = []
+
+    @property
+    def ids(self) -> list[int]:
+        return self.input_ids + [token for chunk in self.chunks for token in chunk.tokens]
+
+
+class SamplingParams(Strict):
+    max_tokens: PositiveInt | None = None
+    seed: int | None = None
+    stop: Name | Annotated[list[Name], Field(max_length=64)] | Annotated[list[int], Field(max_length=1024)] | None = (
+        None
+    )
+    temperature: NonNegativeFloat = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+
+
+class SampleAddress(BaseModel):
+    sampling_session_id: Name
+    seq_id: Count | None = None
+    num_samples: int = Field(1, gt=0, le=4096)
+
+
+class SampleRequest(SampleAddress, Strict):
+    prompt: ModelInput
+    sampling_params: SamplingParams
+    prompt_logprobs: bool | None = None
+    prompt_logprobs_last_n: PositiveInt | None = None
+    # The SDK sends these with every request.
+    topk_prompt_logprobs: Literal[0] = 0
+    topk_sample_logprobs: Literal[0] = 0
+    prompt_alt_tokens_k: Literal[0] = 0
+    record_stability_info: bool | None = None
+
+
+class XorlInput(Strict):
+    data: list[Any]
+    loss_fn: Name = "cross_entropy"
+    loss_fn_params: dict[Name, Any] | None = Field(
+        None, validation_alias=AliasChoices("loss_fn_params", "loss_fn_config")
+    )
+
+
+class XorlForward(Ordered):
+    call: XorlInput = Field(validation_alias=AliasChoices("forward_backward_input", "forward_input"))

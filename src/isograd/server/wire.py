@@ -1,0 +1,172 @@
+"""Datums and results on the wire: protobuf for Tinker, JSON for xorl-client."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from tinker.proto import tinker_public_pb2 as pb
+
+from isograd.core.errors import InputError, located, require
+from isograd.engine.example import integers
+from isograd.sampling.settings import Sample
+from isograd.server.requests import XorlForward, parse
+
+_DTYPES = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32: np.int32}
+
+
+@dataclass(frozen=True)
+class Datum:
+    input_ids: np.ndarray
+    arrays: dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Call:
+    """A `forward` or `forward_backward`, whichever client sent it."""
+
+    data: list[Datum]
+    loss_fn: str
+    options: dict[str, Any]
+    custom: bool = False  # the second half of `forward_backward_custom`
+
+
+class _Allowance:
+    """Counts a request's tokens as it is read. A sparse tensor is counted before it is expanded."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used = limit, dict[str, int]()
+
+    def take(self, name: str, count: int) -> None:
+        self._used[name] = self._used.get(name, 0) + count
+        require(
+            self._used[name] <= self._limit,
+            f"the call holds over {self._limit} tokens, the server's --max-tokens. Send several calls: they give the "
+            "same step",
+        )
+        require(len(self._used) <= 16, "the call has too many different loss_fn_inputs")
+
+
+def _read(items: Sequence[Any], reader: Callable[[Any, _Allowance], Datum], max_tokens: int) -> list[Datum]:
+    data, allowance = [], _Allowance(max_tokens)
+    for index, item in enumerate(items):
+        with located(f"datum {index}"):
+            data.append(reader(item, allowance))
+            require(len(data[-1].input_ids), "model_input is empty")
+            allowance.take("", len(data[-1].input_ids))
+    return data
+
+
+def parse_proto(body: bytes) -> Any:
+    try:
+        return pb.ForwardBackwardRequest.FromString(body)
+    except DecodeError:
+        raise InputError("the body is not a ForwardBackwardRequest in protobuf") from None
+
+
+def call_from_proto(request: Any, custom: bool, max_tokens: int) -> Call:
+    require(not request.head_losses, "this server has no extra heads, so it takes no head_losses")
+    options = dict(request.loss_fn_config)
+    for name, value in request.loss_fn_config_v2.items():
+        options[name] = value.text if value.HasField("text") else value.number
+    return Call(_read(request.data, _datum_from_proto, max_tokens), request.loss_fn, options, custom)
+
+
+def _datum_from_proto(datum: Any, allowance: _Allowance) -> Datum:
+    require(all(chunk.HasField("encoded_text") for chunk in datum.model_input), "this server takes text tokens only")
+    ids = _numbers("model_input", b"".join(chunk.encoded_text.tokens for chunk in datum.model_input), np.int32)
+    arrays = {name: _array_from_proto(name, tensor, allowance) for name, tensor in datum.loss_fn_inputs.items()}
+    return Datum(ids.astype(np.int64), arrays)
+
+
+def _numbers(name: str, raw: bytes, dtype: Any) -> np.ndarray:
+    require(len(raw) % np.dtype(dtype).itemsize == 0, f"{name} has a broken length of {len(raw)} bytes")
+    return np.frombuffer(raw, dtype)
+
+
+def _shaped(name: str, values: np.ndarray, shape: Any) -> np.ndarray:
+    try:
+        return values.reshape(shape) if shape else values
+    except (ValueError, TypeError):
+        raise InputError(f"{name} has {values.size} values, which do not fit its shape") from None
+
+
+def _array_from_proto(name: str, tensor: Any, allowance: _Allowance) -> np.ndarray:
+    require(tensor.dtype in _DTYPES, f"{name} must be float32, int64 or int32")
+    dtype, shape = _DTYPES[tensor.dtype], tuple(tensor.shape)
+    if not tensor.HasField("sparse_csr"):
+        values = _numbers(name, tensor.dense, dtype)
+        allowance.take(name, len(values))
+        return _shaped(name, values, shape)
+    require(len(shape) == 2 and min(shape) > 0, f"sparse {name} needs two dimensions")
+    allowance.take(name, math.prod(shape))
+    sparse = tensor.sparse_csr
+    values = _numbers(name, sparse.values, dtype)
+    starts, columns = (_numbers(name, raw, np.int64) for raw in (sparse.crow_indices, sparse.col_indices))
+    sound = len(starts) == shape[0] + 1 and starts[0] == 0 and starts[-1] == len(values) == len(columns)
+    sound = sound and (starts[:-1] <= starts[1:]).all() and ((columns >= 0) & (columns < shape[1])).all()
+    require(sound, f"sparse {name} has broken indices")
+    dense = np.zeros(shape, dtype)
+    dense[np.repeat(np.arange(shape[0]), np.diff(starts)), columns] = values
+    return dense
+
+
+def call_from_json(body: bytes, max_tokens: int) -> Call:
+    call = parse(XorlForward, body).call
+    return Call(_read(call.data, _datum_from_json, max_tokens), call.loss_fn, call.loss_fn_params or {})
+
+
+def _datum_from_json(datum: Any, allowance: _Allowance) -> Datum:
+    sound = isinstance(datum, dict) and datum.keys() == {"model_input", "loss_fn_inputs"}
+    require(
+        sound and all(isinstance(x, dict) for x in datum.values()),
+        "it needs model_input and loss_fn_inputs, and no more",
+    )
+    arrays = {}
+    for name, tensor in datum["loss_fn_inputs"].items():
+        tensor = tensor if isinstance(tensor, dict) else {"data": tensor}
+        try:
+            values = np.asarray(tensor.get("data"))
+        except ValueError:
+            values = np.asarray(None)
+        require(values.dtype.kind in "biuf", f"{name} must be a list of numbers")
+        allowance.take(name, values.size)
+        arrays[name] = _shaped(name, values, tensor.get("shape"))
+    return Datum(integers("model_input.input_ids", datum["model_input"].get("input_ids")), arrays)
+
+
+def outputs_as_proto(logprobs: Sequence[np.ndarray], metrics: dict[str, float]) -> bytes:
+    message = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=metrics)
+    for trailing_shape, group in groupby(logprobs, key=lambda array: array.shape[1:]):
+        raw = [array.astype(np.float32).tobytes() for array in group]
+        offsets = np.cumsum([0, *map(len, raw)], dtype=np.int64).tobytes()
+        tensor = pb.BatchedTensor(
+            data=b"".join(raw), offsets=offsets, dtype=pb.DTYPE_FLOAT32, trailing_shape=trailing_shape
+        )
+        message.loss_fn_outputs.append(pb.ArrayRecord(fields={"logprobs": tensor}, num_datums=len(raw)))
+    return message.SerializeToString()
+
+
+def outputs_as_json(logprobs: Sequence[np.ndarray], metrics: dict[str, float]) -> dict[str, Any]:
+    tensors = [{"data": array.ravel().tolist(), "dtype": "float32", "shape": array.shape} for array in logprobs]
+    return {
+        "loss_fn_output_type": "ArrayRecord",
+        "loss_fn_outputs": [{"logprobs": x} for x in tensors],
+        "metrics": metrics,
+    }
+
+
+def samples_as_proto(samples: Sequence[Sample], prompt_logprobs: np.ndarray | None) -> bytes:
+    message = pb.SampleResponse()
+    for sample in samples:
+        message.sequences.add(
+            stop_reason=pb.STOP_REASON_STOP if sample.stopped else pb.STOP_REASON_LENGTH,
+            tokens=np.array(sample.tokens, np.int32).tobytes(),
+            logprobs=np.array(sample.logprobs, np.float32).tobytes(),
+        )
+    if prompt_logprobs is not None:
+        message.prompt_logprobs = prompt_logprobs.astype(np.float32).tobytes()
+    return message.SerializeToString()
