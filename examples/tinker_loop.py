@@ -13,7 +13,7 @@ from isograd.train import addition
 
 # Without this variable the SDK would talk to Tinker's hosted service.
 service = tinker.ServiceClient(base_url=os.environ["TINKER_BASE_URL"])
-name = service.get_server_capabilities().result().supported_models[0].model_name
+name = tinker.RestClient().get_server_capabilities().result().supported_models[0].model_name
 trainer = service.create_lora_training_client(
     name, rank=16, seed=0, user_metadata={"normalization": "token_mean"}
 ).result()

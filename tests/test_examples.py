@@ -53,4 +53,5 @@ def test_tinker_loop(model_dir, tmp_path):
             [sys.executable, EXAMPLES / "tinker_loop.py", "2"],
             os.environ | {"TINKER_BASE_URL": server.url},
         )
-        assert "step 2" in subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+        result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert "step 2" in result.stdout, result.stderr

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from isograd.core.errors import InputError, Notice
     from isograd.core.ledger import Ledger
     from isograd.core.metrics import Derived, Max, Mean, Min, Sum
+    from isograd.core.ranks import Ranks
     from isograd.core.terms import Term
     from isograd.core.tokens import Tokens
     from isograd.engine.engine import Engine
@@ -34,6 +35,7 @@ _HOMES = {
     "Mean": "core.metrics",
     "Min": "core.metrics",
     "Notice": "core.errors",
+    "Ranks": "core.ranks",
     "Sample": "sampling.settings",
     "Sampler": "sampling.sampler",
     "Sampling": "sampling.settings",
@@ -56,6 +58,7 @@ __all__ = [
     "Mean",
     "Min",
     "Notice",
+    "Ranks",
     "Sample",
     "Sampler",
     "Sampling",

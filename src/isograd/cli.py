@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -60,7 +61,8 @@ def _tidy_messages() -> None:
 
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, Notice):
-            print(f"note: {message}", file=sys.stderr)
+            if os.environ.get("RANK", "0") == "0":
+                print(f"note: {message}", file=sys.stderr)
         else:
             show_others(message, category, *where, **more)
 

@@ -45,6 +45,8 @@ class ModelOptions(Options):
     """Compute a prefix that several sequences have in common only once. Changes speed and memory only."""
     activation_checkpointing: bool = False
     """Recompute each layer in the backward pass, for less memory and about a third more time."""
+    rank_timeout: PositiveFloat = 1800
+    """Under torchrun: seconds that a rank waits for the others before it ends the job."""
 
 
 class TrainConfig(ModelOptions):
@@ -58,6 +60,18 @@ class TrainConfig(ModelOptions):
     """The run folder. Default: runs/METHOD-DATE-TIME."""
     overwrite: bool = False
     """Replace the run that the folder already holds."""
+    save_every: PositiveInt | None = None
+    """Save a checkpoint every so many steps, and at the end. Ctrl-C and SIGTERM always save one."""
+    resume: bool = False
+    """Continue the run in --output from its checkpoint. Options default to that run's own."""
+    shard: bool = True
+    """Under torchrun: shard weights, gradients and optimiser with FSDP2. Otherwise each rank holds them whole."""
+    context_parallel: PositiveInt = 1
+    """Under torchrun: ranks that share each piece's tokens."""
+    bitwise: bool = False
+    """The very same weights whatever --micro-batch-tokens and the number of ranks. Slower, and not sharded."""
+    threads: PositiveInt | None = None
+    """CPU threads for each rank. Default: torch's own choice, or 1 with --bitwise, whose bits depend on it."""
     steps: PositiveInt | None = None
     """Optimiser steps to take."""
     epochs: PositiveInt | None = None
@@ -109,6 +123,12 @@ class TrainConfig(ModelOptions):
         self.only_with(self.optimizer == "adamw", "optimizer adamw", "adam_betas", "adam_eps")
         self.only_with(self.optimizer == "sgd", "optimizer sgd", "momentum")
         self.only_with(self.lora_rank, "lora_rank", "lora_alpha", "lora_targets", "lora_dropout", "merge_lora")
+        require(not self.resume or self.output, "resume needs --output, the folder of the run")
+        require(not (self.resume and self.overwrite), "give resume or overwrite, not both")
+        if self.bitwise:
+            require(self.context_parallel == 1, "bitwise does not cover context_parallel")
+            require(not self.lora_dropout, "bitwise does not cover lora_dropout")
+            self.threads = self.threads or 1
         if self.lr is None:
             self.lr = 1e-4 if self.lora_rank else 1e-5
         if not self.steps:

@@ -28,6 +28,9 @@ def unknown_option(name: str, kind: type[Options], command: str, spell: Any = st
 
 def resolve(kind: type[T], command: str, flags: dict[str, Any], path: str | None = None) -> T:
     """Flags win over the file."""
+    earlier = Path(flags.get("output", ""), "config.yaml")
+    if path is None and flags.get("resume") and "output" in flags and earlier.exists():
+        path = str(earlier)
     stored, lines = _read(Path(path), kind, command) if path else ({}, {})
     if flags.keys() & {"steps", "epochs"}:  # two ways to say one thing
         stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
@@ -77,5 +80,5 @@ def _read(path: Path, kind: type[Options], command: str) -> tuple[dict[str, Any]
 
 
 def to_yaml(config: Options, command: str) -> str:
-    options = config.model_dump(mode="json", exclude_none=True, exclude={"overwrite"})
+    options = config.model_dump(mode="json", exclude_none=True, exclude={"overwrite", "resume"})
     return yaml.safe_dump({"format_version": FORMAT_VERSION, "method": command} | options, sort_keys=False)

@@ -47,6 +47,10 @@ class SamplingConfig(MethodConfig):
     """Token ids that end a reply, beside the model's own."""
     sampler_int8: bool = False
     """Sample with int8 weights, quantised afresh for each rollout."""
+    sampler_url: str | None = None
+    """Sample from the vLLM server at this address. It must see --output under the same path."""
+    sampler_timeout: PositiveFloat | None = None
+    """Seconds to wait for one of its answers. Default: 600."""
     sampler_rows: PositiveInt = 128
     """Samples that grow at once. Changes speed and memory only."""
     train_on_truncated: bool = True
@@ -57,6 +61,16 @@ class SamplingConfig(MethodConfig):
     """Take each of those steps this many times."""
     on_policy: bool = False
     """Hold the policy ratio at 1 even when a rollout feeds several steps."""
+
+    @model_validator(mode="after")
+    def _check_sampler(self) -> Self:
+        self.only_with(self.sampler_url, "sampler_url", "sampler_timeout")
+        self.only_with(not self.sampler_url, "the built-in sampler", "sampler_int8", "bitwise")
+        require(
+            not self.sampler_url or self.sampler_url.startswith(("http://", "https://")),
+            "sampler_url must start with http:// or https://",
+        )
+        return self
 
     @property
     def ratio_is_one(self) -> bool:

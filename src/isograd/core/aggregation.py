@@ -94,9 +94,8 @@ def value_weights(aggregation: Aggregation, tokens: Tokens, group_sizes: dict[in
         case "seq_mean_token_mean":
             weights = quotient(weights, tokens.lengths)
         case "group_mean_token_mean" if len(weights):
-            absent = weights.new_zeros(())
-            sizes = [group_sizes.get(group, absent) for group in _group_ids(tokens).tolist()]
-            weights = quotient(weights, torch.stack(sizes))
+            sizes = [float(group_sizes.get(group, 0)) for group in _group_ids(tokens).tolist()]
+            weights = quotient(weights, weights.new_tensor(sizes))
     weights = tokens.spread(weights)
     return weights if tokens.token_weights is None else weights * tokens.token_weights
 

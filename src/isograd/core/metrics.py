@@ -2,6 +2,7 @@
 
 import copy
 import math
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Self
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from isograd.core.aggregation import quotient
-from isograd.core.errors import require
+from isograd.core.errors import InputError, require
 from isograd.core.tokens import Tokens, check_shape
 
 
@@ -24,6 +25,12 @@ class Metric(ABC):
         merged = copy.copy(self)
         merged.state = self._combine(self.state, other.state)
         return merged
+
+    def on_cpu(self) -> Self:
+        """Ready to be sent to another rank."""
+        moved = copy.copy(self)
+        moved.state = self.state.cpu()
+        return moved
 
     def _combine(self, ours: Tensor, theirs: Tensor) -> Tensor:
         return ours + theirs
@@ -97,6 +104,17 @@ class Derived(Metric):
         require(all(isinstance(part, Mean | Sum) for part in parts), "Derived combines Mean and Sum metrics")
         self._function, self._parts = function, parts
         self.state = torch.cat([part.state for part in parts])
+
+    def on_cpu(self) -> Self:
+        moved = super().on_cpu()
+        moved._parts = tuple(part.on_cpu() for part in self._parts)
+        try:
+            pickle.dumps(self._function)
+        except (pickle.PicklingError, AttributeError):
+            raise InputError(
+                "to travel between ranks, a Derived metric needs a function defined at the top of a module"
+            ) from None
+        return moved
 
     def read(self, state: list[float]) -> float:
         numbers = iter(state)

@@ -1,6 +1,7 @@
 """`forward_backward` and `optim_step`: the two calls that every trainer and the server are made of."""
 
 import math
+import zlib
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -10,10 +11,11 @@ from torch import Tensor
 
 from isograd.core.errors import InputError, located, require, require_known
 from isograd.core.ledger import Ledger, reason_to_count
+from isograd.core.ranks import Ranks
 from isograd.core.terms import sort_entries
 from isograd.engine.example import Batch, Example, Unit, units_of
 from isograd.engine.model import LanguageModel
-from isograd.engine.packing import cut
+from isograd.engine.packing import deal, deal_fixed
 from isograd.engine.scoring import Outputs, Scorer
 from isograd.head.fused import Request
 from isograd.losses.base import Loss, LossFunction, as_loss
@@ -23,6 +25,8 @@ class Engine:
     """Trains `model` with `optimizer`; without one, it only scores and evaluates.
 
     micro_batch_tokens, share_prefixes and head_chunk_tokens change speed and memory, and nothing else.
+    bitwise: the same bits whatever micro_batch_tokens and the number of ranks, given the same thread count.
+    On several ranks, each makes every call with the same, whole batch, and computes its share of it.
     """
 
     def __init__(
@@ -33,6 +37,8 @@ class Engine:
         micro_batch_tokens: int | None = None,
         share_prefixes: bool = True,
         head_chunk_tokens: int | None = None,
+        bitwise: bool = False,
+        ranks: Ranks | None = None,
     ) -> None:
         require(isinstance(model, LanguageModel), "wrap the model first: Engine(LanguageModel(model), ...)")
         for name, size in (
@@ -44,6 +50,8 @@ class Engine:
         self.micro_batch_tokens = micro_batch_tokens or (1024 if model.device.type == "cpu" else 8192)
         self.share_prefixes = share_prefixes and model.fast
         self.head_chunk_tokens = head_chunk_tokens
+        self.bitwise, self.ranks = bitwise, ranks or model.ranks
+        require(not bitwise or self.ranks.context_size == 1, "bitwise does not cover context parallelism")
         self._ledger: Ledger | None = None
         self._failure: str | None = None
 
@@ -52,11 +60,12 @@ class Engine:
     ) -> list[Outputs]:
         """Add a batch to the step. Any number of calls give the gradient of one call on all their examples.
 
-        Returns each sequence's per-token outputs, such as `logprobs`; none for one that could not matter and was
-        skipped. If a call fails, so does the step: no update is ever made from part of a batch.
+        Returns each sequence's per-token outputs, such as `logprobs`; none for one that was skipped or that another
+        rank had. If a call fails, so does the step: no update is ever made from part of a batch.
         """
         try:
-            self._ledger = self._ledger or Ledger(self._parameters())
+            parameters = self._parameters()
+            self._ledger = self._ledger or self._new_ledger(self.model if self.model.sharded else parameters)
             with torch.enable_grad():
                 return self._run(self._ledger, batch, as_loss(loss), temperature, teacher, train=True)
         except BaseException as error:
@@ -98,7 +107,7 @@ class Engine:
         teacher: LanguageModel | None = None,
     ) -> dict[str, float]:
         """The loss and metrics of a batch, apart from any step."""
-        ledger = Ledger()
+        ledger = self._new_ledger()
         self._run(ledger, batch, as_loss(loss), temperature, teacher, train=False)
         return ledger.settle()
 
@@ -117,18 +126,21 @@ class Engine:
             for unit in self._checked(batch)
             for example in unit
         ]
-        results = [dict.fromkeys(outputs, torch.zeros(0, dtype=self.model.wide)) for _ in units]
-        for piece in self._cut(
-            scorer, units, [index for index, (example,) in enumerate(units) if len(example.targets)]
-        ):
-            for index, own in zip(piece, scorer.run([units[index] for index in piece])[1], strict=True):
-                results[index] = {name: own[name].cpu() for name in outputs}
-        return results
+        found = {}
+        for piece in self._pieces(scorer, units, [index for index, (e,) in enumerate(units) if len(e.targets)]):
+            for index, own in zip(piece, scorer.run(_take(units, piece))[1], strict=False):
+                found[index] = {name: own[name].cpu().clone() for name in outputs}
+        found = {index: own for share in self.ranks.gather(found) for index, own in share.items()}
+        nothing = dict.fromkeys(outputs, torch.zeros(0, dtype=self.model.wide))
+        return [found.get(index, nothing) for index in range(len(units))]
 
     @torch.no_grad()
     def outputs(self, batch: Batch, loss: LossFunction, *, teacher: LanguageModel | None = None) -> list[Outputs]:
         """What `forward_backward` would return, with nothing added to the step."""
-        return self._run(Ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
+        return self._run(self._new_ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
+
+    def _new_ledger(self, parameters: LanguageModel | Sequence[Tensor] = ()) -> Ledger:
+        return Ledger(parameters, ranks=self.ranks, bitwise=self.bitwise)
 
     def _parameters(self) -> list[Tensor]:
         if self.optimizer is None:
@@ -144,15 +156,26 @@ class Engine:
             for example in unit:
                 with located(f"example {index}"):
                     self.model.check(example)
+        if self.ranks.size > 1:
+            digest = zlib.crc32(b"".join(example.input_ids.tobytes() for unit in units for example in unit))
+            require(len(set(self.ranks.gather(digest))) == 1, "every rank must give the engine the same, whole batch")
         return units
 
-    def _cut(self, scorer: Scorer, units: Sequence[Unit], chosen: Sequence[int]) -> list[list[int]]:
+    def _pieces(self, scorer: Scorer, units: Sequence[Unit], chosen: Sequence[int]) -> list[list[int]]:
+        """This rank's pieces, as indices of `units`. An empty one is a filler."""
+        rows = [[scorer.rows(example) for example in units[index]] for index in chosen]
+        rank, ranks = self.ranks.rank // self.ranks.context_size, self.ranks.size // self.ranks.context_size
         # The slow path holds each sequence's whole logits, so there every example goes alone.
-        budget = self.micro_batch_tokens if self.model.fast else 0
-        pieces = cut(
-            [[scorer.rows(example) for example in units[index]] for index in chosen], budget, self.share_prefixes
-        )
-        return [[chosen[index] for index in piece] for piece in pieces]
+        if self.bitwise:
+            groups = [units[index][0].group if self.model.fast else None for index in chosen]
+            dealt = deal_fixed([sum(map(len, unit)) for unit in rows], groups, ranks)
+        else:
+            budget = self.micro_batch_tokens * self.ranks.context_size if self.model.fast else 0
+            dealt = deal(rows, budget, self.share_prefixes, ranks)
+        # Sharded layers gather their weights at every pass, so all ranks need equally many passes.
+        in_step = self.model.sharded or (scorer.teacher is not None and scorer.teacher.sharded)
+        fillers = max(map(len, dealt)) - len(dealt[rank]) if in_step else 0
+        return [[chosen[index] for index in piece] for piece in dealt[rank] + [[]] * fillers]
 
     def _run(
         self, ledger: Ledger, batch: Batch, loss: Loss, temperature: float, teacher: LanguageModel | None, train: bool
@@ -173,16 +196,16 @@ class Engine:
         # Where the model cannot matter it does not run, but the examples still count.
         matters = [any(e.weight and len(scorer.rows(e)) and not loss.ignores(e.inputs) for e in unit) for unit in units]
         idle = [unit for unit, busy in zip(units, matters, strict=True) if not busy]
-        skipped = [scorer.placeholders(idle)] if idle else []
-        pieces = self._cut(scorer, units, [index for index, busy in enumerate(matters) if busy])
+        skipped = [scorer.placeholders(idle)] if idle and not self.ranks.rank else []
+        pieces = self._pieces(scorer, units, [index for index, busy in enumerate(matters) if busy])
         if reason_to_count(terms):
             # Statistics and masks may depend on the model. Plain counts do not.
             if any(term.given is not None or term.over.masked for term in terms.values()):
                 with torch.no_grad():
-                    scored = (scorer([units[index] for index in piece]) for piece in pieces)
+                    scored = (scorer(_take(units, piece)) for piece in pieces)
                     ledger.count(map(loss, chain(skipped, scored)))
             else:
-                ledger.count([rehearsal])
+                ledger.count([] if self.ranks.rank else [rehearsal])
 
         for tokens in skipped:
             ledger.record(loss(tokens))
@@ -190,8 +213,12 @@ class Engine:
         results: list[Outputs] = [{} for unit in units for _ in unit]
         early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
         for piece in pieces:
-            tokens, outputs = scorer.run([units[index] for index in piece], early)
+            tokens, outputs = scorer.run(_take(units, piece), early)
             (ledger.backward if train else ledger.record)(loss(tokens))
             for place, index in enumerate(piece):
                 results[index * size : (index + 1) * size] = outputs[place * size : (place + 1) * size]
         return results
+
+
+def _take(units: Sequence[Unit], piece: list[int]) -> list[Unit]:
+    return [units[index] for index in piece] or [tuple(example.as_filler() for example in units[0])]

@@ -79,6 +79,14 @@ class Example:
             inputs=inputs,
         )
 
+    def as_filler(self) -> Self:
+        """One token that counts nowhere, for a rank that must keep in step with busier ones."""
+        inputs = {name: values.new_zeros(1) for name, values in self.inputs.items()}
+        nothing = np.zeros(1, np.int64)
+        return replace(
+            self, input_ids=nothing, positions=nothing, targets=nothing, weight=0.0, inputs=inputs, watched=None
+        )
+
     @property
     def context(self) -> np.ndarray:
         """The tokens that the scored and watched positions depend on."""

@@ -72,21 +72,32 @@ def pick_device(name: str | None) -> torch.device:
     return device
 
 
-def load_stock(name: str, device: torch.device, float64: bool = False) -> Any:
+def load_stock(name: str, float64: bool = False, lazy: bool = False) -> Any:
+    """On the CPU. `lazy` leaves the weights in their files' dtype, mapped from disk rather than held in memory."""
     config = load_config(name)
-    options: dict[str, Any] = {"dtype": torch.float32}
-    if float64:
-        options = {"dtype": torch.float64, "experts_implementation": "eager"}  # grouped products lack float64
+    dtype = torch.float64 if float64 else torch.float32
+    options = {"experts_implementation": "eager"} if float64 else {}  # grouped products lack float64
     with _naming(name, "the weights", "It must be a causal language model that transformers supports"):
         model, report = AutoModelForCausalLM.from_pretrained(
-            name, config=config, trust_remote_code=False, output_loading_info=True, **options
+            name, dtype="auto" if lazy else dtype, trust_remote_code=False, output_loading_info=True, **options
         )
     missing = sorted(report["missing_keys"])
     require(not missing, f"{name} lacks weights that a causal language model needs: {', '.join(missing[:3])}")
-    return model.to(device, torch.float64) if float64 else model.to(device)
+    if lazy:
+        from accelerate import init_empty_weights
+
+        # Constants that the model computes, such as an embedding scale, were rounded to the files' dtype.
+        with init_empty_weights(include_buffers=False):
+            exact = AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+        for path, buffer in exact.named_non_persistent_buffers():
+            model.get_buffer(path).data = buffer
+        model.config.dtype = dtype
+    return model
 
 
-def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None, dropout: float = 0.0) -> Any:
+def add_lora(
+    model: Any, rank: int, alpha: float, targets: Sequence[str] | None, dropout: float = 0.0, seed: int = 0
+) -> Any:
     """On the named modules, or on every linear layer but the head."""
     from peft import LoraConfig, get_peft_model  # slow to import
 
@@ -103,14 +114,30 @@ def add_lora(model: Any, rank: int, alpha: float, targets: Sequence[str] | None,
         task_type="CAUSAL_LM",
     )
     try:
-        return get_peft_model(model, config)
+        model = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"cannot add LoRA: {error}") from error
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data = new_lora_weight(name, parameter.shape, generator)
+    return model
 
 
-def merge_lora(model: Any) -> Any:
-    """The stock model with the adapter folded in. This uses the PEFT model up."""
-    stock = model.float().get_base_model()
+def new_lora_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+    """PEFT's start, under which the adapter changes nothing, but the same on any device and for any stored dtype."""
+    weight = torch.zeros(shape)
+    if ".lora_A." in name or ".lora_embedding_B." in name:
+        weight.uniform_(-1, 1, generator=generator).mul_(shape[1] ** -0.5)
+    return weight
+
+
+def merge_lora(base: str, adapter: Path) -> Any:
+    """The base model, loaded afresh in float32, with a saved adapter folded in."""
+    from peft import PeftModel
+
+    model = PeftModel.from_pretrained(load_stock(base), adapter, torch_device="cpu")
+    stock = model.get_base_model()
     head = stock.get_output_embeddings()
     if hasattr(head, "base_layer") or hasattr(stock.get_input_embeddings(), "base_layer"):
         # Folded into tied weights, an adapter of one side would change the other side too.

@@ -11,29 +11,38 @@ from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import notify, require
+from isograd.core.ranks import Ranks
 from isograd.engine.attention import Attention, TreeAttention, plugged_in
+from isograd.engine.context import ContextSlice
 from isograd.engine.example import Example
 from isograd.engine.packing import Layout
+from isograd.engine.placement import place, reshard, widened
 from isograd.engine.precision import computing_in
 from isograd.engine.probe import why_not_fast
 from isograd.head.projection import Projection, project
 
 
 class Readout(NamedTuple):
-    head: Projection  # at the scored tokens, then at the watched ones
-    rows: np.ndarray  # for each of those, equal numbers mean equal hidden states
-    values: Tensor | None  # [scored tokens]
+    """The tokens asked for are the scored ones, then the watched ones."""
+
+    head: Projection  # at those of them that this rank holds
+    hidden: Tensor  # likewise
+    held: Tensor | None  # which those are; None for all
+    rows: np.ndarray  # for each token asked for; equal numbers mean equal hidden states
+    values: Tensor | None  # for each token asked for
     router_logits: Tensor | None  # [all tokens, layers, experts]
 
 
 class LanguageModel(nn.Module):
-    """Wraps a transformers causal LM, or a PEFT model round one, whose weights are float32 or float64.
+    """Wraps a transformers causal LM, or a PEFT model round one. Its trainable weights become float32 or wider.
 
     The fast path (packing, shared prefixes, the fused head) is checked here against the model's own forward.
     A model that fails runs one sequence at a time through that forward, with a notice.
 
     dtype: torch.bfloat16 computes under autocast, and stores frozen weights in bfloat16. The default on CUDA.
     value_head: adds a linear critic, zero at first, on the last hidden state.
+    ranks: those that an `Engine` spreads its batches over; by default all. shard_to: this rank's device, to
+        shard the weights over them with FSDP2, layer by layer.
     The model is kept in eval mode: of all dropout, only LoRA's applies, and only if its config asks for it.
     """
 
@@ -44,18 +53,17 @@ class LanguageModel(nn.Module):
         dtype: torch.dtype | None = None,
         activation_checkpointing: bool = False,
         value_head: bool = False,
+        ranks: Ranks | None = None,
+        shard_to: torch.device | None = None,
     ) -> None:
         super().__init__()
+        require(dtype in (None, torch.bfloat16, torch.float32, torch.float64), f"cannot compute in {dtype}")
         self.module = model.eval()
-        stored = {parameter.dtype for parameter in model.parameters()}
-        require(
-            stored in ({torch.float32}, {torch.float64}),
-            "load the model in float32, which the check of the fast path and the gradients need; "
-            "to compute in bfloat16, pass dtype=torch.bfloat16 here",
-        )
+        self.ranks, self.sharded = ranks or Ranks.world(), shard_to is not None
+        first = next(model.parameters())
         # Of weights that train, of gradients and of per-token outputs.
-        self.wide = self.dtype = stored.pop()
-        self.device: torch.device = next(model.parameters()).device
+        self.wide = self.dtype = torch.float64 if (dtype or first.dtype) == torch.float64 else torch.float32
+        self.device: torch.device = first.device
         self.config = self.stock.config.get_text_config()
         self.vocabulary: int = self.config.vocab_size
         self.max_length: int | None = getattr(self.config, "max_position_embeddings", None)
@@ -67,28 +75,31 @@ class LanguageModel(nn.Module):
         if self._dropouts:
             notify("LoRA dropout draws other masks for other cuts: the gradient now ignores the cut on average only")
 
-        self.value_head: nn.Linear | None = None
-        self.fast = True
-        if reason := why_not_fast(self):
-            self.fast = False
-            notify(f"{type(self.stock).__name__} will run one sequence at a time, which is slower: {reason}")
+        with widened(model, self.layers, self.wide):
+            reason = why_not_fast(self)
+        self.fast, name = reason is None, type(self.stock).__name__
+        require(self.fast or self.ranks.context_size == 1, f"{name} cannot run with context parallelism: {reason}")
+        if reason:
+            notify(f"{name} will run one sequence at a time, which is slower: {reason}")
 
+        self.device = shard_to or self.device
         self.dtype = dtype or (
-            torch.bfloat16 if self.device.type == "cuda" and self.wide == torch.float32 else self.wide
+            torch.bfloat16 if (self.device.type, self.wide) == ("cuda", torch.float32) else self.wide
         )
-        usable = self.dtype == self.wide or (self.dtype, self.wide) == (torch.bfloat16, torch.float32)
-        require(usable, f"a model with {self.wide} weights cannot compute in {self.dtype}")
-        for parameter in model.parameters():
-            if not parameter.requires_grad and parameter.ndim > 1:
-                parameter.data = parameter.data.to(self.dtype)
+        self.value_head: nn.Linear | None = None
         if value_head:
             self.value_head = nn.Linear(self.config.hidden_size, 1, device=self.device, dtype=self.wide)
             for parameter in self.value_head.parameters():
                 nn.init.zeros_(parameter)
         if activation_checkpointing or self.stock.is_activation_checkpointing:
-            require(self.layers, f"{type(self.stock).__name__} does not support activation checkpointing")
+            require(self.layers, f"{name} does not support activation checkpointing")
             for layer in self.layers:
                 layer.forward = self._checkpointed(layer.forward)
+        place(self, self.layers, self.wide, self.dtype, shard_to)
+        if self.sharded:
+            with torch.no_grad():  # FSDP takes the first module that runs for its root
+                self([Example.from_completion([0], [0])])
+            reshard(self)  # so that an optimiser gets the shards, not the root's gathered copies
 
     @property
     def stock(self) -> Any:
@@ -111,6 +122,16 @@ class LanguageModel(nn.Module):
                 stack.callback(dropout.train, dropout.training)
                 dropout.train(torch.is_grad_enabled())
             yield
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        # PEFT flips requires_grad on the parameters that are in place, which must be the same ones both times.
+        reshard(self)
+        with self.module.disable_adapter():
+            try:
+                yield
+            finally:
+                reshard(self)
 
     def _checkpointed(self, forward: Callable[..., Any]) -> Callable[..., Any]:
         # transformers' own switch needs train mode, and would recompute outside `running`.
@@ -143,21 +164,27 @@ class LanguageModel(nn.Module):
         with self.running(packed=False):
             return project(self.stock.get_output_embeddings(), self.config, hidden)
 
-    def forward(self, examples: Sequence[Example], share_prefixes: bool = True, routing: bool = False) -> Readout:
-        """With `routing` every token runs; otherwise only those that a scored position depends on."""
+    def forward(
+        self, examples: Sequence[Example], share_prefixes: bool = True, whole: bool = False, routing: bool = False
+    ) -> Readout:
+        """With `whole` every token runs; otherwise only those that a scored position depends on."""
         options = {"output_router_logits": True} if routing else {}
         if not self.fast:
             return self._one_at_a_time(examples, options)
-        layout = Layout.of([e.input_ids if routing else e.context for e in examples], share_prefixes)
-        attention = TreeAttention(layout, self.device)
-        output = self.body(self.tensor(layout.input_ids), self.tensor(layout.positions), attention, **options)
-        scored = np.concatenate([layout.rows[index][positions] for index, positions in _asked(examples)])
-        hidden = output.last_hidden_state[0].index_select(0, self.tensor(scored))
-        router_logits = None
+        layout = Layout.of([e.input_ids if whole else e.context for e in examples], share_prefixes)
+        part = ContextSlice(self.ranks, len(layout.input_ids), self.device)
+        attention = part.around(TreeAttention(layout, self.device))
+        output = self.body(part.of(layout.input_ids), part.of(layout.positions), attention, **options)
+        asked = np.concatenate([layout.rows[index][positions] for index, positions in _asked(examples)])
+        hidden, held = part.pick(output.last_hidden_state[0], asked)
+        values, router_logits = self._values(hidden), None
+        if values is not None:
+            values = part.assemble(values, held, len(asked))
         if routing:
             # A shared row appears once for each sequence that holds it.
-            router_logits = _router_logits(output).index_select(0, self.tensor(np.concatenate(layout.rows)))
-        return Readout(self.project(hidden), scored, self._values(hidden), router_logits)
+            every = np.concatenate(layout.rows)
+            router_logits = part.assemble(*part.pick(_router_logits(output), every), len(every))
+        return Readout(self.project(hidden), hidden, held, asked, values, router_logits)
 
     def _one_at_a_time(self, examples: Sequence[Example], options: dict[str, bool]) -> Readout:
         options = options | {"use_cache": False, "output_hidden_states": self.value_head is not None}
@@ -173,7 +200,7 @@ class LanguageModel(nn.Module):
             values = self._values(torch.cat([output.hidden_states[-1][0, at] for output, at in asked]))
         if "output_router_logits" in options:
             routers = torch.cat([_router_logits(output) for output in outputs.values()])
-        return Readout(Projection((logits,)), np.arange(len(logits)), values, routers)
+        return Readout(Projection((logits,)), logits, None, np.arange(len(logits)), values, routers)
 
     def _values(self, hidden: Tensor) -> Tensor | None:
         return None if self.value_head is None else self.value_head(hidden.to(self.wide))[:, 0]

@@ -9,6 +9,8 @@ import numpy as np
 
 # A prefix shorter than this share of its sequence saves less than its attention mask costs.
 _WORTH_SHARING = 1 / 16
+# Changing this changes the bits of bitwise runs.
+_FIXED_BUDGET = 4096
 
 
 def _shared(previous: np.ndarray, sequence: np.ndarray) -> int:
@@ -39,6 +41,25 @@ def deal(
 def cut(units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool) -> list[list[int]]:
     """Indices of `units` in pieces of at most `budget` rows. A unit over the budget goes alone."""
     return deal(units, budget, share_prefixes)[0]
+
+
+def deal_fixed(lengths: Sequence[int], groups: Sequence[int | None], ranks: int) -> list[list[list[int]]]:
+    """Like `deal`, but the pieces depend on the batch alone: each is a unit, or neighbours from one group."""
+    pieces: list[list[int]] = []
+    sizes: list[int] = []
+    for index, (length, group) in enumerate(zip(lengths, groups, strict=True)):
+        if group is None or not pieces or group != groups[index - 1] or sizes[-1] + length > _FIXED_BUDGET:
+            pieces.append([])
+            sizes.append(0)
+        pieces[-1].append(index)
+        sizes[-1] += length
+    dealt: list[list[list[int]]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for size, piece in sorted(zip(sizes, pieces, strict=True), reverse=True):
+        lightest = loads.index(min(loads))
+        dealt[lightest].append(piece)
+        loads[lightest] += size
+    return dealt
 
 
 def _even_pieces(alone: list[int], added: list[int], start: int, stop: int, budget: int) -> list[tuple[int, int]]:

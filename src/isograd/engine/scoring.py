@@ -72,12 +72,19 @@ class Scorer:
         scored = slice(len(targets))
         if self.teacher is not None:
             with torch.no_grad():
-                request = replace(request, teacher=self.teacher(examples, self.share_prefixes).head.take(scored))
-        readout = self.model(examples, self.share_prefixes, self.routing)
+                teacher = self.teacher(examples, self.share_prefixes, whole=self.routing)
+            request = replace(request, teacher=teacher.head.take(scored))
+        readout = self.model(examples, self.share_prefixes, whole=self.routing, routing=self.routing)
         tokens = self._tokens(units, readout.router_logits)
         if readout.values is not None:
             tokens = tokens.with_inputs(values=readout.values[scored])
-        tokens = through_head(tokens, readout.head.take(scored), targets, request, derivative)
+        if readout.held is None:
+            tokens = through_head(tokens, readout.head.take(scored), targets, request, derivative)
+        else:
+            # Every rank of the context group differentiates the whole example, and backpropagates its own slice.
+            held = token_outputs(readout.head, targets[readout.held], request)
+            whole = self.model.ranks.assemble(held.T, readout.held, len(targets)).T
+            tokens = tokens.with_inputs(**dict(zip(request.names, whole, strict=True)))
 
         outputs: list[Outputs] = [{} for _ in examples]
         for name in request.names + ("values",) * (readout.values is not None):

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from isograd.config.serve import ServeConfig
 from isograd.core.errors import InputError, require, require_known
+from isograd.core.ranks import Ranks
 from isograd.engine.example import Example, integers
 from isograd.engine.loading import check_same_vocabulary, load_tokenizer
 from isograd.engine.model import check_ids
 from isograd.sampling.sampler import Sampler
 from isograd.sampling.settings import Sampling
 from isograd.server import wire
+from isograd.server.followers import on_every_rank
 from isograd.server.host import Host, Shape, Weights
 from isograd.server.learner import Learner
 from isograd.server.objectives import NORMALIZATIONS
@@ -28,13 +30,13 @@ from isograd.train.models import engine_for, frozen_engine
 
 
 class Backend:
-    def __init__(self, config: ServeConfig, store: Store) -> None:
-        self._config, self._store = config, store
+    def __init__(self, config: ServeConfig, store: Store, ranks: Ranks) -> None:
+        self._config, self._store, self.ranks = config, store, ranks
         self._teacher = None
         if config.teacher:
             check_same_vocabulary(config.model, config.teacher)
-            self._teacher = frozen_engine(config, config.teacher).model
-        self._host = Host(config)
+            self._teacher = frozen_engine(config, config.teacher, ranks).model
+        self._host = Host(config, ranks)
         self._tokenizer = None
         with suppress(InputError):  # only stop strings need one
             self._tokenizer = load_tokenizer(config.model)
@@ -74,17 +76,19 @@ class Backend:
         require_known("normalization", normalization, NORMALIZATIONS)
         return normalization
 
+    @on_every_rank
     def create(self, request: CreateModel, seed: int) -> dict[str, Any]:
         shape = self._host.shape_for(request.lora_config, request.tinker)
         normalization = self._admit(request, shape, "sum" if request.tinker else "token_mean")
         if request.lora_config and request.lora_config.seed is not None:
             seed = request.lora_config.seed
-        self.free(request.id, save=True)  # xorl-client reuses its ids
+        self._free(request.id, save=True)  # xorl-client reuses its ids
         self.learners[request.id] = Learner(
             self._host, self._config, shape, self._host.new_weights(shape, seed), normalization
         )
         return {"model_id": request.id}
 
+    @on_every_rank
     def load(self, request: LoadWeights) -> dict[str, Any]:
         """As a new model for Tinker; in place of an existing one for xorl-client."""
         if not request.tinker:
@@ -98,6 +102,7 @@ class Backend:
         if request.optimizer:
             learner.restore_optimizer(tensors, header["steps"])
         self.learners[request.id] = learner
+        self.ranks.gather(None)  # all have read the file, which the client may now delete
         return {"path": request.path, "model_id": request.id}
 
     def check_header(self, header: dict[str, Any]) -> None:
@@ -117,12 +122,15 @@ class Backend:
         weights = {name.removeprefix("weights/"): x for name, x in tensors.items() if name.startswith("weights/")}
         return self._host.own(self._host.ordered(shape, weights))
 
+    @on_every_rank
     def run(self, model_id: str, call: wire.Call, backward: bool) -> tuple[list[np.ndarray], dict[str, float]]:
         return self.learner(model_id).run(call, backward, self._teacher)
 
+    @on_every_rank
     def spoil(self, model_id: str, reason: str) -> None:
         self.learner(model_id).engine.spoil(reason)
 
+    @on_every_rank
     def optim_step(self, model_id: str, adam: AdamParams) -> dict[str, float]:
         return self.learner(model_id).optim_step(adam)
 
@@ -153,10 +161,21 @@ class Backend:
         self._store.write(file := self._store.scratch(), learner.tensors(optimizer=False), self._header(learner))
         return file
 
+    @on_every_rank
     def free(self, model_id: str, save: bool) -> None:
-        if save and model_id in self.learners and self.learners[model_id].unsaved:
-            self.save("weights", Save(model_id=model_id, path="autosave", overwrite=True))
-        self.learners.pop(model_id, None)
+        self._free(model_id, save)
+
+    def _free(self, model_id: str, save: bool) -> None:
+        try:
+            if save and not self.ranks.rank and model_id in self.learners and self.learners[model_id].unsaved:
+                self.save("weights", Save(model_id=model_id, path="autosave", overwrite=True))
+        finally:
+            self.learners.pop(model_id, None)
+
+    @on_every_rank
+    def keep_waiting(self) -> dict[str, Any]:
+        """So that ranks with nothing to do do not time out."""
+        return {}
 
     def _read_snapshot(self, file: Path | None) -> tuple[Shape, Weights]:
         if file is None:
@@ -197,7 +216,9 @@ class Backend:
         with self._host.wearing(*self._snapshot(snapshot)):
             samples = iter(self._sampler.sample(*zip(*rows, strict=True)))
             scored = iter(
-                engine_for(self._config, self._host.model).forward([Example.from_labels(ids, ids) for ids in asked])
+                engine_for(self._config, self._host.model, ranks=Ranks()).forward(
+                    [Example.from_labels(ids, ids) for ids in asked]
+                )
             )
         results = []
         for request in requests:

@@ -14,6 +14,8 @@ from torch import Tensor, nn
 
 from isograd.config.serve import ServeConfig
 from isograd.core.errors import require
+from isograd.core.ranks import Ranks
+from isograd.engine.loading import new_lora_weight
 from isograd.server.requests import Lora
 from isograd.train.models import load_weights, wrap
 
@@ -46,9 +48,9 @@ def _quiet_peft() -> Iterator[None]:
 
 
 class Host:
-    def __init__(self, config: ServeConfig) -> None:
+    def __init__(self, config: ServeConfig, ranks: Ranks) -> None:
         self._name = config.model
-        stock = load_weights(config, config.model)
+        stock = load_weights(config, config.model, shard=False)
         self._base: Places = {}
         first_names: dict[int, str] = {}
         for name, parameter in stock.named_parameters(remove_duplicate=False):
@@ -62,7 +64,9 @@ class Host:
         # PEFT holds one adapter, a slot, for each shape in recent use. This first one lets the probe see LoRA.
         with _quiet_peft():
             self._peft = get_peft_model(stock, Shape(1, 1, (self._head,)).peft_config())
-        self.model = wrap(config, self._peft, activation_checkpointing=config.activation_checkpointing)
+        self.model = wrap(
+            config, self._peft, ranks, shard=False, activation_checkpointing=config.activation_checkpointing
+        )
         self._slots: dict[Shape, tuple[str, Places]] = {}
         self._slots_made = 0
         self._active: str | None = "default"
@@ -111,12 +115,7 @@ class Host:
         generator, weights = torch.Generator().manual_seed(seed), {}
         for name, ((module, attribute), *_) in self._slot(shape)[1].items():
             values = getattr(module, attribute).detach()
-            if shape.rank:
-                # As in PEFT: the adapter starts as no change.
-                values = torch.zeros(values.shape)
-                if ".lora_A." in name:
-                    values.uniform_(-1, 1, generator=generator).mul_(values.shape[1] ** -0.5)
-            weights[name] = values
+            weights[name] = new_lora_weight(name, values.shape, generator) if shape.rank else values
         return self.own(weights)
 
     def own(self, tensors: Mapping[str, Tensor]) -> Weights:

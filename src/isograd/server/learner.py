@@ -1,7 +1,7 @@
 """One training client: its weights, optimiser and open step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -13,6 +13,7 @@ from torch import Tensor
 from isograd.config.serve import ServeConfig
 from isograd.core.errors import located, require
 from isograd.core.ledger import Ledger
+from isograd.core.ranks import Ranks
 from isograd.engine.example import tokens_of
 from isograd.engine.model import LanguageModel
 from isograd.engine.scoring import Outputs
@@ -60,12 +61,27 @@ class Learner:
                     data.append(serve(datum, loss, backward))
                     self._host.model.check(data[-1].example)
             run = self.engine.forward_backward if backward else self.engine.outputs
-            outputs = run([served.example for served in data], loss, teacher=teacher if loss.divergence else None)
+            examples = [served.example for served in data]
+            outputs = self._from_all_ranks(lambda: run(examples, loss, teacher=teacher if loss.divergence else None))
             sums = self._sums(data, outputs, loss)
             if backward:
                 self._step_normalization = loss.normalization
                 self._step_tokens += int(sums["tokens:sum"])
             return [served.logprobs(own) for served, own in zip(data, outputs, strict=True)], sums
+
+    def _from_all_ranks(self, run: Callable[[], list[Outputs]]) -> list[Outputs]:
+        """If the call fails on one rank, for lack of memory say, it fails on all."""
+        own: list[Outputs] | Exception
+        try:
+            own = [{name: values.cpu().clone() for name, values in outputs.items()} for outputs in run()]
+        except Exception as error:
+            own = error
+        shares = []
+        for share in self.engine.ranks.gather(own):
+            if isinstance(share, Exception):
+                raise share
+            shares.append(share)
+        return [max(outputs, key=len) for outputs in zip(*shares, strict=True)]
 
     def _check_normalization(self, call: Call, normalization: str) -> None:
         require(
@@ -86,9 +102,9 @@ class Learner:
             return {"loss:sum": 0.0, "tokens:sum": 0}
         model, ran = self._host.model, [own for own in outputs if own]
         seen = {name: torch.cat([own[name] for own in ran]) for name in ran[0] if name != "watched"}
-        ledger = Ledger()
+        ledger = Ledger(ranks=Ranks())
         ledger.record(
-            loss(tokens_of([(served.example,) for served in data], model.device, model.wide).with_inputs(**seen))
+            loss(tokens_of([(served.example,) for served in data], torch.device("cpu"), model.wide).with_inputs(**seen))
         )
         return {
             "loss:sum": ledger.settle()["loss"] * (tokens if loss.normalization == "token_mean" else 1),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from isograd.config.serve import ServeConfig
 from isograd.core.errors import InputError, needing_extra, notify
+from isograd.train.launch import join_ranks
 
 if TYPE_CHECKING:
     from isograd.server.service import Service
@@ -18,15 +19,19 @@ def main(config: ServeConfig) -> None:
         import uvicorn
 
         from isograd.server.backend import Backend
+        from isograd.server.followers import follow
         from isograd.server.routes import create_app
         from isograd.server.service import Service
         from isograd.server.store import Store
 
+    ranks = join_ranks(config)
+    if ranks.rank:
+        return follow(Backend(config, Store(config.state_dir, writes=False), ranks))
     if config.api_key and not config.api_key.startswith("tml-"):
         notify("the Tinker SDK sends only keys that start with tml-")
     with _bind(config) as listener:
         store = Store(config.state_dir)
-        service = Service(config, store, Backend(config, store))
+        service = Service(config, store, Backend(config, store, ranks))
         server = uvicorn.Server(uvicorn.Config(create_app(service), log_level="warning", timeout_keep_alive=75))
         listener.listen(2048)
         threading.Thread(target=server.run, args=([listener],), daemon=True).start()
@@ -53,5 +58,5 @@ def _bind(config: ServeConfig) -> socket.socket:
 
 def _sweep_forever(service: "Service") -> None:
     while True:
-        time.sleep(min(30, service.config.idle_seconds / 4))
+        time.sleep(min(30, service.config.idle_seconds / 4, service.config.rank_timeout / 4))
         service.sweep()

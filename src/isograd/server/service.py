@@ -101,6 +101,8 @@ class Service:
                     session.seen = time.monotonic()
                 elif time.monotonic() - session.seen > self.config.idle_seconds:
                     self.finish(name, save=True)
+        if self.backend.ranks.size > 1 and "ranks" not in waiting:
+            self.jobs.submit(Job(self.backend.keep_waiting, owner="ranks"))
         self.store.delete_expired()
 
     def _submit(self, owner: str, body: bytes, work: Callable[..., Any], **batching: Any) -> str:

@@ -78,8 +78,10 @@ def read_header(file: Path) -> dict[str, Any]:
 
 
 class Store:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, writes: bool = True) -> None:
         self._root, self._scratch = Path(folder, "checkpoints"), Path(folder, "scratch")
+        if not writes:
+            return
         try:
             self._root.mkdir(parents=True, exist_ok=True)
             self._lock = Path(folder, "lock").open("w")  # noqa: SIM115 (held for the life of the server)

@@ -21,7 +21,7 @@ def main(config: DistillConfig) -> None:
     objective = build_objective(config, run.encoder, "distill_full", ["teacher_logprobs", *INPUTS])
     rollouts = Rollouts(run, config)
     run.load(len(rollouts.prompts))
-    teacher = frozen_engine(config, config.teacher)
+    teacher = frozen_engine(config, config.teacher, run.ranks)
     # A whole distribution is too large to store, so there the teacher runs beside the student, piece by piece.
     beside = teacher.model if objective.loss.divergence else None
 

@@ -52,7 +52,7 @@ class _Pairs:
 
     def remember(self, indices: Sequence[int]) -> None:
         engine, new = self._run.engine, [index for index in indices if index not in self._reference]
-        with engine.model.module.disable_adapter() if self._run.config.lora_rank else nullcontext():
+        with engine.model.without_adapter() if self._run.config.lora_rank else nullcontext():
             logprobs = [output["logprobs"] for output in engine.forward([self._pair(index) for index in new])]
         self._reference.update(zip(new, zip(logprobs[0::2], logprobs[1::2], strict=True), strict=True))
 

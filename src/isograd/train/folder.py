@@ -4,14 +4,18 @@ import json
 import math
 import os
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from isograd.core.errors import InputError, require
-from isograd.engine.durable import remove
+from safetensors import SafetensorError
 
-_RESULTS = ("metrics.jsonl", "samples.jsonl", "model", "merged")
+from isograd.core.errors import InputError, require
+from isograd.engine.durable import drafting, remove, sync
+
+_LOGS = ("metrics.jsonl", "samples.jsonl")
+_RESULTS = ("checkpoints", "model", "merged", "sampler", *_LOGS)
 
 
 def default_output(command: str) -> str:
@@ -19,10 +23,10 @@ def default_output(command: str) -> str:
 
 
 class RunFolder:
-    """Creating one only checks it. Nothing is written or removed until `start`."""
+    """Creating one only checks it. Nothing is written or removed until `start`, and only by the rank that `writes`."""
 
-    def __init__(self, path: str, overwrite: bool) -> None:
-        self.path = Path(path)
+    def __init__(self, path: str, overwrite: bool, writes: bool = True) -> None:
+        self.path, self._writes = Path(path), writes
         existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
         require(existing.is_dir(), f"cannot use {path} as the run folder: {existing} is a file")
         require(os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable")
@@ -33,21 +37,55 @@ class RunFolder:
             found.append(config.name)
         require(
             overwrite or not found,
-            f"{path} already holds a run ({', '.join(found)}). Choose another --output, or pass --overwrite",
+            f"{path} already holds a run ({', '.join(found)}). Choose another --output, or pass --resume or "
+            "--overwrite",
         )
 
-    def start(self, config_text: str) -> None:
-        try:
+    def start(self, config_text: str, steps_done: int) -> None:
+        """Clear the folder or, on resuming, drop what was logged after the checkpoint."""
+        if not self._writes:
+            return
+        with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            for name in _RESULTS:
+            for name in () if steps_done else _RESULTS:
                 remove(self.path / name)
-            (self.path / "config.yaml").write_text(config_text, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write to {self.path}: {error.strerror}") from None
+            for log in self._logs():
+                os.truncate(log, sum(size for step, size in _steps_in(log) if step <= steps_done))
+            with drafting(self.path / "config.draft", self.path / "config.yaml") as draft:
+                draft.write_text(config_text, encoding="utf-8")
+
+    def _logs(self) -> list[Path]:
+        return [self.path / name for name in _LOGS if (self.path / name).exists()]
+
+    def steps_logged(self) -> int:
+        log = self.path / "metrics.jsonl"
+        return len(list(_steps_in(log))) if log.exists() else 0
+
+    def sync(self) -> None:
+        for log in self._logs() if self._writes else ():
+            sync(log)
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        with (self.path / name).open("a", encoding="utf-8") as file:
+        if not self._writes:
+            return
+        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             for row in rows:
                 # JSON has no NaN or infinity.
                 plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
                 file.write(json.dumps(plain, ensure_ascii=False, default=str) + "\n")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+def _steps_in(log: Path) -> Iterator[tuple[int, int]]:
+    """Each row's step and size in bytes. A crash may have left the last row unfinished."""
+    with log.open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n"):
+                yield json.loads(line)["step"], len(line)

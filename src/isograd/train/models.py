@@ -9,42 +9,64 @@ import transformers
 
 from isograd.config.base import ModelOptions, TrainConfig
 from isograd.config.methods import PPOConfig
+from isograd.core.ranks import Ranks
 from isograd.engine.engine import Engine
-from isograd.engine.loading import add_lora, load_stock, pick_device
+from isograd.engine.loading import add_lora, load_stock
 from isograd.engine.model import LanguageModel
+from isograd.train.launch import own_device
 
 
-def load_weights(config: ModelOptions, name: str) -> Any:
+def load_weights(config: ModelOptions, name: str, shard: bool) -> Any:
     transformers.logging.disable_progress_bar()
-    return load_stock(name, pick_device(config.device), float64=config.dtype == "float64")
+    return load_stock(name, float64=config.dtype == "float64", lazy=shard)
 
 
-def wrap(config: ModelOptions, stock: Any, **options: Any) -> LanguageModel:
-    return LanguageModel(stock, dtype=getattr(torch, config.dtype) if config.dtype else None, **options)
+def wrap(config: ModelOptions, stock: Any, ranks: Ranks, shard: bool, **options: Any) -> LanguageModel:
+    device, dtype = own_device(config), getattr(torch, config.dtype) if config.dtype else None
+    return LanguageModel(
+        stock if shard else stock.to(device), dtype=dtype, ranks=ranks, shard_to=device if shard else None, **options
+    )
 
 
-def engine_for(config: ModelOptions, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None) -> Engine:
-    return Engine(model, optimizer, micro_batch_tokens=config.micro_batch_tokens, share_prefixes=config.share_prefixes)
+def engine_for(
+    config: ModelOptions, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None, **options: Any
+) -> Engine:
+    bitwise = isinstance(config, TrainConfig) and config.bitwise
+    return Engine(
+        model,
+        optimizer,
+        micro_batch_tokens=config.micro_batch_tokens,
+        share_prefixes=config.share_prefixes,
+        bitwise=bitwise,
+        **options,
+    )
 
 
-def frozen_engine(config: ModelOptions, name: str) -> Engine:
-    return engine_for(config, wrap(config, load_weights(config, name).requires_grad_(False)))
+def _shards(config: ModelOptions, ranks: Ranks) -> bool:
+    return ranks.size > 1 and isinstance(config, TrainConfig) and config.shard and not config.bitwise
 
 
-def training_engine(config: TrainConfig) -> Engine:
-    stock = load_weights(config, config.model)
-    torch.manual_seed(config.seed)
+def frozen_engine(config: ModelOptions, name: str, ranks: Ranks) -> Engine:
+    shard = _shards(config, ranks)
+    return engine_for(config, wrap(config, load_weights(config, name, shard).requires_grad_(False), ranks, shard))
+
+
+def training_engine(config: TrainConfig, ranks: Ranks) -> Engine:
+    shard = _shards(config, ranks)
+    stock = load_weights(config, config.model, shard)
     if config.lora_rank:
         stock = add_lora(
-            stock, config.lora_rank, config.lora_alpha or 32, config.lora_targets, config.lora_dropout or 0
+            stock, config.lora_rank, config.lora_alpha or 32, config.lora_targets, config.lora_dropout or 0, config.seed
         )
     model = wrap(
         config,
         stock,
+        ranks,
+        shard,
         activation_checkpointing=config.activation_checkpointing,
         value_head=isinstance(config, PPOConfig),
     )
-    config.device, config.dtype = str(model.device), str(model.dtype).removeprefix("torch.")  # type: ignore[assignment]
+    config.dtype = str(model.dtype).removeprefix("torch.")  # type: ignore[assignment]
     return engine_for(config, model, _optimizer(config, model))
 
 
@@ -74,8 +96,8 @@ class Reference:
     @contextmanager
     def __call__(self) -> Iterator[Engine]:
         if self._config.lora_rank:
-            with self._policy.model.module.disable_adapter():
+            with self._policy.model.without_adapter():
                 yield self._policy
         else:
-            self._copy = self._copy or frozen_engine(self._config, self._config.model)
+            self._copy = self._copy or frozen_engine(self._config, self._config.model, self._policy.ranks)
             yield self._copy

@@ -12,6 +12,7 @@ from isograd.config.methods import MethodConfig, SamplingConfig
 from isograd.core.aggregation import Aggregation
 from isograd.core.errors import notify, require
 from isograd.core.ledger import Ledger
+from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries
 from isograd.core.tokens import Tokens
 from isograd.data.records import Encoder
@@ -114,7 +115,7 @@ def _try_out(loss: Loss, names: Sequence[str], paired: bool, spec: str | None) -
                     **dict(zip(names, columns, strict=True)),
                 )
             )
-        ledger = Ledger([leaf])
+        ledger = Ledger([leaf], ranks=Ranks())
         ledger.count(map(loss, pieces))
         for piece in pieces:
             ledger.backward(loss(piece))

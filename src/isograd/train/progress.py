@@ -11,8 +11,8 @@ _HEADLINE = ("loss", "reward", "accuracy", "grad_norm")
 
 
 class Display:
-    def __init__(self, steps: int, done: int = 0) -> None:
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    def __init__(self, steps: int, done: int, quiet: bool) -> None:
+        self._console = Console(quiet=quiet, stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
         columns = (
             BarColumn(bar_width=16),
             MofNCompleteColumn(),

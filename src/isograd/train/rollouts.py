@@ -12,11 +12,12 @@ from isograd.data.records import Prompt, weight_of
 from isograd.data.sets import load_prompts
 from isograd.engine.engine import Engine
 from isograd.engine.example import Example
-from isograd.sampling.sampler import Sampler
 from isograd.sampling.settings import Sampling
+from isograd.train.launch import on_first_rank
 from isograd.train.models import Reference
 from isograd.train.rewards import Episode, Rewards
 from isograd.train.run import Metrics, Run
+from isograd.train.sampling import RunSampler
 from isograd.train.schedule import Draw
 
 # What a loss may read of a rollout.
@@ -42,24 +43,18 @@ class Rollouts:
             tuple(config.stop or ()),
         )
         self._seconds = 0.0
-        if (config.top_k or config.top_p < 1 or config.sampler_int8) and not (
+        if (config.top_k or config.top_p < 1 or config.sampler_int8 or config.sampler_url) and not (
             config.correction or config.reject_bounds
         ):
             notify(
-                "with top_k, top_p or sampler_int8, samples come from another distribution than the one that is "
+                "with top_k, top_p, int8 or vLLM, samples come from another distribution than the one that is "
                 "trained, and no correction is on. Add --correction token --correction-clip null 2, or see the gap "
                 "with --track-mismatch"
             )
 
     @cached_property
-    def _sampler(self) -> Sampler:
-        config = self._config
-        return Sampler(
-            self._run.engine.model,
-            self._run.encoder.tokenizer,
-            max_rows=config.sampler_rows,
-            int8=config.sampler_int8,
-        )
+    def _sampler(self) -> RunSampler:
+        return RunSampler(self._run, self._config)
 
     @cached_property
     def _reference(self) -> Reference:
@@ -77,8 +72,7 @@ class Rollouts:
         episodes = iter(self._sample(requests, self._settings))
         self._seconds = time.perf_counter() - started
         batches = [[next(episodes) for _ in range(len(draw.indices) * size)] for draw in draws]
-        for batch in batches:
-            self._score(batch)
+        batches = [self._scored(batch) for batch in batches]
         for offset, batch in enumerate(batches):
             self._save(batch, self._run.steps_done + 1 + offset, "train")
         return batches
@@ -87,7 +81,7 @@ class Rollouts:
         """One reply to each held-out prompt, from the same seeds every time."""
         requests = [(prompt, place, (_HELD_OUT, 0, place, 0)) for place, prompt in enumerate(self._held_out)]
         episodes = self._sample(requests, replace(self._settings, temperature=0) if greedy else self._settings)
-        self._score(episodes)
+        episodes = self._scored(episodes)
         if self._run.steps_done:
             self._save(episodes, self._run.steps_done, "eval")
         return episodes
@@ -112,9 +106,14 @@ class Rollouts:
             for (prompt, group, _), sample in zip(requests, samples, strict=True)
         ]
 
-    def _score(self, episodes: Sequence[Episode]) -> None:
-        if self._rewards:
-            self._rewards.score(episodes, self._run.steps_done, self._run.schedule.steps)
+    def _scored(self, episodes: list[Episode]) -> list[Episode]:
+        def score() -> list[Episode]:
+            if self._rewards:
+                self._rewards.score(episodes, self._run.steps_done, self._run.schedule.steps)
+            return episodes
+
+        # One rank scores all, so that a reward with state or chance does not depend on the number of ranks.
+        return on_first_rank(self._run.ranks, score)
 
     def _save(self, episodes: Sequence[Episode], step: int, split: str) -> None:
         rows = [

@@ -1,21 +1,24 @@
 """The plumbing of a training run: its rounds, steps, evaluations, logs and final model."""
 
+import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from safetensors.torch import save_file
+import numpy as np
+import torch
 
 from isograd.config.files import to_yaml
 from isograd.config.methods import METHODS, MethodConfig
-from isograd.core.errors import InputError, notify
+from isograd.core.errors import InputError, notify, require
 from isograd.data.records import Encoder
 from isograd.engine.example import Batch
-from isograd.engine.loading import merge_lora, pick_device
 from isograd.losses.base import Loss
+from isograd.train.checkpoints import Checkpoints
+from isograd.train.export import export_final
 from isograd.train.folder import RunFolder, default_output
+from isograd.train.launch import join_ranks, stop_requests
 from isograd.train.models import training_engine
 from isograd.train.progress import Display
 from isograd.train.schedule import Draw, Schedule
@@ -30,36 +33,85 @@ class Run:
     def __init__(self, config: MethodConfig) -> None:
         self.config = config
         self.method = next(name for name, kind in METHODS.items() if isinstance(config, kind))
-        config.output = config.output or default_output(self.method)
-        self.folder = RunFolder(config.output, config.overwrite)
-        pick_device(config.device)
+        self.ranks = join_ranks(config)
+        config.output = self.ranks.from_first(config.output or default_output(self.method))
+        self.folder = RunFolder(config.output, config.overwrite or config.resume, writes=not self.ranks.rank)
         self.encoder = Encoder(config.model, config.max_length)
         self.steps_done = 0
         self.evaluations: dict[int, Metrics] = {}
 
     def load(self, records: int) -> None:
+        """The model as it is at step 0, also when resuming."""
         self.schedule = Schedule(self.config, records)
-        self.engine = training_engine(self.config)
+        self._checkpoints = Checkpoints(self.folder, _with_absolute_paths(self.config), self.schedule, self.ranks)
+        if self.config.resume:
+            self._check_resumable()
+        self.engine = training_engine(self.config, self.ranks)
         assert self.engine.optimizer is not None
         self._rates = [(group, group["lr"]) for group in self.engine.optimizer.param_groups]
+
+    def _check_resumable(self) -> None:
+        if self._checkpoints.check_latest():
+            return
+        if (self.folder.path / "model").exists():
+            logged = self.folder.steps_logged()
+            require(
+                logged == self.schedule.steps,
+                f"{self.folder.path} has a model after {logged} steps, but no checkpoint to continue from: it ran "
+                "without --save-every",
+            )
+            notify(f"the run in {self.folder.path} is finished")
+            raise SystemExit(0)
+        notify(f"{self.folder.path} holds no checkpoint, so the run starts at its first step")
 
     def train(self, play_round: Callable[[list[Draw]], None], evaluate: Callable[[], Metrics]) -> None:
         """Call `play_round`, which takes the steps, until the schedule ends. Then save the model."""
         self._evaluate = evaluate
-        self._display = Display(self.schedule.steps)
+        self.steps_done = first = self._checkpoints.restore(self.engine) if self.config.resume else 0
+        self._display = Display(self.schedule.steps, first, quiet=self.ranks.rank > 0)
         try:
-            if self.config.eval_data:
+            self._seed()
+            if self.config.eval_data and not first:
                 self._held_out()
-            self.folder.start(to_yaml(_with_absolute_paths(self.config), self.method))
-            for draws in self.schedule.rounds():
-                self._clock = time.perf_counter()
-                play_round(draws)
+            self.ranks.gather(None)  # every rank has looked at the folder
+            self.folder.start(to_yaml(_with_absolute_paths(self.config), self.method), first)
+            self._play(play_round)
+        except InputError:
+            # The steps that were taken are not lost. On several ranks, not all may have got here.
+            if self.steps_done > first and self.ranks.size == 1:
+                self._finish()
+            raise
+        else:
+            self._finish()
         finally:
             self._display.close()
-            # Also after an error: the steps that were taken are not lost.
-            if self.steps_done:
-                self._save_model()
-                self._display.say(f"The model after {self.steps_done} steps is in {self.folder.path / 'model'}")
+
+    def _play(self, play_round: Callable[[list[Draw]], None]) -> None:
+        every, saved = self.config.save_every, self.steps_done
+        with stop_requests() as requested:
+            for draws in self.schedule.rounds(self.steps_done):
+                self._seed()
+                self._clock = time.perf_counter()
+                play_round(draws)
+                signal = max(self.ranks.gather(requested()))
+                last = self.steps_done == self.schedule.steps
+                due = every and (last or self.steps_done // every > saved // every)
+                # Only between rounds does the step number determine all that follows.
+                if (due or signal) and self.schedule.between_rounds(self.steps_done):
+                    self._checkpoints.save(self.engine, saved := self.steps_done)
+                if signal and not last:
+                    self._display.say(f"Stopped and saved after step {saved}. Continue with --resume.")
+                    raise SystemExit(128 + signal)
+
+    def _seed(self) -> None:
+        """For dropout and the user's own code. All else has seeds of its own, so no random state needs saving."""
+        seed = int(np.random.default_rng([self.config.seed, self.steps_done, self.ranks.rank]).integers(2**32))
+        for set_seed in (random.seed, np.random.seed, torch.manual_seed):
+            set_seed(seed)
+
+    def _finish(self) -> None:
+        export_final(self.engine.model, self.config, self.encoder, self.folder.path)
+        self._display.say(f"The model after {self.steps_done} steps is in {self.folder.path / 'model'}")
 
     def passes(self, batches: Sequence[T]) -> Iterator[T]:
         """A round's batches, as often as the schedule uses them."""
@@ -92,19 +144,6 @@ class Run:
         metrics = self.evaluations[self.steps_done] = self._evaluate()
         self._display.evaluation(self.steps_done, metrics)
         return metrics
-
-    def _save_model(self) -> None:
-        model, path = self.engine.model, self.folder.path
-        self._export(model.module, path / "model")
-        if model.value_head is not None:
-            save_file(model.value_head.state_dict(), path / "model" / "value_head.safetensors")
-        if self.config.merge_lora:
-            self._export(merge_lora(model.module), path / "merged")
-
-    def _export(self, model: Any, folder: Path) -> None:
-        model.save_pretrained(folder, **({"save_embedding_layers": False} if hasattr(model, "get_base_model") else {}))
-        with suppress(InputError):  # a model that trains on token ids may have no tokenizer
-            self.encoder.tokenizer.save_pretrained(folder)
 
 
 def _with_absolute_paths(config: MethodConfig) -> MethodConfig:

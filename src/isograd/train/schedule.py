@@ -36,6 +36,9 @@ class Schedule:
             count = min(self._per_round, self.steps - step, self._batches - first)
             yield [self._draw(number) for number in range(first, first + int(count))]
 
+    def between_rounds(self, steps_done: int) -> bool:
+        return steps_done % (self._per_round * self.passes) == 0
+
     def _draw(self, number: int) -> Draw:
         epoch, place = divmod(number, self._per_epoch)
         size = self._config.batch_size
