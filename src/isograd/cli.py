@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from isograd import __version__
+from isograd.config.audit import AuditConfig
 from isograd.config.base import Options
 from isograd.config.files import flag, resolve, unknown_option
 from isograd.config.flags import Parser, add_flags
@@ -20,6 +21,7 @@ from isograd.core.errors import InputError, Notice, require
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     **{name: (kind, f"train.{name}") for name, kind in METHODS.items()},
     "serve": (ServeConfig, "server.main"),
+    "audit": (AuditConfig, "audit.main"),
     "demo": (DemoConfig, "train.demo"),
 }
 
@@ -29,7 +31,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[str, Options]:
     parser.add_argument("--version", action="version", version=f"isograd {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, (kind, _) in COMMANDS.items():
-        usage = f"isograd {name} [options]"
+        usage = f"isograd {name} {'STEP ' * (name == 'audit')}[options]"
         add_flags(commands.add_parser(name, help=kind.__doc__, description=kind.__doc__, usage=usage), kind)
     namespace, unknown = parser.parse_known_args(arguments)
     flags = vars(namespace)

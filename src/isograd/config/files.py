@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
+from pydantic.fields import FieldInfo
 
 from isograd.config.base import Options
 from isograd.core.errors import InputError, require
@@ -17,11 +18,15 @@ T = TypeVar("T", bound=Options)
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "STEP" if name == "step" else "--" + name.replace("_", "-")
+
+
+def fields_of(kind: type[Options]) -> dict[str, FieldInfo]:
+    return {field.alias or name: field for name, field in kind.model_fields.items()}
 
 
 def unknown_option(name: str, kind: type[Options], command: str, spell: Any = str) -> str:
-    nearest = difflib.get_close_matches(name, kind.model_fields, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name, fields_of(kind), n=1, cutoff=0.5)
     hint = f"Did you mean {spell(nearest[0])}?" if nearest else f"See isograd {command} --help."
     return f"isograd {command} has no option {spell(name)}. {hint}"
 
@@ -41,8 +46,9 @@ def resolve(kind: type[T], command: str, flags: dict[str, Any], path: str | None
         if not error["loc"]:
             raise InputError(error["msg"].removeprefix("Value error, ")) from None
         name = str(error["loc"][0])
+        require(error["type"] != "extra_forbidden", unknown_option(name, kind, command))
         if error["type"] == "missing" and len(error["loc"]) == 1:
-            raise InputError(f"{flag(name)} is required: {kind.model_fields[name].description}") from None
+            raise InputError(f"{flag(name)} is required: {fields_of(kind)[name].description}") from None
         place = flag(name) if name in flags else f"{path}, line {lines[name]}: {name}"
         raise InputError(f"{place}: {error['msg'].lower()}, not {error['input']!r}") from None
 
@@ -70,10 +76,10 @@ def _read(path: Path, kind: type[Options], command: str) -> tuple[dict[str, Any]
         if name == "method":
             require(value == command, f"{place}: this file is for isograd {value}, not isograd {command}")
             continue
-        if name.removeprefix("no_") in kind.model_fields and name.startswith("no_"):
+        if name.removeprefix("no_") in fields_of(kind) and name.startswith("no_"):
             require(isinstance(value, bool), f"{place}: {name} must be true or false")
             name, value = name.removeprefix("no_"), not value
-        require(name in kind.model_fields, f"{place}: {unknown_option(name, kind, command)}")
+        require(name in fields_of(kind), f"{place}: {unknown_option(name, kind, command)}")
         require(name not in options, f"{place}: {name} is set twice. Remove one")
         options[name], lines[name] = value, line
     return options, lines

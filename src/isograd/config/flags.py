@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origi
 from pydantic.fields import FieldInfo
 
 from isograd.config.base import Options
-from isograd.config.files import flag
+from isograd.config.files import fields_of, flag
 from isograd.core.errors import InputError
 
 
@@ -27,7 +27,10 @@ class Parser(argparse.ArgumentParser):
 def add_flags(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
     """Values stay strings here. The model converts and checks them, as it does those from YAML."""
     parser.add_argument("--config", metavar="FILE.yaml", help="Any of the options below as keys. Flags win.")
-    for name, field in kind.model_fields.items():
+    for name, field in fields_of(kind).items():
+        if name == "step":  # the one positional argument
+            parser.add_argument(name, nargs="?", metavar="STEP", default=argparse.SUPPRESS, help=describe(field))
+            continue
         inner = _plain(field.annotation)
         options: dict[str, Any] = {"metavar": metavar(field)}
         if inner is bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
@@ -46,9 +47,12 @@ class DPO(Loss):
         summed, averaged = _lead(tokens.seq_sum(gains)), _lead(tokens.seq_mean(gains))
         lead = averaged if self.length_normalize or self.variant == "ipo" else summed
         reported = summed if self.variant == "ipo" else lead
+        # At the first step every lead is rounding error, whose sign would depend on the cut.
+        size = (tokens.seq_sum if reported is summed else tokens.seq_mean)(logprobs.detach().abs())
+        rounding = 32 * torch.finfo(logprobs.dtype).eps * (size[0::2] + size[1::2])
         named: Named = {
             "preference_loss": Term(self._pair_loss(lead), tokens, by_pair),
-            "accuracy": Mean(reported > 0, tokens.seq_weights[0::2]),
+            "accuracy": Mean(reported > rounding, tokens.seq_weights[0::2]),
             "margin": Mean(self.beta * reported, tokens.seq_weights[0::2]),
         }
         if self.sft_coef is not None:

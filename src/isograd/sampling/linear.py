@@ -25,14 +25,12 @@ def decoding_layers(model: LanguageModel, int8: bool) -> Iterator[None]:
     with ExitStack() as stack:
         if int8 or (model.device.type, model.dtype) == ("cpu", torch.float32):
             for layer in layers:
-                layer.forward = _quantised(layer) if int8 else _thin(layer)  # type: ignore[method-assign,assignment]
+                layer.forward = _quantised(layer) if int8 else _thin(layer.weight, layer.bias)  # type: ignore[method-assign,assignment]
                 stack.callback(delattr, layer, "forward")
         yield
 
 
-def _thin(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
-    weight, bias = layer.weight, layer.bias
-
+def _thin(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
     def forward(x: Tensor) -> Tensor:
         rows = x.reshape(-1, x.shape[-1])
         if len(rows) > _THIN:
@@ -52,4 +50,5 @@ def _quantised(layer: nn.Linear) -> Callable[[Tensor], Tensor]:
     twin.weight, twin.bias = layer.weight, layer.bias
     # torchao's inductor settings would switch the whole process to TF32.
     quantize_(twin, Int8WeightOnlyConfig(set_inductor_config=False))
-    return twin.forward
+    # On a CPU torchao widens the weights again for each product. Once is enough.
+    return _thin(twin.weight.dequantize(), layer.bias) if layer.weight.is_cpu else twin.forward

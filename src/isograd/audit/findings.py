@@ -1,0 +1,114 @@
+"""What an audit reports."""
+
+from dataclasses import dataclass, field
+
+# Fault -> what it is, and its mend.
+FAULTS = {
+    "mean_of_means": (
+        "Each micro-batch or rank is averaged by itself, so tokens in small ones weigh more.",
+        "Add up sums, and divide once by the count of the whole step, over all micro-batches and ranks.",
+    ),
+    "divided_twice": (
+        "A loss that is a mean already is divided again.",
+        "Keep one division: either in the loss, by the whole step's count, or at the step.",
+    ),
+    "never_divided": (
+        "The gradient lacks a division that the loss implies.",
+        "Call backward on the very number that you log: the sum, over the whole step's count.",
+    ),
+    "world_size_factor": (
+        "The gradient is off by a power of the number of ranks.",
+        "DDP averages gradients. After dividing by the global count, multiply by the world size exactly once.",
+    ),
+    "count_before_shift": (
+        "Tokens are counted before the labels shift, though a sequence's first token is never predicted.",
+        "Count labels[:, 1:] != -100, and in packed rows leave out every sequence's first token.",
+    ),
+    "lost_micro_batch": (
+        "A micro-batch never reaches the update.",
+        "Call backward on every micro-batch, and clear the gradient only between steps.",
+    ),
+    "unmasked_term": (
+        "A term, or its count, includes tokens that are not scored.",
+        "Add all per-token terms first, apply the one mask, and count with that same mask.",
+    ),
+    "empty_piece": (
+        "A micro-batch with no scored token changes the step.",
+        "Never take a micro-batch's own mean: its sum is 0, and it adds nothing to the count.",
+    ),
+    "nan_under_mask": (
+        "A value under the mask reaches the result, since infinity times 0 is NaN.",
+        "Select with torch.where on the inputs, before any exp. Do not multiply by the mask.",
+    ),
+    "boundary_leak": (
+        "Packed sequences reach into each other, through the shifted labels or through attention.",
+        "Drop the target wherever the next position_id is 0. Pass position_ids, with no attention_mask and no cache.",
+    ),
+    "dead_kl": (
+        "The reference moves the loss but not the gradient, as the plain difference k1 does.",
+        "Differentiate k2 or k3, or move k1 into the reward.",
+    ),
+    "clipped_too_early": (
+        "Batches with the same gradient get different updates once the clip binds.",
+        "Clip once, after the last backward pass and after the division.",
+    ),
+    "metric_merge": (
+        "A reported number does not describe the batch that the gradient does.",
+        "Carry each metric as a sum and a count, or as an extreme, and divide once at the end.",
+    ),
+    "nondeterministic": (
+        "The same input gave two results, so no difference can be blamed on the cut.",
+        "Switch dropout and other randomness off, and keep no state between calls, then audit again.",
+    ),
+    "hang": (
+        "The step did not finish.",
+        "Every rank must run the same backward passes and collectives, also with nothing to score.",
+    ),
+    "unexplained": (
+        "The result differs from the right one in a way that fits no known fault.",
+        "Look for anything computed over one micro-batch: a quantile, a whitening, a router loss, a second term's "
+        "mean.",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    """`input` gives the scored tokens of each row, micro-batch by micro-batch: `[1] [3]`."""
+
+    fault: str
+    input: str
+    right: str
+    seen: str
+
+    @property
+    def cause(self) -> str:
+        return FAULTS[self.fault][0]
+
+    @property
+    def mend(self) -> str:
+        return FAULTS[self.fault][1]
+
+
+@dataclass(frozen=True)
+class WeightMap:
+    """For each row of one probe: where it was, and the right and the seen weight of each of its tokens."""
+
+    input: str
+    rows: list[tuple[str, list[float], list[float]]]
+
+
+@dataclass
+class Report:
+    """cut_difference: the relative L2 distance between the gradients of one batch, least cut and most cut."""
+
+    findings: list[Finding] = field(default_factory=list)
+    aggregation: str | None = None
+    cut_difference: float | None = None
+    probes: list[str] = field(default_factory=list)
+    not_applied: dict[str, str] = field(default_factory=dict)
+    weights: list[WeightMap] = field(default_factory=list)
+
+    @property
+    def faults(self) -> list[str]:
+        return [finding.fault for finding in self.findings]
