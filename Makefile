@@ -1,22 +1,30 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
-demo: .venv/installed
+demo: .venv/base
 	$(BIN)/isograd demo
 
-test: .venv/installed
-	$(BIN)/pytest -q
+test: .venv/dev
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
-lint: .venv/installed
+lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# xorl-client's wheel holds a top-level `tests` package, so it gets a folder of its own.
-.venv/installed: pyproject.toml
+# For example: make bench OPTIONS="--device cuda --gsm8k train.jsonl"
+bench: .venv/dev
+	$(BIN)/python benchmarks/table.py $(OPTIONS)
+
+.venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[pinned]'
+	touch $@
+
+# xorl-client's wheel holds a top-level `tests` package, so it gets a folder of its own.
+.venv/dev: .venv/base
 	$(BIN)/pip install -q -e '.[dev]'
 	$(BIN)/pip install -q --no-deps --upgrade --target .venv/xorl xorl-client==0.1.0
 	touch $@

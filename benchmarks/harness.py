@@ -72,6 +72,17 @@ def extra_mib(run: Callable[[], Any], device: str) -> float:
     return peak_mib(device) - before
 
 
+def floor(passes: int, rows: float, scored: float, device: str) -> float:
+    """Seconds for the model's matrix products alone, at the best rate that this machine gives a large one.
+
+    passes: operations for each weight and row: 2 forward, 4 backward.
+    """
+    a = torch.randn(2048, 2048, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
+    rate = 2 * 2048**3 / min(take_turns({"": lambda: a @ a}, 8)[""])
+    body_weights, head_weights = 106.2e6, 28.3e6
+    return passes * (body_weights * rows + head_weights * scored) / rate
+
+
 def spread(values: list[float]) -> str:
     return f"{statistics.median(values):.2f} s ({min(values):.2f} to {max(values):.2f}, n={len(values)})"
 

@@ -205,7 +205,20 @@ def z_loss_everywhere(model, batches):
     gallery.token_mean(model, batches)
 
 
+def prompts_too(model, batches):
+    terms = ((logits_of(model, b).logsumexp(-1).square() * b["attention_mask"][:, 1:]).sum() for b in batches)
+    backward(1e-2 * term / total(batches) for term in terms)
+    gallery.token_mean(model, batches)
+
+
+def mean_of_accuracies(model, batches):
+    shares = [(logits_of(model, b).argmax(-1) == b["labels"][:, 1:]).sum() / count(b).clamp(min=1) for b in batches]
+    return {"loss": gallery.token_mean(model, batches), "accuracy": sum(shares) / len(shares)}
+
+
 FAULTY = [
+    ("unmasked_term", prompts_too, {}),
+    ("metric_merge", mean_of_accuracies, {}),
     ("divided_twice", lambda m, bs: sums(m, bs, 1 / total(bs) / len(bs)), {}),
     ("divided_twice", lambda m, bs: backward(m(**b).loss / total(bs) for b in bs), {}),
     ("divided_twice", lambda m, bs: sums(m, bs, 1 / total(bs) / 4), {}),

@@ -33,6 +33,7 @@ def early(cli, monkeypatch):
         ('{"input_ids": [1, 96]}', "input_ids holds 96"),
         ('{"input_ids": [1, 2], "labels": [1, -1]}', "labels holds -1"),
         ('{"messages": [{"role": "user"}]}', "needs a role and a content"),
+        ('{"messages": [{"role": "user", "content": 4}]}', "message 1 of messages: content must be text"),
         ('{"messages": [{"role": "robot", "content": "a"}]}', "the role 'robot'"),
     ],
 )

@@ -30,6 +30,7 @@ def scored(tokenizer, examples):
         ({"prompt": chat("a", "b", "c"), "completion": [{"role": "assistant", "content": "d"}]}, "d<|im_end|>"),
         ({"prompt": "2 + 2 =", "completion": " 4"}, " 4<|im_end|>"),
         ({"prompt": "Hel", "completion": "lo<|im_end|>"}, "lo<|im_end|>"),
+        ({"input_ids": [0, 49, 50, 0], "attention_mask": [0, 1, 1, 0]}, "B"),
         ({"text": "One two three"}, " two three<|im_end|>"),
     ],
 )

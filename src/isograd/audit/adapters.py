@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isograd import losses
-from isograd.audit.probes import VOCABULARY
+from isograd.audit.tiny import VOCABULARY
 from isograd.audit.runner import Step
 from isograd.audit.subject import Tensors
 from isograd.core.aggregation import Aggregation

@@ -7,7 +7,8 @@ import numpy as np
 
 from isograd.audit.probes import RAGGED, Probe, Unit, alone, cut, units_of
 from isograd.audit.runner import Outcome, Runner, Step
-from isograd.audit.subject import cross_entropy, tiny_model
+from isograd.audit.subject import cross_entropy
+from isograd.audit.tiny import tiny_model
 from isograd.config.audit import AuditOptions
 from isograd.core.errors import require
 
@@ -20,7 +21,7 @@ def distance(seen: np.ndarray, right: np.ndarray) -> float:
 
 class Bench:
     def __init__(self, step: Step, kind: str, options: AuditOptions) -> None:
-        self.kind, self.ranks, self._family = kind, options.ranks, options.family
+        self.kind, self.ranks, self.family = kind, options.ranks, options.family
         sizes = {1, options.ranks}
         self._runners = {
             size: Runner(step, kind, options.family, size, options.ranks > 1, options.timeout) for size in sizes
@@ -49,7 +50,7 @@ class Bench:
 
     def gradient(self, probe: Probe) -> np.ndarray:
         gradient = self.outcomes(probe)[0].gradient
-        return np.zeros(tiny_model(self._family).num_parameters()) if gradient is None else gradient
+        return np.zeros(tiny_model(self.family).num_parameters()) if gradient is None else gradient
 
     def losses(self, probe: Probe) -> list[float]:
         """What the step's loss may be. Ranks that return different numbers may each hold a share or a mean."""
@@ -89,7 +90,7 @@ class Bench:
     def unit(self, unit: Unit) -> tuple[float, np.ndarray]:
         """The loss and gradient of one token or pair, at weight 1."""
         if self.plain_loss:
-            loss, gradient = cross_entropy(self._family, unit)
+            loss, gradient = cross_entropy(self.family, unit)
             return loss, gradient.numpy()
         return next(iter(self.losses(alone(unit))), math.nan), self.gradient(alone(unit))
 

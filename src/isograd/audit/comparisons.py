@@ -27,7 +27,7 @@ def _must_equal(bench: Bench, fault: str, changed: Probe, plain: Probe, how: str
 
 
 def repetition(bench: Bench) -> Iterator[Finding]:
-    for probe in _smallest_first(bench):
+    for probe in [*_smallest_first(bench), *cuts_of_one_batch(bench)[-1:] * 2]:
         first, again = bench.gradient(probe), bench.run(probe)[0].gradient
         if again is not None and (gap := distance(again, first)) > bench.tolerance and math.isfinite(first.sum()):
             yield Finding("nondeterministic", f"{probe}, twice", "one gradient", f"two that differ by {gap:.2g}")
@@ -38,6 +38,11 @@ def padding(bench: Bench) -> Iterator[Finding]:
         yield from _must_equal(
             bench, "unmasked_term", replace(probe, padding=6), probe, ", with 6 more places of padding"
         )
+
+
+def unscored_tokens(bench: Bench) -> Iterator[Finding]:
+    for probe in _smallest_first(bench):
+        yield from _must_equal(bench, "unmasked_term", probe.with_tails(), probe, ", with 3 unscored tokens after each row")
 
 
 def other_values_under_mask(bench: Bench) -> Iterator[Finding]:

@@ -81,6 +81,8 @@ def _examine(bench: Bench, stated: str | None, report: Report, makes_own_inputs:
     own_inputs = makes_own_inputs and "the package computes these inputs itself"
 
     probe("more padding", comparisons.padding, bench.kind == "packed" and "packed rows have none")
+    routed = bench.family == "mixtral" and "the router loss rightly covers every token"
+    probe("more unscored tokens", comparisons.unscored_tokens, needs("padded", "policy"), routed, explained())
     probe("other values under the mask", comparisons.other_values_under_mask, needs("policy"), own_inputs, explained())
     if not report.findings:
         bench.choose_reference()

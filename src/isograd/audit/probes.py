@@ -5,7 +5,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-VOCABULARY = 64
+from isograd.audit.tiny import VOCABULARY, likeliest_after
 
 
 @dataclass(frozen=True)
@@ -33,8 +33,11 @@ class Row:
 
 def _row(name: str, prompt: int, reply: int) -> Row:
     # No two rows start alike, so that no two tokens have the same gradient.
-    rest = np.random.default_rng(ord(name)).integers(3, VOCABULARY, prompt + reply - 1).tolist()
-    return Row(name, (ord(name) - 60, *rest), tuple(range(prompt, prompt + reply)))
+    ids = [ord(name) - 60, *np.random.default_rng(ord(name)).integers(3, VOCABULARY, prompt + reply - 1).tolist()]
+    for place in range(max(prompt, 1), len(ids)):
+        if (ord(name) + place) % 2:  # the model gets these right, so that an accuracy has something to merge
+            ids[place] = likeliest_after(ids[:place])
+    return Row(name, tuple(ids), tuple(range(prompt, prompt + reply)))
 
 
 RAGGED = tuple(map(_row, "ABCDEFGH", (2, 2, 3, 2, 4, 2, 3, 2), (1, 3, 7, 2, 1, 5, 1, 4)))
@@ -76,10 +79,16 @@ class Probe:
     def plus(self, piece: Piece) -> "Probe":
         return replace(self, ranks=tuple((piece, *pieces) for pieces in self.ranks))
 
+    def with_tails(self) -> "Probe":
+        """Each row goes on with real tokens that are not scored."""
+        ranks = [[tuple(replace(row, ids=(*row.ids, 7, 8, 9)) for row in piece) for piece in own] for own in self.ranks]
+        return replace(self, ranks=tuple(map(tuple, ranks)))
+
     def __str__(self) -> str:
         """Scored tokens in each row: `[1] [3]` is two micro-batches of one row."""
         ranks = [" ".join(str([len(row.targets) for row in piece]) for piece in pieces) for pieces in self.ranks]
-        return ranks[0] if len(ranks) == 1 else "; ".join(f"rank {rank}: {own}" for rank, own in enumerate(ranks))
+        text = ranks[0] if len(ranks) == 1 else "; ".join(f"rank {rank}: {own}" for rank, own in enumerate(ranks))
+        return text + ", with fully labelled rows" * any(0 in row.labelled for row in self.rows)
 
 
 def cut(rows: tuple[Row, ...], each: int, ranks: int) -> Probe:

@@ -21,7 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isograd.audit.probes import Probe
-from isograd.audit.subject import micro_batch, tiny_model
+from isograd.audit.subject import micro_batch
+from isograd.audit.tiny import tiny_model
 
 Step = Callable[..., Any]
 _FIRST_CALL_SECONDS = 20

@@ -34,9 +34,11 @@ def unknown_option(name: str, kind: type[Options], command: str, spell: Any = st
 def resolve(kind: type[T], command: str, flags: dict[str, Any], path: str | None = None) -> T:
     """Flags win over the file."""
     earlier = Path(flags.get("output", ""), "config.yaml")
-    if path is None and flags.get("resume") and "output" in flags and earlier.exists():
-        path = str(earlier)
+    inherited = path is None and flags.get("resume") and "output" in flags and earlier.exists()
+    path = str(earlier) if inherited else path
     stored, lines = _read(Path(path), kind, command) if path else ({}, {})
+    if inherited:  # the run may have moved to other machines
+        stored = {name: value for name, value in stored.items() if name not in ("device", "context_parallel")}
     if flags.keys() & {"steps", "epochs"}:  # two ways to say one thing
         stored = {name: value for name, value in stored.items() if name not in ("steps", "epochs")}
     try:

@@ -30,7 +30,7 @@ def read(paths: Sequence[str]) -> Iterator[Record]:
 def _parse(place: str, line: bytes) -> Record:
     try:
         fields = json.loads(line)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{place}: not valid JSON ({getattr(error, 'msg', error)}). Mend or remove the line") from None
     require(isinstance(fields, dict), f"{place}: a record must be a JSON object")
     return Record(place, fields)

@@ -1,11 +1,10 @@
 """What a record means to each method."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, located, require
 from isograd.data.chat import Message, Template, encode, label
 from isograd.engine.example import UNSCORED, Example, integers
 from isograd.engine.loading import load_config, load_tokenizer
@@ -42,9 +41,7 @@ class Encoder:
 
     def supervised(self, fields: Fields) -> list[Example]:
         if "input_ids" in fields:
-            examples = [
-                Example.from_labels(fields["input_ids"], fields["labels" if "labels" in fields else "input_ids"])
-            ]
+            examples = [_tokenised(fields)]
         elif "messages" in fields:
             examples = self._template.examples(_messages(fields, "messages"), fields.get("tools"))
         elif "prompt" in fields and "completion" in fields:
@@ -121,7 +118,7 @@ class Encoder:
 
 
 def _text(fields: Fields, key: str) -> str:
-    text = fields[key]
+    text = fields.get(key)
     require(isinstance(text, str), f"{key} must be text, not {type(text).__name__}")
     try:
         text.encode()
@@ -135,15 +132,30 @@ def _messages(fields: Fields, key: str, role_of_text: str | None = None) -> list
     if role_of_text and isinstance(messages, str):
         return [{"role": role_of_text, "content": _text(fields, key)}]
     require(isinstance(messages, list) and messages, f"{key} must be a list of messages, with one at least")
+    checked = []
     for number, message in enumerate(messages, 1):
-        usable = isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
-        require(usable, f"message {number} of {key} needs a role and a content")
-        known = message["role"] in ("system", "developer", "user", "assistant", "tool")
-        require(
-            known,
-            f"message {number} of {key} has the role {message['role']!r}: use system, user, assistant or tool",
-        )
-    return messages
+        with located(f"message {number} of {key}"):
+            checked.append(_message(message))
+    return checked
+
+
+def _message(message: Any) -> Message:
+    usable = isinstance(message, dict) and "role" in message and ("content" in message or "tool_calls" in message)
+    require(usable, "it needs a role and a content")
+    known = message["role"] in ("system", "developer", "user", "assistant", "tool")
+    require(known, f"it has the role {message['role']!r}: use system, user, assistant or tool")
+    # A template would print anything but text as Python does, and the model would be trained on that.
+    only_calls = message.get("content") is None and message.get("tool_calls")
+    return message | {"content": "" if only_calls else _text(message, "content")}
+
+
+def _tokenised(fields: Fields) -> Example:
+    ids = integers("input_ids", fields["input_ids"])
+    labels, real = (integers(key, fields[key]) if key in fields else None for key in ("labels", "attention_mask"))
+    for key, values in (("labels", labels), ("attention_mask", real)):
+        require(values is None or len(values) == len(ids), f"{len(ids)} input_ids but {0 if values is None else len(values)} {key}")
+    keep = slice(None) if real is None else real != 0
+    return Example.from_labels(ids[keep], (ids if labels is None else labels)[keep])
 
 
 def _weighted(examples: list[Example], fields: Fields) -> list[Example]:
@@ -153,7 +165,7 @@ def _weighted(examples: list[Example], fields: Fields) -> list[Example]:
 
 def weight_of(fields: Fields) -> float:
     weight = fields.get("weight", 1.0)
-    usable = type(weight) in (int, float) and 0 <= weight < math.inf
+    usable = type(weight) in (int, float) and 0 <= weight < 1e300
     require(usable, f"weight must be a number, 0 or more, not {weight!r}")
     return weight
 

@@ -2,7 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any
 
@@ -139,6 +140,12 @@ class Engine:
         """What `forward_backward` would return, with nothing added to the step."""
         return self._run(self._new_ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
 
+    def take_row_counts(self) -> tuple[int, int]:
+        """Since the last call, on this rank: the tokens of the sequences trained on, and the rows computed for them."""
+        asked, computed = self.model.row_counts.tolist()
+        self.model.row_counts[:] = 0
+        return asked, computed
+
     def _new_ledger(self, parameters: LanguageModel | Sequence[Tensor] = ()) -> Ledger:
         return Ledger(parameters, ranks=self.ranks, bitwise=self.bitwise)
 
@@ -177,6 +184,17 @@ class Engine:
         fillers = max(map(len, dealt)) - len(dealt[rank]) if in_step else 0
         return [[chosen[index] for index in piece] for piece in dealt[rank] + [[]] * fillers]
 
+    @contextmanager
+    def _explaining_memory(self, scorer: Scorer, units: Sequence[Unit], piece: list[int]) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
+                raise
+            size = sum(len(scorer.rows(example)) for index in piece for example in units[index])
+            mend = f"Lower --micro-batch-tokens from {self.micro_batch_tokens}" if len(piece) > 1 else "It is one example: lower --max-length"
+            raise InputError(f"out of memory in a piece of {size} tokens. {mend}, or add --activation-checkpointing") from None
+
     def _run(
         self, ledger: Ledger, batch: Batch, loss: Loss, temperature: float, teacher: LanguageModel | None, train: bool
     ) -> list[Outputs]:
@@ -213,8 +231,9 @@ class Engine:
         results: list[Outputs] = [{} for unit in units for _ in unit]
         early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
         for piece in pieces:
-            tokens, outputs = scorer.run(_take(units, piece), early)
-            (ledger.backward if train else ledger.record)(loss(tokens))
+            with self._explaining_memory(scorer, units, piece):
+                tokens, outputs = scorer.run(_take(units, piece), early)
+                (ledger.backward if train else ledger.record)(loss(tokens))
             for place, index in enumerate(piece):
                 results[index * size : (index + 1) * size] = outputs[place * size : (place + 1) * size]
         return results

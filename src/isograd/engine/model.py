@@ -15,10 +15,11 @@ from isograd.core.ranks import Ranks
 from isograd.engine.attention import Attention, TreeAttention, plugged_in
 from isograd.engine.context import ContextSlice
 from isograd.engine.example import Example
+from isograd.engine.flex import FlexAttention
 from isograd.engine.packing import Layout
 from isograd.engine.placement import place, reshard, widened
 from isograd.engine.precision import computing_in
-from isograd.engine.probe import why_not_fast
+from isograd.engine.probe import flex_agrees, why_not_fast
 from isograd.head.projection import Projection, project
 
 
@@ -58,6 +59,7 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         require(dtype in (None, torch.bfloat16, torch.float32, torch.float64), f"cannot compute in {dtype}")
+        require(not getattr(model, "is_quantized", False), "a quantised model cannot be trained here: load its full-precision weights")
         self.module = model.eval()
         self.ranks, self.sharded = ranks or Ranks.world(), shard_to is not None
         first = next(model.parameters())
@@ -86,6 +88,8 @@ class LanguageModel(nn.Module):
         self.dtype = dtype or (
             torch.bfloat16 if (self.device.type, self.wide) == ("cuda", torch.float32) else self.wide
         )
+        self._flex = self.fast and self.device.type == "cuda" and self.dtype == torch.bfloat16 and flex_agrees(self.config, self.device)
+        self.row_counts = np.zeros(2, np.int64)  # in training passes: tokens of all sequences, and rows computed
         self.value_head: nn.Linear | None = None
         if value_head:
             self.value_head = nn.Linear(self.config.hidden_size, 1, device=self.device, dtype=self.wide)
@@ -173,7 +177,9 @@ class LanguageModel(nn.Module):
             return self._one_at_a_time(examples, options)
         layout = Layout.of([e.input_ids if whole else e.context for e in examples], share_prefixes)
         part = ContextSlice(self.ranks, len(layout.input_ids), self.device)
-        attention = part.around(TreeAttention(layout, self.device))
+        attention = part.around((FlexAttention if self._flex else TreeAttention)(layout, self.device))
+        if torch.is_grad_enabled():
+            self.row_counts += sum(map(len, layout.rows)), len(layout.input_ids)
         output = self.body(part.of(layout.input_ids), part.of(layout.positions), attention, **options)
         asked = np.concatenate([layout.rows[index][positions] for index, positions in _asked(examples)])
         hidden, held = part.pick(output.last_hidden_state[0], asked)
@@ -194,6 +200,8 @@ class LanguageModel(nn.Module):
                 for index, example in enumerate(examples)
                 if len(example.input_ids)
             }
+        if torch.is_grad_enabled():
+            self.row_counts += sum(len(example.input_ids) for example in examples)
         asked = [(outputs[index], self.tensor(positions)) for index, positions in _asked(examples) if index in outputs]
         logits, values, routers = torch.cat([output.logits[0, at] for output, at in asked]), None, None
         if self.value_head is not None:

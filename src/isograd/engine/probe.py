@@ -1,12 +1,14 @@
 """The check, at load, that the fast path computes what the model's own forward does."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from isograd.engine.attention import Rules, TreeAttention
+from isograd.core.errors import notify
+from isograd.engine.attention import Attention, Rules, TreeAttention
+from isograd.engine.flex import FlexAttention
 from isograd.engine.packing import Layout
 
 if TYPE_CHECKING:
@@ -63,3 +65,29 @@ def _compare(model: "LanguageModel") -> str | None:
         own = model.module(input_ids=model.tensor(np.stack(sequences)), use_cache=False).logits.flatten(0, 1)
     error = float((model.project(hidden * gain).logits() - own).norm() / own.norm().clamp(min=1e-30))
     return None if error <= _TOLERANCE else f"packed, its logits differ from its own forward's by {error:.1e}"
+
+
+@torch.enable_grad()
+def flex_agrees(config: Any, device: torch.device) -> bool:
+    """Whether flex attention compiles here for this model's heads, and gives the plain path's gradient."""
+    ids = np.arange(300)
+    layout = Layout.of([ids[:200], np.concatenate([ids[:150], ids[250:]]), ids[200:250]])
+    heads = config.num_attention_heads
+    width = getattr(config, "head_dim", None) or config.hidden_size // heads
+    counts = heads, *[getattr(config, "num_key_value_heads", None) or heads] * 2
+    generator = torch.Generator().manual_seed(0)
+    inputs = [torch.randn(1, n, len(layout.ends), width, generator=generator).to(device, torch.bfloat16).requires_grad_() for n in counts]
+    rules = Rules(width**-0.5, None, getattr(config, "attn_logit_softcapping", None))
+
+    def gradient(attention: Attention) -> Tensor:
+        return torch.cat([x.flatten() for x in torch.autograd.grad(attention(inputs[0], inputs[1], inputs[2], rules).square().sum(), inputs)]).float()
+
+    try:
+        fused, plain = gradient(FlexAttention(layout, device)), gradient(TreeAttention(layout, device))
+        error = float((fused - plain).norm() / plain.norm())
+        reason = None if error < 0.03 else f"its gradient is off by {error:.2f}"
+    except Exception as failure:  # compilers fail in many ways
+        reason = f"{type(failure).__name__}: {str(failure)[:200]}"
+    if reason:
+        notify(f"attention will take several calls for each layer, since flex attention does not work here ({reason})")
+    return reason is None

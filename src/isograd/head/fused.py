@@ -8,6 +8,8 @@ gradient and recomputes if they differ, so a guess can cost time but never chang
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -47,6 +49,11 @@ def token_outputs(head: Projection, targets: Tensor, request: Request, guess: Gu
         return _FusedHead.apply(job, *head.features, *head.weights)
 
 
+@cache
+def uses_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
+
+
 def _outputs(logits: Tensor, targets: Tensor, request: Request, rows: slice) -> Tensor:
     outputs = {}
     if request.names != ("divergences",):
@@ -69,7 +76,7 @@ class _Job:
         """Of equal size, since a short last chunk would run its products at a poor rate."""
         count = len(self.targets)
         limit = self.request.chunk_tokens or (256 if self.targets.device.type == "cpu" else 2048)
-        if not self.in_place and not self.request.chunk_tokens:
+        if not (self.in_place or self.in_triton) and not self.request.chunk_tokens:
             limit //= 2
         size = math.ceil(count / math.ceil(count / limit)) if count else 1
         return [slice(start, min(start + size, count)) for start in range(0, count, size)]
@@ -77,6 +84,10 @@ class _Job:
     @property
     def in_place(self) -> bool:
         return self.request.names == ("logprobs",) and self.soft_cap is None
+
+    @property
+    def in_triton(self) -> bool:
+        return "divergences" not in self.request.names and uses_triton(self.targets.device)
 
     def sweep(
         self, operands: tuple[Tensor, ...], wanted: tuple[bool, ...], guess: Guess | None
@@ -102,6 +113,11 @@ class _Job:
 
     def _rows(self, head: Projection, rows: slice, buffer: Tensor, differentiate: bool) -> tuple[Tensor, PullBack]:
         product = head.product(rows, buffer)
+        if self.in_triton and product.dtype != torch.float64:
+            from isograd.head.kernels import rows_in_triton
+
+            return rows_in_triton(product, self.targets[rows], self.request.names, self.request.temperature, self.soft_cap)
+        product = widen(product)
         if self.in_place:
             return logprobs_in_place(product, self.targets[rows], self.request.temperature)
         return by_autograd(product, lambda x: _outputs(head.cap(x), self.targets, self.request, rows), differentiate)

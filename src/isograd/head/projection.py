@@ -43,24 +43,25 @@ class Projection:
         )
 
     def product(self, rows: slice, buffer: Tensor | None = None) -> Tensor:
-        """These rows' logits before the cap, in float32 or wider, and without gradient."""
+        """These rows' logits before the cap, without gradient."""
         features = [x[rows].detach() for x in self.features]
         if not self.weights:
-            return widen(features[0])
-        weights = [w.detach() for w in self.weights]
-        shape = self.vocabulary, len(features[0])
-        out = None if buffer is None else buffer[: shape[0] * shape[1]].view(shape)
-        # W @ x.T runs up to 1.6 times faster on a CPU than x @ W.T.
-        out = torch.mm(weights[0], features[0].T, out=out)
-        for x, w in zip(features[1:], weights[1:], strict=True):
-            out.addmm_(w, x.T)
-        return widen(out.T)
+            return features[0]
+        pairs = [(x, w.detach().T) for x, w in zip(features, self.weights, strict=True)]
+        # On a CPU, W @ x.T runs up to 1.6 times faster than x @ W.T.
+        if transposed := features[0].is_cpu:
+            pairs = [(w.T, x.T) for x, w in pairs]
+        shape = len(pairs[0][0]), pairs[0][1].shape[1]
+        out = torch.mm(*pairs[0], out=None if buffer is None else buffer[: shape[0] * shape[1]].view(shape))
+        for pair in pairs[1:]:
+            out.addmm_(*pair)
+        return out.T if transposed else out
 
     def cap(self, product: Tensor) -> Tensor:
         return product if self.soft_cap is None else self.soft_cap * torch.tanh(product / self.soft_cap)
 
     def logits(self, rows: slice = slice(None)) -> Tensor:
-        return self.cap(self.product(rows))
+        return self.cap(widen(self.product(rows)))
 
 
 def project(head: nn.Module, config: Any, hidden: Tensor) -> Projection:

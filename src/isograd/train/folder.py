@@ -14,8 +14,8 @@ from safetensors import SafetensorError
 from isograd.core.errors import InputError, require
 from isograd.engine.durable import drafting, remove, sync
 
-_LOGS = ("metrics.jsonl", "samples.jsonl")
-_RESULTS = ("checkpoints", "model", "merged", "sampler", *_LOGS)
+_LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
+_RESULTS = ("checkpoints", "model", "merged", *_LOGS)
 
 
 def default_output(command: str) -> str:

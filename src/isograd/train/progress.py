@@ -28,7 +28,8 @@ class Display:
         step = int(row["step"])
         pace = (time.monotonic() - self._started) / (step - self._first)
         figures = "  ".join(f"{name} {row[name]:.3g}" for name in _HEADLINE if name in row)
-        text = f"{figures}  {pace:.1f} s/step  {timedelta(seconds=round(pace * (self._steps - step)))} left"
+        left = timedelta(seconds=round(pace * (self._steps - step)))
+        text = f"{figures}  {row['tokens_per_second']:.0f} tokens/s  {left} left"
         self._bar.update(self._task, completed=step, description=text)
         if not self._console.is_terminal:
             self.say(f"step {step}/{self._steps}  {text}")

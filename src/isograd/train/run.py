@@ -22,6 +22,7 @@ from isograd.train.launch import join_ranks, stop_requests
 from isograd.train.models import training_engine
 from isograd.train.progress import Display
 from isograd.train.schedule import Draw, Schedule
+from isograd.train.speed import speed_of
 
 T = TypeVar("T")
 Metrics = dict[str, float]
@@ -123,17 +124,20 @@ class Run:
         step = self.steps_done + 1
         for group, rate in self._rates:
             group["lr"] = rate * self.schedule.rate_factor(step)
+        started = time.perf_counter()
         self.engine.forward_backward(batch, loss, **options)
         row = {"step": step, **self.engine.optim_step(self.config.max_grad_norm), **(more_metrics or {})}
         row |= {"lr": self._rates[0][0]["lr"], "step_time": time.perf_counter() - self._clock}
         self.steps_done = step
+        speed = speed_of(row, time.perf_counter() - started, self.engine, self.ranks)
+        self.folder.append("speed.jsonl", [speed])
         if "skipped" in row:
             notify(f"step {step} is skipped: its gradient is not finite, so the weights stay as they were")
         if step == 1:
             row |= {f"initial_eval_{name}": value for name, value in self.evaluations.get(0, {}).items()}
         every = self.config.eval_every or self.schedule.steps
         try:
-            self._display.step(row)
+            self._display.step(row | speed)
             if self.config.eval_data and (step % every == 0 or step == self.schedule.steps):
                 row |= {f"eval_{name}": value for name, value in self._held_out().items()}
         finally:

@@ -1,0 +1,32 @@
+"""How fast a step ran. Unlike its metrics, these figures depend on the cut, so they have a log of their own."""
+
+import resource
+import sys
+
+import torch
+
+from isograd.core.ranks import Ranks
+from isograd.engine.engine import Engine
+
+
+def _peak_mib(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def speed_of(row: dict[str, float], update_time: float, engine: Engine, ranks: Ranks) -> dict[str, float]:
+    """`other_time` is what is neither sampling nor the update: rewards, and passes of the reference or old policy."""
+    shares = ranks.gather((*engine.take_row_counts(), _peak_mib(engine.model.device)))
+    asked, computed, peaks = zip(*shares, strict=True)
+    sample_time = row.get("sample_time", 0.0)
+    return {
+        "step": row["step"],
+        "tokens_per_second": row["tokens"] / row["step_time"],
+        "sample_time": sample_time,
+        "update_time": update_time,
+        "other_time": row["step_time"] - sample_time - update_time,
+        "computed_tokens": sum(computed) // ranks.context_size,
+        "prefix_saved_frac": 1 - sum(computed) / sum(asked) if sum(asked) else 0.0,
+        "peak_memory_mib": max(peaks),
+    }
