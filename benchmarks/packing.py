@@ -18,6 +18,12 @@ if __name__ == "__main__":
     system = random.integers(49152, size=250)
     for count in (1_000, 10_000, 100_000):
         questions = random.integers(49152, size=(count // 8, 50))
-        batch = [np.concatenate([system, question, random.integers(49152, size=64)]) for question in questions for _ in range(8)]
-        (seconds,) = harness.take_turns({"": lambda batch=batch: pack(batch, torch.device(args.device))}, args.repeats).values()
+        batch = [
+            np.concatenate([system, question, random.integers(49152, size=64)])
+            for question in questions
+            for _ in range(8)
+        ]
+        (seconds,) = harness.take_turns(
+            {"": lambda batch=batch: pack(batch, torch.device(args.device))}, args.repeats
+        ).values()
         print(f"{count:7} sequences: {1e6 * min(seconds) / count:.0f} microseconds each")

@@ -40,8 +40,11 @@ def main() -> None:
     contenders = {"2 ranks": (2, ""), "1 rank": (1, ""), "bitwise": (1, "--bitwise"), "4 ranks": (4, "--steps 2")}
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as folder:
-        data = workloads.write(Path(folder, "data.jsonl"), workloads.records("sft", workloads.gsm8k(args.gsm8k), args.steps + 1))
-        line = f"sft --model {harness.MODEL} --data {data} --no-shuffle --threads 1 --device {args.device} --steps {args.steps + 1}"
+        data = workloads.write(
+            Path(folder, "data.jsonl"), workloads.records("sft", workloads.gsm8k(args.gsm8k), args.steps + 1)
+        )
+        line = f"sft --model {harness.MODEL} --data {data} --no-shuffle --threads 1 --device {args.device}"
+        line += f" --steps {args.steps + 1}"
         norms, peaks = [], {}
         for _ in range(args.repeats):
             for name, (ranks, flags) in contenders.items():
@@ -52,7 +55,8 @@ def main() -> None:
     middle = harness.medians(seconds)
     for name, values in seconds.items():
         memory = ", ".join(f"{peak:.0f}" for peak in peaks[name])
-        print(f"{name:8} {harness.spread(values)}, {middle[name] / middle['1 rank']:.2f}x one rank's time, peak {memory} MiB")
+        ratio = middle[name] / middle["1 rank"]
+        print(f"{name:8} {harness.spread(values)}, {ratio:.2f}x one rank's time, peak {memory} MiB")
     print(f"first gradient norms: {norms}")
 
 

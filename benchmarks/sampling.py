@@ -31,9 +31,19 @@ def main() -> None:
         with torch.autocast(args.device, torch.bfloat16, enabled=args.device != "cpu"):
             return stock.generate(**padded, **options)[:, padded["input_ids"].shape[1] :]
 
-    harness.check_same("the greedy tokens", ours(1, isograd.Sampling(4, 0)), generate(max_new_tokens=4, do_sample=False), args.device)
-    options = {"max_new_tokens": workloads.NEW_TOKENS, "num_return_sequences": workloads.GROUP, "do_sample": True, "top_k": 0}
-    contenders = {"isograd": lambda: ours(workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)), "generate": lambda: generate(**options)}
+    harness.check_same(
+        "the greedy tokens", ours(1, isograd.Sampling(4, 0)), generate(max_new_tokens=4, do_sample=False), args.device
+    )
+    options = {
+        "max_new_tokens": workloads.NEW_TOKENS,
+        "num_return_sequences": workloads.GROUP,
+        "do_sample": True,
+        "top_k": 0,
+    }
+    contenders = {
+        "isograd": lambda: ours(workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)),
+        "generate": lambda: generate(**options),
+    }
     seconds = harness.take_turns(contenders, args.repeats)
     middle = harness.medians(seconds)
     for name, values in seconds.items():

@@ -23,10 +23,15 @@ def main() -> None:
     args = parser.parse_args()
     device = ["--device", args.device]
     shared = [*device, "--repeats", str(args.repeats), *(["--gsm8k", args.gsm8k] if args.gsm8k else [])]
-    results = {"head": run("head.py", *device), "head, vocabulary 151,936": run("head.py", *device, "--vocabulary", "151936")}
+    results = {
+        "head": run("head.py", *device),
+        "head, vocabulary 151,936": run("head.py", *device, "--vocabulary", "151936"),
+    }
     results |= run("trainers.py", *shared, "--int8") | {"sampling": run("sampling.py", *shared)}
 
-    print("| Workload | isograd | Floor | Other | Its time over ours | Our memory over its |\n|---|---|---|---|---|---|")
+    print(
+        "| Workload | isograd | Floor | Other | Its time over ours | Our memory over its |\n|---|---|---|---|---|---|"
+    )
     for workload, result in results.items():
         seconds, memory = result["seconds"], result.get("extra_mib") or result.get("peak_mib") or {}
         ours, floor = seconds.pop("isograd"), seconds.pop("floor")

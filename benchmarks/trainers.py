@@ -34,7 +34,9 @@ def ours(workload: str, rows: list[Row], steps: int, device: str, folder: str, f
     else:
         line += f" --batch-size {workloads.PAIRS if workload == 'dpo' else workloads.EXAMPLES}"
     assert isograd_command([workload.partition("-")[0], *line.split()]) == 0
-    logs = [map(json.loads, Path(folder, "run", name).read_text().splitlines()) for name in ("metrics.jsonl", "speed.jsonl")]
+    logs = [
+        map(json.loads, Path(folder, "run", name).read_text().splitlines()) for name in ("metrics.jsonl", "speed.jsonl")
+    ]
     log = [metrics | speed for metrics, speed in zip(*logs, strict=True)]
     return {"seconds": [row["step_time"] for row in log], "grad_norm": log[0]["grad_norm"], "log": log[1:]}
 
@@ -88,9 +90,15 @@ def compare(args: Any, workload: str) -> Row:
             flush=True,
         )
     log = runs["isograd"][0]["log"]
-    rows, scored, sampling = (sum(row[key] for row in log) / len(log) for key in ("computed_tokens", "tokens", "sample_time"))
+    rows, scored, sampling = (
+        sum(row[key] for row in log) / len(log) for key in ("computed_tokens", "tokens", "sample_time")
+    )
     middle["floor"] = harness.floor(8 if sampling else 6, rows, scored, args.device)
-    print(f"{workload:10} floor {middle['floor']:.2f} s; isograd ran {rows:.0f} rows, scored {scored:.0f}, and sampled for {sampling:.2f} s", flush=True)
+    print(
+        f"{workload:10} floor {middle['floor']:.2f} s; "
+        f"isograd ran {rows:.0f} rows, scored {scored:.0f}, and sampled for {sampling:.2f} s",
+        flush=True,
+    )
     return {"seconds": middle, "peak_mib": peak}
 
 

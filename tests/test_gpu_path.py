@@ -26,12 +26,19 @@ needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 def check_kernels(device):
     """The fused head with Triton's rows against PyTorch's, over a vocabulary that ends inside a block."""
-    cases = [(("logprobs",), None, 1.0), (("entropies",), None, 0.6), (("logprobs", "logsumexp", "entropies"), 5.0, 1.3)]
+    cases = [
+        (("logprobs",), None, 1.0),
+        (("entropies",), None, 0.6),
+        (("logprobs", "logsumexp", "entropies"), 5.0, 1.3),
+    ]
     for dtype, bound in ((torch.float32, 1e-5), (torch.bfloat16, 2e-2)):
         for names, cap, temperature in cases:
             torch.manual_seed(0)
             leaves = [torch.randn(rows, 8, device=device, requires_grad=True) for rows in (5, 9000)]
-            targets, upstream = torch.tensor([0, 4095, 4096, 8999, 17], device=device), torch.randn(len(names), 5, device=device)
+            targets, upstream = (
+                torch.tensor([0, 4095, 4096, 8999, 17], device=device),
+                torch.randn(len(names), 5, device=device),
+            )
             request, results = fused.Request(names, temperature, chunk_tokens=3, dtype=dtype), []
             for triton in (True, False):
                 fused.uses_triton = lambda _, triton=triton: triton
@@ -43,7 +50,9 @@ def check_kernels(device):
 
 def in_fresh_process(device, **environment):
     pytest.importorskip("triton")
-    result = subprocess.run([sys.executable, __file__, device], env=os.environ | environment, capture_output=True, text=True)
+    result = subprocess.run(
+        [sys.executable, __file__, device], env=os.environ | environment, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stderr
 
 
@@ -75,7 +84,9 @@ def test_the_kernels_compile(name, capability):
 def layout_of(shapes):
     random = np.random.default_rng(0)
     prompts = random.integers(99, size=(2, 400))
-    return Layout.of([np.concatenate([prompts[which, :shared], random.integers(99, size=own)]) for which, shared, own in shapes])
+    return Layout.of(
+        [np.concatenate([prompts[which, :shared], random.integers(99, size=own)]) for which, shared, own in shapes]
+    )
 
 
 @settings(max_examples=30)
@@ -93,8 +104,13 @@ def test_the_block_mask_lists_exactly_the_blocks_that_are_seen(shapes):
 @pytest.mark.parametrize("rules", [Rules(0.3, None, None), Rules(0.3, 50, 2.0)])
 def test_flex_attention_forward(rules):
     layout, cpu = layout_of([(0, 300, 20), (0, 300, 140), (0, 100, 3), (1, 0, 70)]), torch.device("cpu")
-    inputs = [torch.randn(1, heads, len(layout.ends), 16, generator=torch.Generator().manual_seed(seed)) for seed, heads in enumerate((4, 2, 2))]
-    assert formulas.distance(FlexAttention(layout, cpu)(*inputs, rules), TreeAttention(layout, cpu)(*inputs, rules)) < 1e-5
+    inputs = [
+        torch.randn(1, heads, len(layout.ends), 16, generator=torch.Generator().manual_seed(seed))
+        for seed, heads in enumerate((4, 2, 2))
+    ]
+    assert (
+        formulas.distance(FlexAttention(layout, cpu)(*inputs, rules), TreeAttention(layout, cpu)(*inputs, rules)) < 1e-5
+    )
 
 
 @needs_cuda

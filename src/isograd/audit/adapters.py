@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isograd import losses
-from isograd.audit.tiny import VOCABULARY
 from isograd.audit.runner import Step
 from isograd.audit.subject import Tensors
+from isograd.audit.tiny import VOCABULARY
 from isograd.core.aggregation import Aggregation
 from isograd.core.errors import needing_extra, require
 from isograd.core.ledger import Ledger

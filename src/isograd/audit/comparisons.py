@@ -42,7 +42,9 @@ def padding(bench: Bench) -> Iterator[Finding]:
 
 def unscored_tokens(bench: Bench) -> Iterator[Finding]:
     for probe in _smallest_first(bench):
-        yield from _must_equal(bench, "unmasked_term", probe.with_tails(), probe, ", with 3 unscored tokens after each row")
+        yield from _must_equal(
+            bench, "unmasked_term", probe.with_tails(), probe, ", with 3 unscored tokens after each row"
+        )
 
 
 def other_values_under_mask(bench: Bench) -> Iterator[Finding]:

@@ -11,11 +11,18 @@ VOCABULARY = 64
 
 @cache
 def tiny_model(family: str) -> Any:
-    sizes: dict[str, Any] = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes: dict[str, Any] = {
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+    }
     if family == "mixtral":
         sizes |= {"num_local_experts": 4, "output_router_logits": True, "router_aux_loss_coef": 1.0}
     tokens = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
-    config = AutoConfig.for_model(family, num_hidden_layers=1, initializer_range=0.25, use_cache=False, **sizes, **tokens)
+    config = AutoConfig.for_model(
+        family, num_hidden_layers=1, initializer_range=0.25, use_cache=False, **sizes, **tokens
+    )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         model = AutoModelForCausalLM.from_config(config, experts_implementation="eager")

@@ -153,7 +153,10 @@ def _tokenised(fields: Fields) -> Example:
     ids = integers("input_ids", fields["input_ids"])
     labels, real = (integers(key, fields[key]) if key in fields else None for key in ("labels", "attention_mask"))
     for key, values in (("labels", labels), ("attention_mask", real)):
-        require(values is None or len(values) == len(ids), f"{len(ids)} input_ids but {0 if values is None else len(values)} {key}")
+        require(
+            values is None or len(values) == len(ids),
+            f"{len(ids)} input_ids but {0 if values is None else len(values)} {key}",
+        )
     keep = slice(None) if real is None else real != 0
     return Example.from_labels(ids[keep], (ids if labels is None else labels)[keep])
 

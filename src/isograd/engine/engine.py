@@ -192,8 +192,14 @@ class Engine:
             if not isinstance(error, torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
                 raise
             size = sum(len(scorer.rows(example)) for index in piece for example in units[index])
-            mend = f"Lower --micro-batch-tokens from {self.micro_batch_tokens}" if len(piece) > 1 else "It is one example: lower --max-length"
-            raise InputError(f"out of memory in a piece of {size} tokens. {mend}, or add --activation-checkpointing") from None
+            mend = (
+                f"Lower --micro-batch-tokens from {self.micro_batch_tokens}"
+                if len(piece) > 1
+                else "It is one example: lower --max-length"
+            )
+            raise InputError(
+                f"out of memory in a piece of {size} tokens. {mend}, or add --activation-checkpointing"
+            ) from None
 
     def _run(
         self, ledger: Ledger, batch: Batch, loss: Loss, temperature: float, teacher: LanguageModel | None, train: bool

@@ -22,7 +22,7 @@ def _compiled() -> Callable[..., Any]:
 
 
 def visible_blocks(ends: np.ndarray, windowed: bool) -> tuple[np.ndarray, np.ndarray]:
-    """[query blocks, key blocks] twice: where some rows see each other, and where all do. No rows x rows mask is built."""
+    """[query blocks, key blocks] twice: where some rows see each other, and where all do. No full mask is built."""
     by_block = ends.reshape(-1, _BLOCK)
     query, key = np.ogrid[: len(by_block), : len(by_block)]
     some = (key <= query) & (query * _BLOCK < by_block.max(1))
@@ -59,6 +59,6 @@ class FlexAttention:
         cap = rules.soft_cap
         capped = None if cap is None else lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
         query, key, value = (pad(x.to(value.dtype), (0, 0, 0, self._padding)) for x in (query, key, value))
-        attend = _compiled() if query.is_cuda else flex_attention
+        attend: Callable[..., Any] = _compiled() if query.is_cuda else flex_attention
         output: Any = attend(query, key, value, capped, self._mask(rules.window), rules.scale, enable_gqa=True)
         return output[:, :, : self._rows].transpose(1, 2).contiguous()

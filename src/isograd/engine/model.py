@@ -1,7 +1,7 @@
 """A stock causal language model, run on packed examples."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import notify, require
 from isograd.core.ranks import Ranks
+from isograd.engine.activations import LeanActivations
 from isograd.engine.attention import Attention, TreeAttention, plugged_in
 from isograd.engine.context import ContextSlice
 from isograd.engine.example import Example
@@ -59,7 +60,10 @@ class LanguageModel(nn.Module):
     ) -> None:
         super().__init__()
         require(dtype in (None, torch.bfloat16, torch.float32, torch.float64), f"cannot compute in {dtype}")
-        require(not getattr(model, "is_quantized", False), "a quantised model cannot be trained here: load its full-precision weights")
+        require(
+            not getattr(model, "is_quantized", False),
+            "a quantised model cannot be trained here: load its full-precision weights",
+        )
         self.module = model.eval()
         self.ranks, self.sharded = ranks or Ranks.world(), shard_to is not None
         first = next(model.parameters())
@@ -88,7 +92,12 @@ class LanguageModel(nn.Module):
         self.dtype = dtype or (
             torch.bfloat16 if (self.device.type, self.wide) == ("cuda", torch.float32) else self.wide
         )
-        self._flex = self.fast and self.device.type == "cuda" and self.dtype == torch.bfloat16 and flex_agrees(self.config, self.device)
+        self._flex = (
+            self.fast
+            and self.device.type == "cuda"
+            and self.dtype == torch.bfloat16
+            and flex_agrees(self.config, self.device)
+        )
         self.row_counts = np.zeros(2, np.int64)  # in training passes: tokens of all sequences, and rows computed
         self.value_head: nn.Linear | None = None
         if value_head:
@@ -155,7 +164,8 @@ class LanguageModel(nn.Module):
 
     def body(self, input_ids: Tensor, positions: Tensor, attention: Attention, **options: Any) -> Any:
         """The layers below the head, on one row of tokens."""
-        with self.running(packed=True):
+        # On a GPU, a Python call for each saved tensor would hold up the kernel launches.
+        with self.running(packed=True), LeanActivations() if self.device.type == "cpu" else nullcontext():
             return self.stock.base_model(
                 input_ids=input_ids[None],
                 position_ids=positions[None],

@@ -76,11 +76,19 @@ def flex_agrees(config: Any, device: torch.device) -> bool:
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     counts = heads, *[getattr(config, "num_key_value_heads", None) or heads] * 2
     generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(1, n, len(layout.ends), width, generator=generator).to(device, torch.bfloat16).requires_grad_() for n in counts]
+    inputs = [
+        torch.randn(1, n, len(layout.ends), width, generator=generator).to(device, torch.bfloat16).requires_grad_()
+        for n in counts
+    ]
     rules = Rules(width**-0.5, None, getattr(config, "attn_logit_softcapping", None))
 
     def gradient(attention: Attention) -> Tensor:
-        return torch.cat([x.flatten() for x in torch.autograd.grad(attention(inputs[0], inputs[1], inputs[2], rules).square().sum(), inputs)]).float()
+        return torch.cat(
+            [
+                x.flatten()
+                for x in torch.autograd.grad(attention(inputs[0], inputs[1], inputs[2], rules).square().sum(), inputs)
+            ]
+        ).float()
 
     try:
         fused, plain = gradient(FlexAttention(layout, device)), gradient(TreeAttention(layout, device))

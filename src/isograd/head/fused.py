@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from isograd.core.tokens import widen
+from isograd.head.buffers import large_empty
 from isograd.head.projection import Projection
 from isograd.head.rows import PullBack, by_autograd, from_logits, logprobs_in_place
 
@@ -99,11 +100,12 @@ class _Job:
         outputs = operands[0].new_zeros(len(self.request.names), len(self.targets), dtype=wide)
         upstream = torch.zeros_like(outputs)
         grads = [
-            torch.zeros_like(x, dtype=wide) if guess and want else None
+            large_empty(x.numel(), wide, x.device).zero_().view(x.shape) if guess and want else None
             for x, want in zip(operands, wanted, strict=True)
         ]
         chunks = self.chunks()
-        buffer = head.weights[0].new_empty(head.vocabulary * (chunks[0].stop if chunks else 0))
+        size = head.vocabulary * (chunks[0].stop if chunks else 0)
+        buffer = large_empty(size, head.weights[0].dtype, outputs.device)
         for rows in chunks:
             outputs[:, rows], pull_back = self._rows(head, rows, buffer, guess is not None)
             if guess is not None:
@@ -116,7 +118,9 @@ class _Job:
         if self.in_triton and product.dtype != torch.float64:
             from isograd.head.kernels import rows_in_triton
 
-            return rows_in_triton(product, self.targets[rows], self.request.names, self.request.temperature, self.soft_cap)
+            return rows_in_triton(
+                product, self.targets[rows], self.request.names, self.request.temperature, self.soft_cap
+            )
         product = widen(product)
         if self.in_place:
             return logprobs_in_place(product, self.targets[rows], self.request.temperature)

@@ -24,7 +24,17 @@ def _tempered(raw: tl.tensor, cap: float, temperature: float, CAPPED: tl.constex
 
 
 @triton.jit
-def forward(logits: tl.tensor, targets: tl.tensor, outputs: tl.tensor, rows: int, cap: float, temperature: float, WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def forward(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    outputs: tl.tensor,
+    rows: int,
+    cap: float,
+    temperature: float,
+    WIDTH: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     logits += row * WIDTH
     # An online softmax. `total` sums exp(z - top), and `moment` sums (z - top) exp(z - top).
@@ -49,7 +59,18 @@ def forward(logits: tl.tensor, targets: tl.tensor, outputs: tl.tensor, rows: int
 
 
 @triton.jit
-def backward(logits: tl.tensor, targets: tl.tensor, outputs: tl.tensor, upstream: tl.tensor, rows: int, cap: float, temperature: float, WIDTH: tl.constexpr, CAPPED: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def backward(
+    logits: tl.tensor,
+    targets: tl.tensor,
+    outputs: tl.tensor,
+    upstream: tl.tensor,
+    rows: int,
+    cap: float,
+    temperature: float,
+    WIDTH: tl.constexpr,
+    CAPPED: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, inside = logits + row * WIDTH + columns, columns < WIDTH
@@ -62,7 +83,9 @@ def backward(logits: tl.tensor, targets: tl.tensor, outputs: tl.tensor, upstream
     tl.store(places, (grad * slope).to(logits.dtype.element_ty), inside)
 
 
-def rows_in_triton(product: Tensor, targets: Tensor, names: tuple[str, ...], temperature: float, soft_cap: float | None) -> tuple[Tensor, PullBack]:
+def rows_in_triton(
+    product: Tensor, targets: Tensor, names: tuple[str, ...], temperature: float, soft_cap: float | None
+) -> tuple[Tensor, PullBack]:
     """`product` is [rows, vocabulary] before the cap, in bfloat16 or float32. The pull-back overwrites it."""
     product, targets, (rows, width) = product.contiguous(), targets.contiguous(), product.shape
     outputs = product.new_empty(len(OUTPUTS), rows, dtype=torch.float32)

@@ -70,7 +70,9 @@ class SharedDecoder:
         for row, prompt in enumerate(self._prompt_of):
             seats[row], taken[prompt] = taken[prompt], taken[prompt] + 1
         self._width = int(taken.max())
-        self._seats = self._model.tensor(self._prompt_of * self._width + seats)
+        seats += self._prompt_of * self._width
+        full = np.array_equal(seats, np.arange(len(self._lengths) * self._width))
+        self._seats = None if full else self._model.tensor(seats)
         self._prompt_lengths = self._lengths[self._prompt_of]
 
     def advance(self, rows: list[int], tokens: list[int]) -> None:
@@ -96,7 +98,9 @@ class SharedDecoder:
             layer.replies = torch.nn.functional.pad(layer.replies, (0, 0, 0, max(16, step // 2)))
         layer.replies[:, :, step] = torch.cat([key[0], value[0]], -1)
         prompts, replies = layer.prompts, layer.replies[:, :, : step + 1]
-        query = query[0].to(value.dtype).unflatten(0, (heads, -1)).transpose(1, 2)  # [heads, rows, queries, width]
+        query = (
+            query[0].to(value.dtype).unflatten(0, (heads, -1)).transpose(1, 2).contiguous()
+        )  # [heads, rows, queries, width]
 
         products = [self._by_prompt(query, prompts[..., :key_width].mT), query @ replies[..., :key_width].mT]
         weights = rules.weights(torch.cat(products, -1), self._bias(rules.window, prompts.shape[2]))
@@ -107,9 +111,10 @@ class SharedDecoder:
     def _by_prompt(self, by_row: Tensor, by_prompt: Tensor) -> Tensor:
         """[heads, rows, queries, a] @ [heads, prompts, a, b] -> [heads, rows, queries, b]"""
         (heads, _, queries, a), prompts = by_row.shape, by_prompt.shape[1]
-        grid = by_row.new_zeros(heads, prompts * self._width, queries, a).index_copy_(1, self._seats, by_row)
-        product = grid.view(heads, prompts, -1, a) @ by_prompt
-        return product.view(heads, prompts * self._width, queries, -1).index_select(1, self._seats)
+        if self._seats is not None:
+            by_row = by_row.new_zeros(heads, prompts * self._width, queries, a).index_copy_(1, self._seats, by_row)
+        product = (by_row.reshape(heads, prompts, -1, a) @ by_prompt).view(heads, prompts * self._width, queries, -1)
+        return product if self._seats is None else product.index_select(1, self._seats)
 
     def _bias(self, window: int | None, longest: int) -> Tensor:
         """[rows, 1, longest prompt + reply so far]"""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,9 @@ from isograd.engine.model import LanguageModel
 
 # Up to this many rows, W @ x.T beats x @ W.T on a CPU.
 _THIN = 128
+# A copy in oneDNN's own layout is faster still, but short replies would not win back the time to make it.
+_PACK_AFTER = 8
+_CAN_PACK = torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_reorder_linear_weight")
 
 
 @contextmanager
@@ -31,10 +35,17 @@ def decoding_layers(model: LanguageModel, int8: bool) -> Iterator[None]:
 
 
 def _thin(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    calls, packed = count(1), None
+
     def forward(x: Tensor) -> Tensor:
+        nonlocal packed
         rows = x.reshape(-1, x.shape[-1])
         if len(rows) > _THIN:
             return nn.functional.linear(x, weight, bias)
+        if next(calls) == _PACK_AFTER and _CAN_PACK and len(rows) > 2 and weight.dtype == torch.float32:
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), len(rows))
+        if packed is not None:
+            return torch.ops.mkldnn._linear_pointwise(x, packed, bias, "none", [], "")
         product = weight @ rows.T if bias is None else torch.addmm(bias[:, None], weight, rows.T)
         return product.T.contiguous().view(*x.shape[:-1], -1)
 

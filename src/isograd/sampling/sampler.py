@@ -43,7 +43,6 @@ class Sampler:
         self.model, self.tokenizer, self.max_rows, self.int8 = model, tokenizer, max_rows, int8
         self.end_tokens = end_tokens(getattr(model.stock, "generation_config", None), model.config, tokenizer)
 
-    @torch.no_grad()
     def sample(
         self, prompts: Sequence[ArrayLike], seeds: Sequence[Seed], settings: Sampling | Sequence[Sampling]
     ) -> list[Sample]:
@@ -51,7 +50,8 @@ class Sampler:
         each = [settings] * len(prompts) if isinstance(settings, Sampling) else settings
         require(len(prompts) == len(seeds) == len(each), "each prompt needs one seed and one Sampling")
         rows = [self._row(*arguments) for arguments in zip(prompts, seeds, each, strict=True)]
-        with decoding_layers(self.model, self.int8):
+        # A slow model may keep tensors of its own between calls, which training could not use if they were inference's.
+        with torch.inference_mode(self.model.fast), torch.no_grad(), decoding_layers(self.model, self.int8):
             for start in range(0, len(rows), self.max_rows):
                 self._grow(rows[start : start + self.max_rows])
         return [Sample(row.tokens, row.logprobs, row.stopped) for row in rows]

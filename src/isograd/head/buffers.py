@@ -1,0 +1,16 @@
+"""Large buffers without their page faults."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ALIGNMENT = 64  # torch's own, on which a CPU kernel's rounding may depend
+
+
+def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a CPU, numpy asks Linux for huge pages, which torch does not. They take 500 times fewer faults."""
+    if device.type != "cpu" or not count:
+        return torch.empty(count, dtype=dtype, device=device)
+    size = count * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
