@@ -13,6 +13,7 @@ lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 
 # For example: make bench OPTIONS="--device cuda --gsm8k train.jsonl"
 bench: .venv/dev

@@ -13,6 +13,8 @@ from isograd.head.fused import Request
 from isograd.head.projection import Projection
 
 HIDDEN, POSITIONS, SCORED = 576, 256, [256, 40, 200, 90, 150, 120, 60, 210]
+# glibc then returns each freed tensor at once, so that the peak is that of live memory.
+LIVE = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 
 
 class Workload:
@@ -151,12 +153,13 @@ def main() -> None:
 
     if args.scaling:
         corrected = losses.named("ppo", correction={"level": "token", "clip": [None, 2]})
-        # Many short turns, since the difference is far below the machine's drift.
-        turns = harness.take_turns({"off": work.isograd, "on": lambda: work.isograd(corrected)}, 4 * args.repeats)
-        cost = harness.medians({"": [on / off - 1 for off, on in zip(turns["off"], turns["on"], strict=True)]})[""]
-        print(f"the correction and its metrics add {cost:+.1%} (median of {len(turns['on'])} pairs)")
+        # The cost is far below the machine's drift, but does not depend on the vocabulary. A tiny one isolates it.
+        bare = Workload(args.device, 64, SCORED)
+        turns = harness.take_turns({"off": bare.isograd, "on": lambda: bare.isograd(corrected)}, 40 * args.repeats)
+        cost = harness.medians(turns)["on"] - harness.medians(turns)["off"]
+        print(f"the correction and its metrics add {1e3 * cost:.1f} ms, {cost / middle['isograd']:.2%} of the head's time")
         for name in ("isograd", "distill"):
-            small, large = (harness.in_fresh_process({"name": name, "tokens": n})[1] for n in (1000, 10000))
+            small, large = (harness.in_fresh_process({"name": name, "tokens": n}, **LIVE)[1] for n in (1000, 10000))
             print(f"{name}: {small:.0f} MiB beyond inputs and gradients at 1,000 tokens, {large:.0f} at 10,000")
     if args.json:
         print(json.dumps({"seconds": middle, "extra_mib": extra}))

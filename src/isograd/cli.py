@@ -1,6 +1,7 @@
 """The command line. Nothing heavy is imported until a command runs."""
 
 import importlib
+import io
 import logging
 import os
 import sys
@@ -9,21 +10,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from isograd import __version__
-from isograd.config.audit import AuditConfig
 from isograd.config.base import Options
+from isograd.config.commands import COMMANDS
 from isograd.config.files import flag, resolve, unknown_option
 from isograd.config.flags import Parser, add_flags
-from isograd.config.methods import METHODS, DemoConfig
-from isograd.config.serve import ServeConfig
 from isograd.core.errors import InputError, Notice, require
-
-# Command -> its options, and the module whose `main` takes them.
-COMMANDS: dict[str, tuple[type[Options], str]] = {
-    **{name: (kind, f"train.{name}") for name, kind in METHODS.items()},
-    "serve": (ServeConfig, "server.main"),
-    "audit": (AuditConfig, "audit.main"),
-    "demo": (DemoConfig, "train.demo"),
-}
+from isograd.core.terminal import printable
 
 
 def parse(arguments: Sequence[str] | None) -> tuple[str, Options]:
@@ -51,7 +43,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _tidy_messages()
             return importlib.import_module(f"isograd.{COMMANDS[command][1]}").main(config) or 0
     except InputError as error:
-        print(f"isograd: error: {error}", file=sys.stderr)
+        print(f"isograd: error: {printable(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
@@ -64,10 +56,12 @@ def _tidy_messages() -> None:
     def show(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, Notice):
             if os.environ.get("RANK", "0") == "0":
-                print(f"note: {message}", file=sys.stderr)
+                print(f"note: {printable(message)}", file=sys.stderr)
         else:
             show_others(message, category, *where, **more)
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr has it
     warnings.showwarning = show
     warnings.simplefilter("default", Notice)
     logging.getLogger("torchao").setLevel(logging.ERROR)

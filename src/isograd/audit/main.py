@@ -50,8 +50,7 @@ def _setting(text: str) -> tuple[str, object]:
     name, equals, value = text.partition("=")
     require(equals, f"--set takes KEY=VALUE, not {text!r}")
     try:
-        return name, float(value) if "e" in value and value[:1].isdigit() else yaml.safe_load(
-            value
-        )  # YAML takes 1e-3 for text
+        is_number = value[:1].isdigit() and "e" in value  # YAML takes 1e-3 for text
+        return name, float(value) if is_number else yaml.safe_load(value)
     except (ValueError, yaml.YAMLError):
         raise InputError(f"--set cannot read the value of {text!r}") from None

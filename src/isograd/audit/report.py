@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 from isograd.audit.findings import Finding, Report, WeightMap
+from isograd.core.terminal import printable
 
 _LEGEND = "An input lists each micro-batch's rows by their scored tokens: [1] [3] is two micro-batches of one row."
 _STYLE = """
@@ -48,7 +49,7 @@ def as_text(report: Report, width: int = 100) -> str:
     for finding in report.findings:
         table = Table("fault", finding.fault)
         for name, value in list(_fields(finding).items())[1:]:
-            table.add_row(name, "".join(filter(str.isprintable, value)))
+            table.add_row(name, printable(value))
         console.print(table)
     if report.findings:
         console.print(_LEGEND)

@@ -1,8 +1,10 @@
 """The options that all training methods share."""
 
-from typing import Annotated, Literal, Self
+import codecs
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -17,7 +19,25 @@ from pydantic import (
 from isograd.core.errors import require
 
 Share = Annotated[float, Field(ge=0, lt=1)]
-Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+_ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Names = Annotated[list[str], _ONE_OR_MORE]
+
+
+def _pairs(value: Any) -> Any:
+    if not isinstance(value, str | list):
+        return value
+    pairs = [str(item).partition("=") for item in ([value] if isinstance(value, str) else value)]
+    require(all(key and column for key, _, column in pairs), "expected KEY=COLUMN")
+    require(len({key for key, _, _ in pairs}) == len(pairs), "expected each key once")
+    return {key: column for key, _, column in pairs}
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding that Python knows, such as cp1252") from None
+    return codecs.lookup(name).name
 
 
 class Options(BaseModel):
@@ -32,9 +52,27 @@ class Options(BaseModel):
             require(condition or unset, f"{name} applies only with {what}: remove it, or add that")
 
 
-class ModelOptions(Options):
+class ModelSource(Options):
     model: str
     """A Hub name, or a folder that transformers can load."""
+    trust_remote_code: bool = False
+    """Run code that comes with a model or its tokenizer."""
+
+
+class DataOptions(ModelSource):
+    data: Annotated[Names, Field(min_length=1)]
+    """Files, folders or patterns of JSONL, JSON, Parquet, CSV or TSV; or Hub sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
+    eval_data: Names | None = None
+    """Held-out data, evaluated before the first step and after the last."""
+    columns: Annotated[dict[str, str], BeforeValidator(_pairs)] | None = None
+    """Which column holds what, as in: question=query answer=extra.reply."""
+    data_encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """Of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Longest sequence, in tokens. Default: the model's own limit."""
+
+
+class ModelOptions(ModelSource):
     device: str | None = None
     """cpu, cuda or cuda:N. Default: a GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float64"] | None = None
@@ -49,11 +87,7 @@ class ModelOptions(Options):
     """Under torchrun: seconds that a rank waits for the others before it ends the job."""
 
 
-class TrainConfig(ModelOptions):
-    data: Names
-    """Training data: one or more files."""
-    eval_data: Names | None = None
-    """Held-out data, evaluated before the first step and after the last."""
+class TrainConfig(ModelOptions, DataOptions):
     eval_every: PositiveInt | None = None
     """Also evaluate every so many steps."""
     output: str | None = None
@@ -82,8 +116,8 @@ class TrainConfig(ModelOptions):
     """Shuffle the data for each epoch."""
     seed: NonNegativeInt = 0
     """Decides the data order, LoRA's first weights and every sample."""
-    max_length: Annotated[int, Field(ge=2)] | None = None
-    """Longest sequence, in tokens. Default: the model's own limit."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], _ONE_OR_MORE] | None = None
+    """Also send the metrics to these."""
 
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimiser."""
@@ -117,7 +151,6 @@ class TrainConfig(ModelOptions):
 
     @model_validator(mode="after")
     def _check_training(self) -> Self:
-        require(self.data, "data needs at least one file")
         require(not (self.steps and self.epochs), "give steps or epochs, not both")
         self.only_with(self.eval_data, "eval_data", "eval_every")
         self.only_with(self.optimizer == "adamw", "optimizer adamw", "adam_betas", "adam_eps")

@@ -1,13 +1,12 @@
 """A command's flags, derived from its config model."""
 
 import argparse
-import types
-from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
+from typing import Any, Literal, NoReturn, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
 from isograd.config.base import Options
-from isograd.config.files import fields_of, flag
+from isograd.config.files import fields_of, flag, plain_type
 from isograd.core.errors import InputError
 
 
@@ -31,24 +30,24 @@ def add_flags(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
         if name == "step":  # the one positional argument
             parser.add_argument(name, nargs="?", metavar="STEP", default=argparse.SUPPRESS, help=describe(field))
             continue
-        inner = _plain(field.annotation)
+        inner = plain_type(field.annotation)
         options: dict[str, Any] = {"metavar": metavar(field)}
         if inner is bool:
             options = {"action": argparse.BooleanOptionalAction}
-        elif get_origin(inner) is list:
+        elif get_origin(inner) in (list, dict):
             options |= {"nargs": "+", "action": "extend"}
         elif get_origin(inner) is tuple:
             options |= {"nargs": 2, "type": lambda text: None if text.lower() in ("null", "none") else text}
         parser.add_argument(flag(name), default=argparse.SUPPRESS, help=describe(field).replace("%", "%%"), **options)
 
 
-def metavar(field: FieldInfo) -> str:
-    inner = _plain(field.annotation)
-    if get_origin(inner) in (list, tuple):
-        inner = _plain(get_args(inner)[0])
-    if get_origin(inner) is Literal:
-        return "|".join(get_args(inner))
-    return {int: "N", float: "X", bool: ""}.get(inner, "TEXT")
+def metavar(field: FieldInfo, repeated: bool = False) -> str:
+    """Of one value or, if `repeated`, of all that the flag takes."""
+    outer = plain_type(field.annotation)
+    inner = plain_type(get_args(outer)[0]) if get_origin(outer) in (list, tuple) else outer
+    names = {int: "N", float: "X", bool: "", dict[str, str]: "KEY=COLUMN"}
+    one = "|".join(get_args(inner)) if get_origin(inner) is Literal else names.get(inner, "TEXT")
+    return one + {list: " ...", dict: " ...", tuple: f" {one}"}.get(get_origin(outer), "") * repeated
 
 
 def describe(field: FieldInfo) -> str:
@@ -58,10 +57,3 @@ def describe(field: FieldInfo) -> str:
     if field.default is None or field.default is False:
         return text
     return f"{text} Default: {'on' if field.default is True else field.default}."
-
-
-def _plain(annotation: Any) -> Any:
-    """Without `| None` and constraints."""
-    while get_origin(annotation) in (Annotated, Union, types.UnionType):
-        annotation = get_args(annotation)[0]
-    return annotation

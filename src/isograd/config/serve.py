@@ -49,6 +49,10 @@ class ServeConfig(ModelOptions):
     idle_seconds: PositiveFloat = 1800
     """A client with no request or heartbeat for this long is saved and freed."""
 
+    @property
+    def names(self) -> list[str]:
+        return [self.model, *(self.alias or ())]
+
     @model_validator(mode="after")
     def _check_key(self) -> Self:
         self.api_key = self.api_key or os.environ.get("ISOGRAD_API_KEY") or None

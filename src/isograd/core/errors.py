@@ -45,6 +45,4 @@ def needing_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise InputError(
-            f"{error.name} is not installed. In a checkout of isograd, run: pip install '.[{extra}]'"
-        ) from error
+        raise InputError(f"{error.name} is not installed. Run: pip install 'isograd[{extra}]'") from error

@@ -59,6 +59,6 @@ class FlexAttention:
         cap = rules.soft_cap
         capped = None if cap is None else lambda score, batch, head, query, key: cap * torch.tanh(score / cap)
         query, key, value = (pad(x.to(value.dtype), (0, 0, 0, self._padding)) for x in (query, key, value))
-        attend: Callable[..., Any] = _compiled() if query.is_cuda else flex_attention
+        attend: Any = _compiled() if query.is_cuda else flex_attention
         output: Any = attend(query, key, value, capped, self._mask(rules.window), rules.scale, enable_gqa=True)
         return output[:, :, : self._rows].transpose(1, 2).contiguous()

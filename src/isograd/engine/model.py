@@ -237,7 +237,8 @@ def _asked(examples: Sequence[Example]) -> list[tuple[int, np.ndarray]]:
     return [(index, example.positions) for index, example in enumerate(examples)] + watched
 
 
-def check_ids(name: str, ids: np.ndarray, vocabulary: int) -> None:
+def check_ids(name: str, ids: np.ndarray | Sequence[int], vocabulary: int) -> None:
+    ids = np.asarray(ids)
     outside = ids[(ids < 0) | (ids >= vocabulary)]
     require(
         not len(outside),

@@ -15,8 +15,8 @@ from isograd.config.serve import ServeConfig
 from isograd.core.errors import InputError, require, require_known
 from isograd.core.ranks import Ranks
 from isograd.engine.example import Example, integers
-from isograd.engine.loading import check_same_vocabulary, load_tokenizer
 from isograd.engine.model import check_ids
+from isograd.engine.pretrained import check_same_vocabulary
 from isograd.sampling.sampler import Sampler
 from isograd.sampling.settings import Sampling
 from isograd.server import wire
@@ -26,7 +26,7 @@ from isograd.server.learner import Learner
 from isograd.server.objectives import NORMALIZATIONS
 from isograd.server.requests import AdamParams, CreateModel, Creation, LoadWeights, SampleRequest, Save
 from isograd.server.store import Key, MissingError, Store, read_header
-from isograd.train.models import engine_for, frozen_engine
+from isograd.train.models import engine_for, frozen_engine, pretrained
 
 
 class Backend:
@@ -34,19 +34,19 @@ class Backend:
         self._config, self._store, self.ranks = config, store, ranks
         self._teacher = None
         if config.teacher:
-            check_same_vocabulary(config.model, config.teacher)
+            check_same_vocabulary(pretrained(config), pretrained(config, config.teacher))
             self._teacher = frozen_engine(config, config.teacher, ranks).model
         self._host = Host(config, ranks)
         self._tokenizer = None
         with suppress(InputError):  # only stop strings need one
-            self._tokenizer = load_tokenizer(config.model)
+            self._tokenizer = pretrained(config).tokenizer()
         self._sampler = Sampler(self._host.model, self._tokenizer)
         self.learners: dict[str, Learner] = {}
         self._snapshot = lru_cache(maxsize=2)(self._read_snapshot)
         self.max_length = self._host.model.max_length
 
     def check_model_name(self, name: str | None) -> None:
-        served = [self._config.model, *(self._config.alias or ())]
+        served = self._config.names
         require(
             name is None or name in served,
             f"this server holds {' or '.join(served)}, and loads no other model, such as {name!r}",
@@ -106,9 +106,8 @@ class Backend:
         return {"path": request.path, "model_id": request.id}
 
     def check_header(self, header: dict[str, Any]) -> None:
-        names = {self._config.model, *(self._config.alias or ())}
         require(
-            header["base_model"] in names,
+            header["base_model"] in self._config.names,
             f"the checkpoint is of {header['base_model']}, and this server holds {self._config.model}. If they are one "
             "model, pass --alias",
         )

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from isograd.config.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.core.ranks import Ranks
-from isograd.engine.loading import new_lora_weight
+from isograd.engine.lora import new_lora_weight
 from isograd.server.requests import Lora
 from isograd.train.models import load_weights, wrap
 

@@ -61,7 +61,7 @@ def _sessions(api: APIRouter, service: Service) -> None:
 
     @api.get("/get_server_capabilities")
     async def capabilities() -> Json:
-        names = [service.config.model, *(service.config.alias or ())]
+        names = service.config.names
         return {
             "supported_models": [
                 {"model_name": name, "max_context_length": service.backend.max_length} for name in names

@@ -12,8 +12,8 @@ _REMEMBERED = 1024
 class Turns:
     """Requests run in the order of arrival. A gap is never waited for, since a client may use up a number."""
 
-    def __init__(self, remembered: int = _REMEMBERED, ordered: bool = True) -> None:
-        self._remembered, self._ordered = remembered, ordered
+    def __init__(self, ordered: bool = True) -> None:
+        self._ordered = ordered
         self._taken: OrderedDict[int, tuple[bytes, str]] = OrderedDict()
         self._forgotten = -1
         self._step: set[int] = set()  # the numbers seen since the open step's first backward call
@@ -36,7 +36,7 @@ class Turns:
         self._taken[seq_id] = digest, submit()
         if self._step:
             self._step.add(seq_id)
-        if len(self._taken) > self._remembered:
+        if len(self._taken) > _REMEMBERED:
             self._forgotten = max(self._forgotten, self._taken.popitem(last=False)[0])
         return self._taken[seq_id][1]
 

@@ -3,7 +3,6 @@
 The data position, the learning rate and every seed follow from the step, so the step is all they need.
 """
 
-import hashlib
 import json
 import warnings
 from collections.abc import Callable
@@ -29,32 +28,22 @@ from isograd.train.schedule import Schedule
 FORMAT_VERSION = 1
 # Options that leave the training as it is, up to rounding. Data are compared by content, not by path.
 _FREE = {
-    *(
-        "output",
-        "overwrite",
-        "resume",
-        "save_every",
-        "eval_data",
-        "eval_every",
-        "merge_lora",
-        "steps",
-        "epochs",
-        "data",
-    ),
+    *("output", "overwrite", "resume", "save_every", "eval_data", "eval_every", "merge_lora", "steps", "epochs"),
     *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
-    *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch"),
+    *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
+    *("data", "data_encoding"),
 }
 _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 
 
 class Checkpoints:
-    def __init__(self, folder: RunFolder, config: TrainConfig, schedule: Schedule, ranks: Ranks) -> None:
+    def __init__(self, folder: RunFolder, config: TrainConfig, schedule: Schedule, ranks: Ranks, digest: str) -> None:
         self._folder, self._root, self._ranks, self._config = folder, folder.path / "checkpoints", ranks, config
         self._steps = schedule.steps
         self._settings = config.model_dump(
             mode="json", exclude=_FREE | (set() if config.bitwise else _FREE_UNLESS_BITWISE)
         )
-        self._settings["data"] = _digest(config.data)
+        self._settings["data"] = digest
         if config.lr_decay != "constant":
             self._settings["steps"] = schedule.steps
 
@@ -153,11 +142,3 @@ class Checkpoints:
 def _weights(engine: Engine) -> dict[str, Tensor]:
     reshard(engine.model)
     return {f"weights/{name}": weight for name, weight in engine.model.named_parameters() if weight.requires_grad}
-
-
-def _digest(paths: list[str]) -> list[str]:
-    digests = []
-    for path in paths:
-        with Path(path).open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
-    return digests

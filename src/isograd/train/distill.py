@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from isograd.config.methods import DistillConfig
-from isograd.data.records import Encoder
+from isograd.data.encoder import Encoder
 from isograd.engine.example import Example
-from isograd.engine.loading import check_same_vocabulary
-from isograd.train.models import frozen_engine
+from isograd.engine.pretrained import check_same_vocabulary
+from isograd.train.models import frozen_engine, pretrained
 from isograd.train.objective import build_objective
 from isograd.train.rewards import Episode
 from isograd.train.rollouts import INPUTS, Rollouts
@@ -16,11 +16,11 @@ from isograd.train.schedule import Draw
 
 def main(config: DistillConfig) -> None:
     run = Run(config)
-    check_same_vocabulary(config.model, config.teacher)
-    run.encoder.max_length = min(run.encoder.max_length, Encoder(config.teacher).max_length)
+    check_same_vocabulary(pretrained(config), source := pretrained(config, config.teacher))
+    run.encoder.max_length = min(run.encoder.max_length, Encoder(source).max_length)
     objective = build_objective(config, run.encoder, "distill_full", ["teacher_logprobs", *INPUTS])
     rollouts = Rollouts(run, config)
-    run.load(len(rollouts.prompts))
+    run.load(rollouts.prompts, rollouts.held_out_prompts)
     teacher = frozen_engine(config, config.teacher, run.ranks)
     # A whole distribution is too large to store, so there the teacher runs beside the student, piece by piece.
     beside = teacher.model if objective.loss.divergence else None

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from torch import Tensor
 
 from isograd.config.methods import DPOConfig
-from isograd.data.sets import load_examples
+from isograd.data.sets import Examples
 from isograd.engine.example import Example
 from isograd.train.objective import build_objective
 from isograd.train.run import Metrics, Run
@@ -18,9 +18,9 @@ Pair = tuple[Example, Example]
 def main(config: DPOConfig) -> None:
     run = Run(config)
     objective = build_objective(config, run.encoder, "dpo", ["ref_logprobs"], paired=True)
-    records = load_examples(config.data, run.encoder, run.encoder.preference)
-    held_out = load_examples(config.eval_data, run.encoder, run.encoder.preference) if config.eval_data else []
-    run.load(len(records))
+    records = Examples(config, run.encoder, "preference")
+    held_out = Examples(config, run.encoder, "preference", held_out=True)
+    run.load(records, held_out)
     needs_reference = "ref_logprobs" in objective.reads
     training, evaluation = _Pairs(run, records, needs_reference), _Pairs(run, held_out, needs_reference)
     if needs_reference and not config.lora_rank:
@@ -42,7 +42,7 @@ def main(config: DPOConfig) -> None:
 class _Pairs:
     """Pairs with their reference log-probabilities, which are computed once."""
 
-    def __init__(self, run: Run, records: Sequence[list[Example]], needs_reference: bool) -> None:
+    def __init__(self, run: Run, records: Examples, needs_reference: bool) -> None:
         self._run, self._records, self._needs_reference = run, records, needs_reference
         self._reference: dict[int, tuple[Tensor, Tensor]] = {}
 

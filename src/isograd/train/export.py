@@ -9,13 +9,14 @@ from torch import Tensor
 
 from isograd.config.base import TrainConfig
 from isograd.core.errors import InputError
-from isograd.data.records import Encoder
+from isograd.data.encoder import Encoder
 from isograd.engine.durable import drafting, remove
-from isograd.engine.loading import merge_lora
+from isograd.engine.lora import merge_lora
 from isograd.engine.model import LanguageModel
 from isograd.engine.placement import reshard, whole
 from isograd.train.folder import writing
 from isograd.train.launch import on_first_rank
+from isograd.train.models import pretrained
 
 
 def export(model: LanguageModel, encoder: Encoder, folder: Path) -> None:
@@ -45,10 +46,12 @@ def export(model: LanguageModel, encoder: Encoder, folder: Path) -> None:
 
 def export_final(model: LanguageModel, config: TrainConfig, encoder: Encoder, run: Path) -> None:
     export(model, encoder, run / "model")
+
+    def write_merged(draft: Path) -> None:
+        merge_lora(pretrained(config).weights(), run / "model").save_pretrained(draft)
+
     if config.merge_lora:
-        _replace(
-            model, encoder, run / "merged", lambda draft: merge_lora(config.model, run / "model").save_pretrained(draft)
-        )
+        _replace(model, encoder, run / "merged", write_merged)
 
 
 def _replace(model: LanguageModel, encoder: Encoder, folder: Path, write: Callable[[Path], None]) -> None:

@@ -12,10 +12,11 @@ from typing import Any
 from safetensors import SafetensorError
 
 from isograd.core.errors import InputError, require
+from isograd.core.terminal import printable
 from isograd.engine.durable import drafting, remove, sync
 
 _LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
-_RESULTS = ("checkpoints", "model", "merged", *_LOGS)
+_RESULTS = ("checkpoints", "model", "merged", "curves.svg", "tensorboard", *_LOGS)
 
 
 def default_output(command: str) -> str:
@@ -26,7 +27,7 @@ class RunFolder:
     """Creating one only checks it. Nothing is written or removed until `start`, and only by the rank that `writes`."""
 
     def __init__(self, path: str, overwrite: bool, writes: bool = True) -> None:
-        self.path, self._writes = Path(path), writes
+        self.path, self.writes = Path(path), writes
         existing = next(folder for folder in (self.path, *self.path.absolute().parents) if folder.exists())
         require(existing.is_dir(), f"cannot use {path} as the run folder: {existing} is a file")
         require(os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable")
@@ -43,36 +44,39 @@ class RunFolder:
 
     def start(self, config_text: str, steps_done: int) -> None:
         """Clear the folder or, on resuming, drop what was logged after the checkpoint."""
-        if not self._writes:
+        if not self.writes:
             return
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             for name in () if steps_done else _RESULTS:
                 remove(self.path / name)
             for log in self._logs():
-                os.truncate(log, sum(size for step, size in _steps_in(log) if step <= steps_done))
-            with drafting(self.path / "config.draft", self.path / "config.yaml") as draft:
-                draft.write_text(config_text, encoding="utf-8")
+                os.truncate(log, sum(size for row, size in _rows_in(log) if row["step"] <= steps_done))
+        self.replace("config.yaml", config_text)
+
+    def replace(self, name: str, text: str) -> None:
+        with writing(path := self.path / name), drafting(path.with_suffix(".draft"), path) as draft:
+            draft.write_text(text, encoding="utf-8")
+
+    def metrics(self) -> Iterator[dict[str, Any]]:
+        log = self.path / "metrics.jsonl"
+        return (row for row, _ in (_rows_in(log) if log.exists() else ()))
 
     def _logs(self) -> list[Path]:
         return [self.path / name for name in _LOGS if (self.path / name).exists()]
 
-    def steps_logged(self) -> int:
-        log = self.path / "metrics.jsonl"
-        return len(list(_steps_in(log))) if log.exists() else 0
-
     def sync(self) -> None:
-        for log in self._logs() if self._writes else ():
+        for log in self._logs() if self.writes else ():
             sync(log)
 
     def append(self, name: str, rows: Iterable[Mapping[str, Any]]) -> None:
-        if not self._writes:
+        if not self.writes:
             return
         with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
             for row in rows:
                 # JSON has no NaN or infinity.
                 plain = {key: None if isinstance(x, float) and not math.isfinite(x) else x for key, x in row.items()}
-                file.write(json.dumps(plain, ensure_ascii=False, default=str) + "\n")
+                file.write(printable(json.dumps(plain, ensure_ascii=False, default=str)) + "\n")
 
 
 @contextmanager
@@ -83,9 +87,9 @@ def writing(path: Path) -> Iterator[None]:
         raise InputError(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _steps_in(log: Path) -> Iterator[tuple[int, int]]:
-    """Each row's step and size in bytes. A crash may have left the last row unfinished."""
+def _rows_in(log: Path) -> Iterator[tuple[dict[str, Any], int]]:
+    """Each row, and its size in bytes. A crash may have left the last row unfinished."""
     with log.open("rb") as lines:
         for line in lines:
             if line.endswith(b"\n"):
-                yield json.loads(line)["step"], len(line)
+                yield json.loads(line), len(line)

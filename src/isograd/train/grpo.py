@@ -15,7 +15,7 @@ def main(config: GRPOConfig) -> None:
 def train(run: Run, config: GRPOConfig) -> None:
     objective = build_objective(config, run.encoder, "ppo", ["advantages", *INPUTS])
     rollouts = Rollouts(run, config)
-    run.load(len(rollouts.prompts))
+    run.load(rollouts.prompts, rollouts.held_out_prompts)
 
     def play_round(draws: list[Draw]) -> None:
         batches = []

@@ -13,17 +13,27 @@ import torch
 import torch.distributed as dist
 
 from isograd.config.base import ModelOptions, TrainConfig
-from isograd.core.errors import InputError
+from isograd.core.errors import InputError, require
 from isograd.core.ranks import Ranks
-from isograd.engine.loading import pick_device
 
 T = TypeVar("T")
 
 
+def _pick_device(name: str | None) -> torch.device:
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError:
+        device = torch.device("meta")
+    require(device.type in ("cpu", "cuda"), f"unknown device {name!r}: use cpu, cuda or cuda:N")
+    present = device.type == "cpu" or (device.index or 0) < torch.cuda.device_count()
+    require(present, f"device {name} is not on this machine: use --device cpu")
+    return device
+
+
 def own_device(config: ModelOptions) -> torch.device:
-    device = pick_device(config.device)
+    device = _pick_device(config.device)
     if device.type == "cuda" and device.index is None:
-        return pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        return _pick_device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
     return device
 
 

@@ -11,14 +11,20 @@ from isograd.config.base import ModelOptions, TrainConfig
 from isograd.config.methods import PPOConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.engine import Engine
-from isograd.engine.loading import add_lora, load_stock
+from isograd.engine.lora import add_lora
 from isograd.engine.model import LanguageModel
+from isograd.engine.pretrained import Pretrained
 from isograd.train.launch import own_device
+
+
+def pretrained(config: ModelOptions, name: str | None = None) -> Pretrained:
+    """--model, or another model that the command was given."""
+    return Pretrained(name or config.model, config.trust_remote_code)
 
 
 def load_weights(config: ModelOptions, name: str, shard: bool) -> Any:
     transformers.logging.disable_progress_bar()
-    return load_stock(name, float64=config.dtype == "float64", lazy=shard)
+    return pretrained(config, name).weights(float64=config.dtype == "float64", lazy=shard)
 
 
 def wrap(config: ModelOptions, stock: Any, ranks: Ranks, shard: bool, **options: Any) -> LanguageModel:

@@ -15,12 +15,13 @@ from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries
 from isograd.core.tokens import Tokens
-from isograd.data.records import Encoder
+from isograd.data.encoder import Encoder
 from isograd.engine.model import router_shape
 from isograd.losses.base import Loss, as_loss
 from isograd.train.user_code import blaming, load_function
 
 _MODEL_OUTPUTS = ("logprobs", "logsumexp", "entropies")
+_ON_RATIOS = {"clip_low", "clip_high", "dual_clip", "ratio_min", "ratio_max", "ratio_keep"}
 
 
 @dataclass(frozen=True)
@@ -59,14 +60,7 @@ def _named(config: MethodConfig, encoder: Encoder, default: str) -> Loss:
         parameters["temperature"] = parameters.pop("divergence_temperature")
     if isinstance(config, SamplingConfig) and config.ratio_is_one:
         parameters["on_policy"] = True
-        if idle := parameters.keys() & {
-            "clip_low",
-            "clip_high",
-            "dual_clip",
-            "ratio_min",
-            "ratio_max",
-            "ratio_keep",
-        }:
+        if idle := parameters.keys() & _ON_RATIOS:
             notify(f"on policy every ratio is 1, so nothing reaches {', '.join(sorted(idle))}. See --steps-per-rollout")
     if config.aggregation is None:
         by_sequence = objective in ("gspo", "sapo", "gmpo")

@@ -14,7 +14,7 @@ def main(config: PPOConfig) -> None:
     policy = build_objective(config, run.encoder, "ppo", ["advantages", "returns", "values", "old_values", *INPUTS])
     loss = policy.loss + ValueLoss(aggregation_of(config, run.encoder), config.value_coef, config.value_clip)
     rollouts = Rollouts(run, config)
-    run.load(len(rollouts.prompts))
+    run.load(rollouts.prompts, rollouts.held_out_prompts)
 
     def play_round(draws: list[Draw]) -> None:
         batches = []

@@ -7,6 +7,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from isograd.core.terminal import printable
+
 _HEADLINE = ("loss", "reward", "accuracy", "grad_norm")
 
 
@@ -38,7 +40,7 @@ class Display:
         self.say(f"held out, after {step} steps:  " + "  ".join(f"{name} {x:.4g}" for name, x in metrics.items()))
 
     def say(self, text: str) -> None:
-        self._console.print(text)
+        self._console.print(printable(text))
 
     def close(self) -> None:
         if self._console.is_terminal:

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from isograd.core.errors import InputError, require, require_known
-from isograd.data.records import Fields, Prompt
+from isograd.data.encoder import Prompt
+from isograd.data.files import Fields
 from isograd.sampling.settings import Sample
 from isograd.train.grader import MathGrader
 from isograd.train.user_code import blaming, load_function

@@ -8,8 +8,8 @@ from statistics import fmean
 
 from isograd.config.methods import DistillConfig, RewardConfig
 from isograd.core.errors import notify, require
-from isograd.data.records import Prompt, weight_of
-from isograd.data.sets import load_prompts
+from isograd.data.encoder import Prompt
+from isograd.data.sets import Prompts
 from isograd.engine.engine import Engine
 from isograd.engine.example import Example
 from isograd.sampling.settings import Sampling
@@ -29,9 +29,9 @@ class Rollouts:
     def __init__(self, run: Run, config: RewardConfig | DistillConfig) -> None:
         self._run, self._config = run, config
         self._rewards = Rewards(config.reward, config.reward_weights) if isinstance(config, RewardConfig) else None
-        check = self._rewards.check if self._rewards else lambda _: None
-        self.prompts = load_prompts(config.data, run.encoder, check)
-        self._held_out = load_prompts(config.eval_data, run.encoder, check) if config.eval_data else []
+        check = self._rewards.check if self._rewards else None
+        self.prompts = Prompts(config, run.encoder, check)
+        self.held_out_prompts = Prompts(config, run.encoder, check, held_out=True)
         known = all(token < run.encoder.config.vocab_size for token in config.stop_tokens or ())
         require(known, "stop_tokens holds an id outside the model's vocabulary")
         self._settings = Sampling(
@@ -64,9 +64,9 @@ class Rollouts:
         """A group of scored replies to each prompt, batch by batch."""
         size, started = self._config.group_size, time.perf_counter()
         requests = [
-            (self.prompts[index], place, (_TRAINING, draw.number, place, member))
+            (prompt, place, (_TRAINING, draw.number, place, member))
             for draw in draws
-            for place, index in enumerate(draw.indices)
+            for place, prompt in enumerate([self.prompts[index] for index in draw.indices])
             for member in range(size)
         ]
         episodes = iter(self._sample(requests, self._settings))
@@ -79,7 +79,7 @@ class Rollouts:
 
     def held_out(self, greedy: bool) -> list[Episode]:
         """One reply to each held-out prompt, from the same seeds every time."""
-        requests = [(prompt, place, (_HELD_OUT, 0, place, 0)) for place, prompt in enumerate(self._held_out)]
+        requests = [(prompt, place, (_HELD_OUT, 0, place, 0)) for place, prompt in enumerate(self.held_out_prompts)]
         episodes = self._sample(requests, replace(self._settings, temperature=0) if greedy else self._settings)
         episodes = self._scored(episodes)
         if self._run.steps_done:
@@ -129,7 +129,7 @@ class Rollouts:
         examples = []
         for episode in episodes:
             trained = episode.sample.stopped or self._config.train_on_truncated
-            weight = weight_of(episode.prompt.fields) if trained else 0.0
+            weight = episode.prompt.weight if trained else 0.0
             example = Example.from_completion(episode.prompt.ids, episode.sample.tokens, weight, episode.group)
             examples.append(example.with_inputs(sampler_logprobs=episode.sample.logprobs))
         if "old_logprobs" in needs:

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,17 +13,21 @@ import torch
 from isograd.config.files import to_yaml
 from isograd.config.methods import METHODS, MethodConfig
 from isograd.core.errors import InputError, notify, require
-from isograd.data.records import Encoder
+from isograd.data.encoder import Encoder
+from isograd.data.sets import DataSet
+from isograd.data.sources import on_hub
 from isograd.engine.example import Batch
 from isograd.losses.base import Loss
 from isograd.train.checkpoints import Checkpoints
 from isograd.train.export import export_final
 from isograd.train.folder import RunFolder, default_output
 from isograd.train.launch import join_ranks, stop_requests
-from isograd.train.models import training_engine
+from isograd.train.models import pretrained, training_engine
 from isograd.train.progress import Display
 from isograd.train.schedule import Draw, Schedule
 from isograd.train.speed import speed_of
+from isograd.train.trackers import check_installed
+from isograd.train.watch import Watch
 
 T = TypeVar("T")
 Metrics = dict[str, float]
@@ -37,14 +42,21 @@ class Run:
         self.ranks = join_ranks(config)
         config.output = self.ranks.from_first(config.output or default_output(self.method))
         self.folder = RunFolder(config.output, config.overwrite or config.resume, writes=not self.ranks.rank)
-        self.encoder = Encoder(config.model, config.max_length)
+        check_installed(config)
+        self.encoder = Encoder(pretrained(config), config.max_length)
         self.steps_done = 0
         self.evaluations: dict[int, Metrics] = {}
 
-    def load(self, records: int) -> None:
-        """The model as it is at step 0, also when resuming."""
-        self.schedule = Schedule(self.config, records)
-        self._checkpoints = Checkpoints(self.folder, _with_absolute_paths(self.config), self.schedule, self.ranks)
+    def load(self, data: DataSet[Any], held_out: DataSet[Any]) -> None:
+        """The records that the run will use, then the model as it is at step 0, also when resuming."""
+        self.schedule = Schedule(self.config, len(data))
+        data.prepare(self.schedule.records_used())
+        held_out.prepare()
+        self._data = [each for each in (data, held_out) if len(each)]
+        for each in self._data:
+            each.report()
+        config = _with_absolute_paths(self.config)
+        self._checkpoints = Checkpoints(self.folder, config, self.schedule, self.ranks, data.digest)
         if self.config.resume:
             self._check_resumable()
         self.engine = training_engine(self.config, self.ranks)
@@ -55,7 +67,7 @@ class Run:
         if self._checkpoints.check_latest():
             return
         if (self.folder.path / "model").exists():
-            logged = self.folder.steps_logged()
+            logged = sum(1 for _ in self.folder.metrics())
             require(
                 logged == self.schedule.steps,
                 f"{self.folder.path} has a model after {logged} steps, but no checkpoint to continue from: it ran "
@@ -71,12 +83,15 @@ class Run:
         self.steps_done = first = self._checkpoints.restore(self.engine) if self.config.resume else 0
         self._display = Display(self.schedule.steps, first, quiet=self.ranks.rank > 0)
         try:
+            for data in self._data:
+                self._display.say(str(data))
             self._seed()
             if self.config.eval_data and not first:
                 self._held_out()
             self.ranks.gather(None)  # every rank has looked at the folder
             self.folder.start(to_yaml(_with_absolute_paths(self.config), self.method), first)
-            self._play(play_round)
+            with closing(Watch(self.config, self.folder, self._display, first)) as self._watch:
+                self._play(play_round)
         except InputError:
             # The steps that were taken are not lost. On several ranks, not all may have got here.
             if self.steps_done > first and self.ranks.size == 1:
@@ -142,6 +157,7 @@ class Run:
                 row |= {f"eval_{name}": value for name, value in self._held_out().items()}
         finally:
             self.folder.append("metrics.jsonl", [row])
+        self._watch.step(row | speed)
         self._clock = time.perf_counter()
 
     def _held_out(self) -> Metrics:
@@ -153,11 +169,11 @@ class Run:
 def _with_absolute_paths(config: MethodConfig) -> MethodConfig:
     """So that config.yaml repeats the run from any directory."""
 
-    def absolute(value: Any) -> Any:
+    def absolute(name: str, value: Any) -> Any:
         if isinstance(value, list):
-            return [absolute(item) for item in value]
-        local = value and (Path(value).exists() or ".py:" in value)
-        return str(Path(value).absolute()) if local else value
+            return [absolute(name, item) for item in value]
+        local = value and (not on_hub(value) if name.endswith("data") else Path(value).exists() or ".py:" in value)
+        return str(Path(value).expanduser().absolute()) if local else value
 
     names = {"model", "teacher", "data", "eval_data", "reward", "loss"} & type(config).model_fields.keys()
-    return config.model_copy(update={name: absolute(getattr(config, name)) for name in names})
+    return config.model_copy(update={name: absolute(name, getattr(config, name)) for name in names})

@@ -36,6 +36,16 @@ class Schedule:
             count = min(self._per_round, self.steps - step, self._batches - first)
             yield [self._draw(number) for number in range(first, first + int(count))]
 
+    def records_used(self) -> np.ndarray:
+        """A mask over the data."""
+        used = np.zeros(self._records, bool)
+        for draws in self.rounds():
+            for draw in draws:
+                used[draw.indices] = True
+                if draw.number + 1 == self._per_epoch:
+                    return used
+        return used
+
     def between_rounds(self, steps_done: int) -> bool:
         return steps_done % (self._per_round * self.passes) == 0
 

@@ -1,7 +1,7 @@
 """Supervised fine-tuning."""
 
 from isograd.config.methods import SFTConfig
-from isograd.data.sets import load_examples
+from isograd.data.sets import Examples
 from isograd.train.objective import build_objective
 from isograd.train.run import Metrics, Run
 from isograd.train.schedule import Draw
@@ -10,9 +10,9 @@ from isograd.train.schedule import Draw
 def main(config: SFTConfig) -> None:
     run = Run(config)
     loss = build_objective(config, run.encoder, "sft").loss
-    records = load_examples(config.data, run.encoder, run.encoder.supervised)
-    held_out = load_examples(config.eval_data, run.encoder, run.encoder.supervised) if config.eval_data else []
-    run.load(len(records))
+    records = Examples(config, run.encoder, "supervised")
+    held_out = Examples(config, run.encoder, "supervised", held_out=True)
+    run.load(records, held_out)
 
     def play_round(draws: list[Draw]) -> None:
         for draw in draws:

@@ -1,0 +1,16 @@
+"""Every command."""
+
+from isograd.config.audit import AuditConfig
+from isograd.config.base import Options
+from isograd.config.inspect import InspectConfig
+from isograd.config.methods import METHODS, DemoConfig
+from isograd.config.serve import ServeConfig
+
+# Command -> its options, and the module whose `main` takes them.
+COMMANDS: dict[str, tuple[type[Options], str]] = {
+    **{name: (kind, f"train.{name}") for name, kind in METHODS.items()},
+    "inspect": (InspectConfig, "data.inspection"),
+    "serve": (ServeConfig, "server.main"),
+    "audit": (AuditConfig, "audit.main"),
+    "demo": (DemoConfig, "train.demo"),
+}

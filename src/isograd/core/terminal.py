@@ -1,0 +1,12 @@
+"""Text from data, samples and models stays text."""
+
+import re
+
+# Control characters but tab and line feed, which could move the cursor or retitle the window; marks that reverse the
+# direction of writing; and halves of surrogate pairs, which cannot be written at all.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """With JSON's escapes, so that JSON stays JSON."""
+    return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", str(text))

@@ -1,0 +1,99 @@
+"""`isograd inspect`: what a run would make of the data. No weight is loaded."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from isograd.config.inspect import InspectConfig
+from isograd.core.errors import InputError
+from isograd.core.terminal import printable
+from isograd.data.encoder import Encoder
+from isograd.data.files import read
+from isograd.data.formats import Formats, Use
+from isograd.data.sets import Examples, Prompts
+from isograd.data.sources import expand
+from isograd.engine.example import Example
+from isograd.engine.pretrained import Pretrained
+
+_USES: dict[str, Use] = {"sft": "supervised", "dpo": "preference"}
+_COMMANDS = {"supervised": "sft", "preference": "dpo", "prompt": "grpo, ppo and distill"}
+_NONE = np.zeros(0, np.int64)
+_SHOWN_CHARACTERS = 600  # of each run of scored or unscored tokens
+
+
+def main(config: InspectConfig) -> None:
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    encoder = Encoder(Pretrained(config.model, config.trust_remote_code), config.max_length)
+    use = _USES.get(config.method, "prompt") if config.method else _likely_use(config)
+    for held_out in [False, True] if config.eval_data else [False]:
+        data = Prompts(config, encoder, None, held_out) if use == "prompt" else Examples(config, encoder, use, held_out)
+        if config.whole:
+            data.prepare()
+        console.print(printable(data), f"as read by isograd {_COMMANDS[use]}", sep=", ", style="bold")
+        for index in range(min(config.examples, len(data.lengths))):
+            console.print(f"\nRecord {index + 1}", style="bold")
+            record = data[index]
+            for example in record if isinstance(record, list) else [Example(np.array(record.ids), _NONE, _NONE)]:
+                console.print(_coloured(example, encoder, brackets=console.no_color or not console.color_system))
+        if len(data.lengths) < len(data):
+            console.print(f"\nThe figures below are for the first {len(data.lengths):,} records. --whole takes all.")
+        console.print()
+        console.print(_spread(data))
+        if isinstance(data, Examples):
+            console.print(_truncation(data, encoder.max_length))
+
+
+def _likely_use(config: InspectConfig) -> Use:
+    """From the first record. Pairs often hold a chat as well, and prompts an answer, so the order matters."""
+    candidates = [Formats(use, config.columns) for use in ("preference", "supervised", "prompt")]
+    first = next(read(expand(config.data, "train")[0], config.data_encoding, candidates[0].is_header))
+    for formats in candidates:
+        try:
+            if formats.fitting(formats.named(first.fields)):
+                return formats.use
+        except InputError:
+            break  # reading the data set says why, and where
+    return "supervised"
+
+
+def _coloured(example: Example, encoder: Encoder, brackets: bool) -> Text:
+    scored = np.zeros(len(example.input_ids) + 1, bool)
+    scored[example.positions + 1] = True
+    text = Text()
+    for is_scored, run in groupby(zip(scored, example.input_ids.tolist(), strict=False), key=lambda pair: pair[0]):
+        part = _decoded([token for _, token in run], encoder)
+        if (left_out := len(part) - _SHOWN_CHARACTERS) > 0:
+            part = f"{part[: _SHOWN_CHARACTERS // 2]} [{left_out:,} characters] {part[-_SHOWN_CHARACTERS // 2 :]}"
+        part = f"⟦{part}⟧" if is_scored and brackets else part
+        text.append(printable(part), "bold green" if is_scored else "dim")
+    return text
+
+
+def _decoded(ids: list[int], encoder: Encoder) -> str:
+    try:
+        return encoder.tokenizer.decode(ids)
+    except InputError:  # a model with no tokenizer
+        return "".join(f" {token}" for token in ids)
+
+
+def _spread(data: Examples | Prompts) -> Table:
+    table = Table("Tokens in a record", "least", "median", "90%", "99%", "most", "total")
+    rows: dict[str, Sequence[int]] = {"its longest sequence, uncut": data.lengths}
+    if isinstance(data, Examples):
+        rows["scored, after truncation"] = data.scored
+    for name, counts in rows.items():
+        quantiles = np.quantile(counts, [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf")
+        table.add_row(name, *(f"{int(count):,}" for count in [*quantiles, sum(counts)]))
+    return table
+
+
+def _truncation(data: Examples, limit: int) -> str:
+    total = sum(data.scored) + data.lost
+    return (
+        f"--max-length {limit} cuts {data.cut:,} of {len(data.lengths):,} records, and loses {data.lost:,} of "
+        f"{total:,} scored tokens ({data.lost / max(total, 1):.1%}). {data.scored.count(0):,} records have none."
+    )

@@ -1,0 +1,61 @@
+"""Adding a LoRA adapter, and folding one in."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from isograd.core.errors import InputError, require
+
+
+def add_lora(
+    model: Any, rank: int, alpha: float, targets: Sequence[str] | None, dropout: float = 0.0, seed: int = 0
+) -> Any:
+    """On the named modules, or on every linear layer but the head."""
+    from peft import LoraConfig, get_peft_model  # slow to import
+
+    names = [name for name, _ in model.named_modules()] + [name for name, _ in model.named_parameters()]
+    for target in targets or ():
+        found = any(f".{name}".endswith(f".{target}") for name in names)
+        require(found, f"lora_targets: the model has no module named {target!r}")
+    config = LoraConfig(
+        r=rank,
+        lora_alpha=alpha,
+        lora_dropout=dropout,
+        target_modules=list(targets) if targets else "all-linear",
+        fan_in_fan_out=any(type(module).__name__ == "Conv1D" for module in model.modules()),
+        task_type="CAUSAL_LM",
+    )
+    try:
+        model = get_peft_model(model, config)
+    except ValueError as error:
+        raise InputError(f"cannot add LoRA: {error}") from error
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        if "lora_" in name:
+            parameter.data = new_lora_weight(name, parameter.shape, generator)
+    return model
+
+
+def new_lora_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
+    """PEFT's start, under which the adapter changes nothing, but the same on any device and for any stored dtype."""
+    weight = torch.zeros(shape)
+    if ".lora_A." in name or ".lora_embedding_B." in name:
+        weight.uniform_(-1, 1, generator=generator).mul_(shape[1] ** -0.5)
+    return weight
+
+
+def merge_lora(base: Any, adapter: Path) -> Any:
+    """A freshly loaded base model, with a saved adapter folded in."""
+    from peft import PeftModel
+
+    model = PeftModel.from_pretrained(base, adapter, torch_device="cpu")
+    stock = model.get_base_model()
+    head = stock.get_output_embeddings()
+    if hasattr(head, "base_layer") or hasattr(stock.get_input_embeddings(), "base_layer"):
+        # Folded into tied weights, an adapter of one side would change the other side too.
+        head = getattr(head, "base_layer", head)
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        stock.config.tie_word_embeddings = False
+    return model.merge_and_unload()

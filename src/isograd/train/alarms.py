@@ -1,0 +1,64 @@
+"""Signs, in a run's metrics, that it is not learning as it should. The loss curve alone shows none of them."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from statistics import fmean, median
+
+_WINDOW = 3
+_QUIET_STEPS = 100  # before an alarm is repeated
+
+
+class Alarms:
+    def __init__(self) -> None:
+        self._recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
+        self._first: dict[str, list[float]] = {"grad_norm": [], "mismatch_k3": []}
+        self._raised: dict[str, float] = {}
+
+    def after(self, row: Mapping[str, float]) -> Iterator[str]:
+        self._recent.append(row)
+        for name, values in self._first.items():
+            if len(values) < _WINDOW and row.get(name, 0) > 0:
+                values.append(row[name])
+        for check in (self._no_signal, self._collapse, self._truncation, self._mismatch):
+            if (text := check()) and row["step"] >= self._raised.get(check.__name__, -_QUIET_STEPS) + _QUIET_STEPS:
+                self._raised[check.__name__] = row["step"]
+                yield text
+
+    def _values(self, name: str) -> list[float]:
+        return [row.get(name, 0.0) for row in self._recent]
+
+    def _no_signal(self) -> str | None:
+        if min(self._values("no_signal_frac")) < 1:
+            return None
+        return (
+            "no group has a signal: all replies to a prompt get the same reward, so comparing them teaches nothing. "
+            "Read samples.jsonl. The task may be too hard or too easy, or the reward too coarse"
+        )
+
+    def _collapse(self) -> str | None:
+        # A step with no signal has no gradient for a reason, which has its own alarm.
+        norms = [row["grad_norm"] for row in self._recent if row["tokens"] and row.get("no_signal_frac", 0) < 1]
+        first = median(self._first["grad_norm"] or [0])
+        if len(norms) < _WINDOW or not all(norm < max(first / 1000, 1e-7) for norm in norms):
+            return None
+        return (
+            f"the gradient norm has collapsed to {norms[-1]:.1e}, from {first:.1e} at the start. The model has stopped "
+            "learning: it may fit the data already, or a mask, clip or weight may be zeroing the loss"
+        )
+
+    def _truncation(self) -> str | None:
+        if (share := fmean(self._values("truncated_frac"))) <= 0.5:
+            return None
+        return (
+            f"most samples ({share:.0%}) hit the length limit, so their replies are unfinished. Raise "
+            "--max-new-tokens, or add --stop, unless the reward is meant to teach the model to end sooner"
+        )
+
+    def _mismatch(self) -> str | None:
+        now, first = fmean(self._values("mismatch_k3")), median(self._first["mismatch_k3"] or [0])
+        if not now > max(5 * first, 1e-3):
+            return None
+        return (
+            f"the sampler mismatch is growing: mismatch_k3 is {now:.1e}, from {first:.1e} at the start. The samples "
+            "come less and less from the policy that is trained. Lower --lr, or use a --correction or --reject-bounds"
+        )

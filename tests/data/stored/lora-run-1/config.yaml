@@ -1,0 +1,31 @@
+format_version: 1
+method: sft
+model: HERE/base
+trust_remote_code: false
+data:
+- HERE/data.jsonl
+dtype: float32
+share_prefixes: true
+activation_checkpointing: false
+rank_timeout: 1800.0
+output: lora-run-1
+save_every: 2
+shard: true
+context_parallel: 1
+bitwise: false
+steps: 2
+batch_size: 2
+shuffle: true
+seed: 0
+optimizer: adamw
+lr: 0.05
+warmup_steps: 0
+lr_decay: constant
+weight_decay: 0.0
+max_grad_norm: 1.0
+lora_rank: 2
+lora_targets:
+- q_proj
+merge_lora: false
+aggregation: token_mean
+count_empty: true

@@ -1,0 +1,122 @@
+"""What a release promises: its API and flags, the formats that it stores, and a package that installs."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import surface
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from isograd.config.reference import reference
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests/data/stored"
+
+
+def test_the_public_surface_is_the_pinned_one():
+    pinned, now = set((ROOT / "tests/data/surface.txt").read_text().splitlines()), set(surface.surface())
+    assert not pinned - now, "programs rely on these: they may grow, but not go"
+    assert not now - pinned, "these would become promises: pin them, or make them private"
+
+
+def test_the_flag_reference_is_current():
+    assert (ROOT / "docs/flags.md").read_text() == reference()
+
+
+@pytest.fixture
+def stored(cli):
+    """Files that format 1 wrote. They never change: a new format gets files of its own."""
+    shutil.copytree(STORED, cli.path, dirs_exist_ok=True)
+    for file in [*cli.path.glob("*/config.yaml"), *cli.path.glob("*/checkpoints/*/state.json")]:
+        file.write_text(file.read_text().replace("HERE", str(cli.path)))
+    cli.model = cli.path / "base"
+    return json.loads((STORED / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("run", ["run-1", "lora-run-1"])
+def test_a_stored_run_continues_as_it_would_have(cli, stored, run):
+    rows = cli.run("sft --resume --steps 4", run)
+    assert rows[:2] == cli.rows(STORED / run / "metrics.jsonl")
+    assert [row["loss"] for row in rows] == pytest.approx(stored[run], rel=1e-5)
+
+
+def test_a_stored_server_checkpoint_continues_as_it_would_have(cli, stored):
+    from serving import Server, datum, step
+
+    with Server("base", "state-1") as server:
+        client = server.service().create_training_client_from_state_with_optimizer(stored["path"]).result()
+        data = [datum(tiny.ragged()[1], weights=1)]
+        losses = [step(client, [data], learning_rate=0.05, eps=1e-8, beta1=0.9, beta2=0.9)[1]["loss"] for _ in range(2)]
+    assert losses == pytest.approx(stored["state-1"], rel=1e-5)
+
+
+def test_help_imports_nothing_heavy():
+    code = "import atexit, sys, runpy; atexit.register(lambda: print(*sys.modules)); runpy.run_module('isograd')"
+    for arguments in (["--version"], ["grpo", "--help"]):
+        result = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
+        assert not {"torch", "transformers", "numpy", "pyarrow"} & set(result.stdout.splitlines()[-1].split())
+
+
+def test_the_wheel_trains_outside_the_checkout(cli):
+    ignored = shutil.ignore_patterns("*.egg-info", "__pycache__")
+    shutil.copytree(ROOT / "src", "source/src", ignore=ignored)
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "source")
+    pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"]
+    subprocess.run(pip, check=True, capture_output=True)
+    names = [
+        {file.relative_to(top) for file in top.glob("isograd/**/*.py*") if file.suffix == ".py"}
+        for top in (Path("site"), ROOT / "src")
+    ]
+    assert names[0] == names[1] and Path("site/isograd/py.typed").exists()
+    cli.write("d.csv", "text\nabc")
+    command = f"site/bin/isograd sft --model {cli.model} --data d.csv --output run"
+    subprocess.run(command.split(), check=True, capture_output=True, env=os.environ | {"PYTHONPATH": "site"})
+    assert cli.rows("run/metrics.jsonl")[0]["tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("module", "line", "extra"),
+    [
+        ("wandb", "sft --data d.jsonl --trackers wandb", "wandb"),
+        ("tensorboard", "sft --data d.jsonl --trackers tensorboard", "tensorboard"),
+        ("datasets", "sft --data someone/something", "hub"),
+        ("math_verify", "grpo --data d.jsonl --reward math", "math"),
+        ("torchao.quantization", "grpo --data d.jsonl --reward exact_match --sampler-int8", "int8"),
+        ("uvicorn", "serve", "server"),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(cli, monkeypatch, module, line, extra):
+    cli.write("d.jsonl", [{"question": "a", "answer": "b"}])
+    monkeypatch.setitem(sys.modules, module, None)
+    assert cli.call(line) == 2
+    assert f"pip install 'isograd[{extra}]'" in cli.stderr
+
+
+def test_a_models_own_code_runs_only_when_asked(cli, monkeypatch):
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(cli.path / "modules"))
+    cli.model = shutil.copytree(cli.model, cli.path / "custom")
+    config = json.loads((cli.model / "config.json").read_text()) | {"model_type": "own"}
+    cli.write(
+        "custom/config.json",
+        json.dumps(config | {"auto_map": {"AutoConfig": "own.C", "AutoModelForCausalLM": "own.M"}}),
+    )
+    cli.write(
+        "custom/own.py",
+        "from transformers import LlamaConfig, LlamaForCausalLM\nopen('ran', 'w').close()\n"
+        "class C(LlamaConfig): model_type = 'own'\nclass M(LlamaForCausalLM): config_class = C",
+    )
+    cli.write("d.jsonl", [{"text": "abc"}])
+    assert "pass --trust-remote-code" in cli.error("sft --data d.jsonl")
+    assert not Path("ran").exists()
+    cli.run("sft --data d.jsonl --trust-remote-code --lr 1")
+    before, after = (
+        load_file(f"{folder}/model.safetensors")["model.norm.weight"] for folder in ("custom", "run/model")
+    )
+    assert Path("ran").exists() and not torch.equal(before, after)
