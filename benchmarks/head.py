@@ -157,7 +157,9 @@ def main() -> None:
         bare = Workload(args.device, 64, SCORED)
         turns = harness.take_turns({"off": bare.isograd, "on": lambda: bare.isograd(corrected)}, 40 * args.repeats)
         cost = harness.medians(turns)["on"] - harness.medians(turns)["off"]
-        print(f"the correction and its metrics add {1e3 * cost:.1f} ms, {cost / middle['isograd']:.2%} of the head's time")
+        print(
+            f"the correction and its metrics add {1e3 * cost:.1f} ms, {cost / middle['isograd']:.2%} of the head's time"
+        )
         for name in ("isograd", "distill"):
             small, large = (harness.in_fresh_process({"name": name, "tokens": n}, **LIVE)[1] for n in (1000, 10000))
             print(f"{name}: {small:.0f} MiB beyond inputs and gradients at 1,000 tokens, {large:.0f} at 10,000")

@@ -287,7 +287,7 @@ def test_a_non_finite_step_is_skipped_and_reported(cli):
 
 
 def test_built_in_rewards():
-    from isograd.data.records import Prompt
+    from isograd.data.encoder import Prompt
     from isograd.train.rewards import Episode, Rewards
 
     cases = [
@@ -296,7 +296,7 @@ def test_built_in_rewards():
         ("The answer is 1,000", 1000),
         ("41", "42"),
     ]
-    episodes = [Episode(Prompt([], "", {"answer": answer}), 0, None, text) for text, answer in cases]
+    episodes = [Episode(Prompt([], "", 1.0, {"answer": answer}), 0, None, text) for text, answer in cases]
     Rewards(["exact_match", "math"], [10, 1]).score(episodes, 0, 1)
     assert [episode.reward for episode in episodes] == [11, 1, 1, 0]
 

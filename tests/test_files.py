@@ -252,6 +252,11 @@ def test_a_file_that_is_broken_ambiguous_or_too_large(cli, name):
     assert name in error and BAD[name][1] in error
 
 
+def test_a_total_row_does_not_pass_in_silence(cli):
+    cli.run(f"sft --data {cli.write('d.csv', table([*QA, {'question': 'Total', 'answer': ''}]))}")
+    assert "some records have an empty answer" in cli.stderr
+
+
 def test_a_folder_with_two_splits_is_not_trained_on_whole(cli):
     for name in ("train", "test"):
         save(cli.path / f"d/{name}-00000.jsonl", jsonl(QA))

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from isograd.core.errors import InputError, require, require_known
+from isograd.core.errors import InputError, notify, require, require_known
 from isograd.data.files import Fields
 from isograd.data.messages import Message, messages_of, structure_of, text_of, tools_of
 from isograd.data.spelling import plain
@@ -170,6 +170,8 @@ def _chat(fields: Fields, messages: list[Message]) -> Chat:
 
 def _answered(lead: Content, fields: Fields, key: str) -> Content:
     reply = str(fields[key]) if type(fields[key]) is int else fields[key]
+    if reply == "":
+        notify(f"some records have an empty {key}, which stands for a reply that ends at once")
     if not isinstance(reply, list | dict):
         if isinstance(lead, Text):
             return Text(lead.prompt, text_of(key, reply))

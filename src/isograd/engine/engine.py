@@ -19,6 +19,7 @@ from isograd.engine.model import LanguageModel
 from isograd.engine.packing import deal, deal_fixed
 from isograd.engine.scoring import Outputs, Scorer
 from isograd.head.fused import Request
+from isograd.head.memory import trim_heap
 from isograd.losses.base import Loss, LossFunction, as_loss
 
 
@@ -236,7 +237,9 @@ class Engine:
         size = len(units[0])
         results: list[Outputs] = [{} for unit in units for _ in unit]
         early = (lambda tokens, outputs: ledger.derivative(loss(tokens), outputs)) if loss.local else None
-        for piece in pieces:
+        for number, piece in enumerate(pieces):
+            if number and self.model.device.type == "cpu":
+                trim_heap()
             with self._explaining_memory(scorer, units, piece):
                 tokens, outputs = scorer.run(_take(units, piece), early)
                 (ledger.backward if train else ledger.record)(loss(tokens))

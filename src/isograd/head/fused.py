@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from isograd.core.tokens import widen
-from isograd.head.buffers import large_empty
+from isograd.head.memory import large_empty
 from isograd.head.projection import Projection
 from isograd.head.rows import PullBack, by_autograd, from_logits, logprobs_in_place
 

@@ -1,10 +1,14 @@
-"""Large buffers without their page faults."""
+"""Host memory: large buffers without their page faults, and a heap that does not creep."""
+
+import ctypes
+import sys
 
 import numpy as np
 import torch
 from torch import Tensor
 
 _ALIGNMENT = 64  # torch's own, on which a CPU kernel's rounding may depend
+_MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
 def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -14,3 +18,9 @@ def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     size = count * dtype.itemsize
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
+
+
+def trim_heap() -> None:
+    """glibc keeps the holes that one piece leaves, and pieces of other sizes fit them ever worse."""
+    if _MALLOC_TRIM:
+        _MALLOC_TRIM(0)
