@@ -14,12 +14,12 @@ from workloads import Row
 import isograd
 from isograd.cli import main as isograd_command
 
-# The best settings that we found for each peer. --peer-options tries others.
-PEERS: dict[str, dict[str, Row]] = {
-    "sft": {"trainer": {"micro_batch": 1}, "trl": {"micro_batch": 1}},
-    "dpo": {"trl": {"micro_batch": 1}},
-    "grpo": {"trl": {"micro_batch": 1}},
-    "grpo-short": {"trl": {"micro_batch": 2}},
+# PEER/MICRO_BATCH: the best settings that we found, in speed or in memory. --peer-options tries others.
+PEERS = {
+    "sft": ["trainer/1", "trainer/2", "trl/1"],
+    "dpo": ["trl/1"],
+    "grpo": ["trl/1"],
+    "grpo-short": ["trl/1", "trl/2"],
 }
 
 
@@ -63,7 +63,7 @@ def child(args: Any, name: str, workload: str, options: Row) -> None:
         else:
             import peers
 
-            result = peers.train(name, workload, rows, args.steps + 1, args.device, folder, **options)
+            result = peers.train(name.partition("/")[0], workload, rows, args.steps + 1, args.device, folder, **options)
     print("\n" + json.dumps(result | {"peak_mib": harness.peak_mib(args.device)}))
 
 
@@ -71,7 +71,11 @@ def compare(args: Any, workload: str) -> Row:
     contenders = {"isograd": {"flags": args.flags}}
     if args.int8 and workload == "grpo":
         contenders["isograd-int8"] = {"flags": "--sampler-int8 --correction token --correction-clip null 2"}
-    peers = {} if args.alone else {name: own | json.loads(args.peer_options) for name, own in PEERS[workload].items()}
+    peers = {
+        name: {"micro_batch": int(name[-1])} | json.loads(args.peer_options)
+        for name in PEERS[workload]
+        if not args.alone
+    }
     runs: dict[str, list[Row]] = {name: [] for name in contenders | peers}
     for repeat in range(args.repeats):
         for name, options in (contenders | peers).items():
