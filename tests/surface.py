@@ -9,6 +9,14 @@ from isograd.config.files import fields_of, flag
 from isograd.config.flags import metavar
 
 
+# Members of public classes that only isograd itself calls. They have no underscore, since other modules do.
+INTERNAL = {
+    *("merge", "on_cpu", "read", "denominator", "check", "derivative", "outputs", "spoil", "take_row_counts"),
+    *("as_filler", "context", "body", "layers", "project", "running", "tensor", "from_first", "gather"),
+    *("flags", "log_ratio", "metrics", "weighted", "normalizer", "survivors", "warn_if_blind"),
+}
+
+
 def signature(function):
     found = inspect.signature(function)
     parameters = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
@@ -23,7 +31,7 @@ def library():
             plain = inspect.ismodule(thing) or (inspect.isclass(thing) and issubclass(thing, Exception))
             yield path if plain else f"{path}{signature(thing)}"
             for owner in inspect.getmro(thing) if inspect.isclass(thing) else ():
-                for member in vars(owner) if owner.__module__.startswith("isograd") else ():
+                for member in vars(owner).keys() - INTERNAL if owner.__module__.startswith("isograd") else ():
                     value = getattr(thing, member)
                     if not member.startswith("_") and (inspect.isroutine(value) or isinstance(value, property)):
                         yield f"{path}.{member}{signature(value) if callable(value) else ''}"

@@ -8,6 +8,7 @@ import os
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -71,6 +72,7 @@ FILES = {
     "plain.tsv": table(QA, delimiter="\t"),
     "chats.csv": table(CHATS),
     "pandas.csv": table([{"": index, **row} for index, row in enumerate(CHATS)], repr),
+    "numpy.csv": table(CHATS, lambda messages: str(np.array(messages))),
     "excel.csv": ("\ufeffsep=;\n" + table(QA, delimiter=";") + ";\n;\n").replace("\n", "\r\n"),
     "excel-unicode.txt": table(QA, delimiter="\t").encode("utf-16"),
     "old-mac.csv": table(QA).replace("\n", "\r"),

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from isograd.core.errors import InputError, needing_extra, require
+from isograd.core.errors import InputError, located, needing_extra, require
 from isograd.data.json_text import json_records
 from isograd.data.sources import HubSet, suffix_of
 from isograd.data.tables import table_rows
@@ -82,7 +82,7 @@ def _arrow_batches(stream: Any, head: bytes) -> Iterator[Any]:
 
 
 def _hub_batches(source: HubSet) -> Iterator[Any]:
-    with needing_extra("hub"):
+    with located("no file has that name, and to look on the Hub"), needing_extra("hub"):
         import datasets
     try:
         table = datasets.load_dataset(source.name, source.subset, split=source.split)

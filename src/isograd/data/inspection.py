@@ -9,13 +9,13 @@ from rich.table import Table
 from rich.text import Text
 
 from isograd.config.inspect import InspectConfig
-from isograd.core.errors import InputError
+from isograd.core.errors import InputError, require
 from isograd.core.terminal import printable
 from isograd.data.encoder import Encoder
 from isograd.data.files import read
 from isograd.data.formats import Formats, Use
 from isograd.data.sets import Examples, Prompts
-from isograd.data.sources import expand
+from isograd.data.sources import expand, is_pipe
 from isograd.engine.example import Example
 from isograd.engine.pretrained import Pretrained
 
@@ -50,7 +50,9 @@ def main(config: InspectConfig) -> None:
 def _likely_use(config: InspectConfig) -> Use:
     """From the first record. Pairs often hold a chat as well, and prompts an answer, so the order matters."""
     candidates = [Formats(use, config.columns) for use in ("preference", "supervised", "prompt")]
-    first = next(read(expand(config.data, "train")[0], config.data_encoding, candidates[0].is_header))
+    source = expand(config.data, "train")[0]
+    require(not is_pipe(source), f"{source} can be read only once, so say how with --method")
+    first = next(read(source, config.data_encoding, candidates[0].is_header))
     for formats in candidates:
         try:
             if formats.fitting(formats.named(first.fields)):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import pickle
 import tempfile
 import weakref
@@ -21,7 +20,7 @@ from isograd.data import limits
 from isograd.data.encoder import Encoder, Prompt
 from isograd.data.files import Fields, Record, read
 from isograd.data.formats import Formats, Recognised, Use
-from isograd.data.sources import expand
+from isograd.data.sources import expand, is_pipe
 from isograd.engine.example import Example
 
 T = TypeVar("T")
@@ -43,8 +42,7 @@ class DataSet(Generic[T]):
         self.formats = Counter[str]()
         self.lengths = array("q")  # of each tokenised record's longest sequence, before truncation
         digest, size, offsets = hashlib.sha256(), 0, array("q")
-        # A pipe cannot be read again.
-        piped = any(isinstance(source, str) and not os.path.isfile(source) for source in self._sources)
+        piped = any(map(is_pipe, self._sources))
         for place, fields in self._records():
             with located(place):
                 eager, size = piped or size < _EAGER_CHARACTERS, size + limits.checked_size(fields)

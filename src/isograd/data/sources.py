@@ -28,7 +28,12 @@ def suffix_of(path: str) -> str:
 def on_hub(entry: str) -> bool:
     """OWNER/NAME[:SUBSET[:SPLIT]], unless it looks like a path."""
     match = _HUB.fullmatch(entry)
-    return bool(match and suffix_of(match[1]) not in _SUFFIXES and not os.path.exists(match[1]))
+    return bool(match and suffix_of(match[1]) not in _SUFFIXES and not os.path.exists(entry.partition("/")[0]))
+
+
+def is_pipe(source: str | HubSet) -> bool:
+    """It can be read only once."""
+    return isinstance(source, str) and not os.path.isfile(source)
 
 
 def expand(entries: Sequence[str], default_split: str) -> list[str | HubSet]:

@@ -40,7 +40,7 @@ def parsed(text: str) -> Any:
             value = json.loads(text)
         except ValueError:
             with warnings.catch_warnings(action="ignore"):
-                value = ast.literal_eval(text.strip())
+                value = ast.literal_eval(text.strip().replace("}\n {", "}, {"))  # numpy prints no commas
             value = json.loads(json.dumps(value))  # no sets, bytes, or the ... of a list that was printed short
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise InputError(f"expected JSON, not {text[:40]!r}") from None

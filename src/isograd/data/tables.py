@@ -18,7 +18,7 @@ class _Lines:
     """Counts lines, and the characters since `size` was last reset."""
 
     def __init__(self, text: TextIO) -> None:
-        self._text, self.number, self.size = text, 0, 0
+        self._text, self.name, self.number, self.size = text, getattr(text, "name", "the table"), 0, 0
 
     def __iter__(self) -> Iterator[str]:
         return self
@@ -57,7 +57,7 @@ def table_rows(
             row = _row(header, cells, dialect["delimiter"])
         yield line, row
     if repeats:
-        notify(f"{text.name}: passing over {repeats} rows that repeat the header")
+        notify(f"{lines.name}: passing over {repeats} rows that repeat the header")
 
 
 def _find_header(
@@ -77,7 +77,7 @@ def _find_header(
             names = [name for name in map(str.strip, header) if name]
             require(len(set(names)) == len(names), f"line {lines.number}: two columns have the same name. Rename one")
             if above:
-                notify(f"the header is on line {lines.number}: passing over {len(above)} lines of text above it")
+                notify(f"{lines.name}: passing over {len(above)} lines of text above the header")
             spaced = len(header) > 1 and line.count(delimiter + " ") == len(header) - 1
             return header, {"delimiter": delimiter, "skipinitialspace": spaced}
         if line.strip(_DELIMITERS + ' \n"') and not line.lower().startswith("sep="):

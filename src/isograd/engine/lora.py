@@ -31,6 +31,9 @@ def add_lora(
         model = get_peft_model(model, config)
     except ValueError as error:
         raise InputError(f"cannot add LoRA: {error}") from error
+    # PEFT would save its sets in an order that changes from one process to the next.
+    settings = vars(model.peft_config["default"])
+    settings |= {name: sorted(value) for name, value in settings.items() if isinstance(value, set)}
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if "lora_" in name:
