@@ -47,7 +47,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         # A real tokenizer and a tiny model, whose own peak cannot hide that of the data.
         AutoTokenizer.from_pretrained(harness.MODEL).save_pretrained(folder)
-        config = LlamaConfig(49152, 8, 8, num_hidden_layers=1, num_attention_heads=1)
+        config = LlamaConfig(vocab_size=49152, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
         AutoModelForCausalLM.from_config(config).save_pretrained(folder)
         for name in args.files:
             subprocess.run([sys.executable, *sys.argv, "--child", data := f"{folder}/{name}"], check=True)

@@ -1,4 +1,4 @@
-"""Every comparison with a peer, in one table. It takes about 45 minutes on two cores."""
+"""Every comparison with a peer, in one table. It takes about 50 minutes on two cores."""
 
 import json
 import subprocess

@@ -8,7 +8,6 @@ from isograd.config.commands import COMMANDS
 from isograd.config.files import fields_of, flag
 from isograd.config.flags import metavar
 
-
 # Members of public classes that only isograd itself calls. They have no underscore, since other modules do.
 INTERNAL = {
     *("merge", "on_cpu", "read", "denominator", "check", "derivative", "outputs", "spoil", "take_row_counts"),

@@ -1,9 +1,12 @@
-"""The manual's `python` blocks run, and its links lead somewhere."""
+"""The manual's `python` blocks run, its commands are accepted, and its links lead somewhere."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
+
+from isograd.cli import parse
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,3 +23,16 @@ def test_page(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_manuals_commands_are_accepted(cli):
+    (cli.path / "examples").symlink_to(ROOT / "examples")
+    blocks = re.findall(r"^```sh\n(.*?)^```", "".join(page.read_text() for page in PAGES), re.MULTILINE | re.DOTALL)
+    commands = re.findall(r"(?:^|-m )isograd (.*)", "".join(blocks), re.MULTILINE)
+    assert len(commands) > 15
+    (cli.path / "runs/a").mkdir(parents=True)
+    for command in commands:
+        arguments = shlex.split(command, comments=True)
+        for name in ("run.yaml", "runs/a/config.yaml"):
+            cli.write(name, "model: m\ndata: d.jsonl" + "\nreward: math" * (arguments[0] == "grpo"))
+        assert parse(arguments)[0] == arguments[0]
