@@ -89,7 +89,8 @@ def _read(path: Path, kind: type[Options], command: str) -> tuple[dict[str, Any]
                 if name.startswith("no_") and name.removeprefix("no_") in known:
                     require(str(value).lower() in _SWITCH, f"{name} must be true or false")
                     name, value = name.removeprefix("no_"), not _SWITCH[value.lower()]
-                require(name in known, unknown_option(name, kind, command))
+                if name not in known:
+                    raise InputError(unknown_option(name, kind, command))
                 require(name not in options, f"{name} is set twice. Remove one")
                 options[name], lines[name] = value, line
     return options, lines

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isograd.core.errors import InputError, located, require
+from isograd.core.errors import located, require
 from isograd.data import limits
 from isograd.data.spelling import is_text, parsed, plain
 
@@ -36,10 +36,8 @@ def messages_of(name: str, value: Any) -> list[Message]:
     limits.check_turns(len(value))
     messages = []
     for number, message in enumerate(value, 1):
-        try:
+        with located(f"message {number} of {name}"):
             messages.append(_message(message))
-        except InputError as error:
-            raise InputError(f"message {number} of {name}: {error}") from None
     return messages
 
 

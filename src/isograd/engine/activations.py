@@ -15,7 +15,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
-from isograd.head.memory import large_empty
+from isograd.head.memory import ALIGNMENT, large_empty
 
 # A graph node's name -> its output, from the inputs that the node saved. A node's backward pass runs after those of
 # its output's users, so the inputs are still there when they ask.
@@ -26,7 +26,6 @@ _RECIPES: dict[str, Callable[[Any], Tensor]] = {
 }
 _BLOCK_BYTES = 2**26
 _SMALL_BYTES = 2**16
-_ALIGNMENT = 64
 
 
 class LeanActivations(saved_tensors_hooks):
@@ -57,7 +56,7 @@ class _Packer:
         if len(self._room) < whole.nbytes:
             self._room = large_empty(max(_BLOCK_BYTES, whole.nbytes), torch.uint8, base.device)
         copy = self._room[: whole.nbytes].view(whole.dtype).copy_(whole)
-        self._room = self._room[whole.nbytes + -whole.nbytes % _ALIGNMENT :]
+        self._room = self._room[whole.nbytes + -whole.nbytes % ALIGNMENT :]
         return copy
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALIGNMENT = 64  # torch's own, on which a CPU kernel's rounding may depend
+ALIGNMENT = 64  # torch's own, on which a CPU kernel's rounding may depend
 _MALLOC_TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
 
 
@@ -16,8 +16,8 @@ def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu" or not count:
         return torch.empty(count, dtype=dtype, device=device)
     size = count * dtype.itemsize
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % _ALIGNMENT :][:size]).view(dtype)
+    memory = np.empty(size + ALIGNMENT, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % ALIGNMENT :][:size]).view(dtype)
 
 
 def trim_heap() -> None:
