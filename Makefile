@@ -21,13 +21,12 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-# After a change to the options or the public names.
+# After a change to the options.
 generated: .venv/dev
 	$(BIN)/python -m isograd.config.reference > docs/flags.md
 	$(BIN)/python -m isograd.api.write_keywords > src/isograd/api/keywords.py
 	$(BIN)/ruff check -q --fix-only src/isograd/api/keywords.py
 	$(BIN)/ruff format -q src/isograd/api/keywords.py
-	$(BIN)/python tests/helpers/surface.py > tests/data/surface-additions.txt
 
 # For example: make bench OPTIONS="--device cuda --gsm8k train.jsonl"
 bench: .venv/dev
