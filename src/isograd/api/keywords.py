@@ -40,6 +40,8 @@ class _RecordOptions(TypedDict, total=False):
     """Files, folders or patterns of JSONL, JSON, Parquet, CSV or TSV; or Hub sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
     columns: Mapping[str, str] | None
     """Which column holds what, as in: question=query answer=extra.reply."""
+    ignore_keys: str | Sequence[str] | None
+    """Train without these keys of a record, which would otherwise be refused."""
     data_encoding: str | None
     """Of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
     max_length: int | None
@@ -85,11 +87,11 @@ class _TrainConfig(TypedDict, total=False):
     output: Path | None
     """The run folder. Default: runs/METHOD-DATE-TIME."""
     overwrite: bool
-    """Replace the run that the folder already holds."""
+    """Replace the run that the folder already holds, once the new one has taken a step."""
     dry_run: bool
     """Check the data, print the memory plan, and stop. Loads no weights and writes nothing."""
     save_every: int | None
-    """Save a checkpoint every so many steps, and at the end. Ctrl-C and SIGTERM always save one."""
+    """Save a checkpoint every so many steps, and keep one at the end. One is saved about every ten minutes anyway."""
     keep_checkpoints: int
     """Keep this many of the latest checkpoints."""
     save_dtype: Literal["published", "float32", "bfloat16", "float16"] | None
@@ -119,7 +121,7 @@ class _TrainConfig(TypedDict, total=False):
     optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"]
     """The optimiser. muon updates the layers' matrices, and leaves all else to adamw."""
     lr: float | None
-    """Learning rate. Default: 1e-5, or 1e-4 with LoRA."""
+    """Learning rate. Default: 1e-5 for sft and reward, 1e-6 for the others, and ten times that with LoRA."""
     warmup_steps: int
     """Steps over which the rate rises to --lr."""
     lr_decay: Literal["constant", "linear", "cosine"]

@@ -81,6 +81,8 @@ class RecordOptions(TokenizerOptions):
     """Files, folders or patterns of JSONL, JSON, Parquet, CSV or TSV; or Hub sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
     columns: Annotated[dict[str, str], BeforeValidator(_column_mapping)] | None = None
     """Which column holds what, as in: question=query answer=extra.reply."""
+    ignore_keys: Names | None = None
+    """Train without these keys of a record, which would otherwise be refused."""
     data_encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """Of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
     max_length: Annotated[int, Field(ge=2)] | None = None

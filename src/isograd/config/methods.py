@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
 
 from isograd.config.base import Names, Options
 from isograd.config.objectives import (
@@ -19,7 +19,9 @@ from isograd.config.objectives import (
 )
 from isograd.config.rewards import RewardOptions
 from isograd.config.training import TrainConfig
+from isograd.config.yaml_file import FORMAT_VERSION
 
+_SUPERVISED_LR = (1e-5, 1e-4)
 _LAG_WEIGHT_LIMIT = 2.0
 _PLANNED_TURNS = 4  # for the memory plan, if max_turns sets no limit
 _SEQUENCE_OBJECTIVES = ("gspo", "sapo", "gmpo", "kto")
@@ -32,6 +34,20 @@ class MethodConfig(LossOptions, TrainConfig):
     """The command's name."""
     default_objective: ClassVar[str]
     """The loss, by its name in `losses.named`."""
+    default_lr: ClassVar[tuple[float, float]] = (1e-6, 1e-5)
+    """The learning rate for all weights, and that for an adapter."""
+    _run_format: int = PrivateAttr(FORMAT_VERSION)
+
+    @property
+    def run_format(self) -> int:
+        """The format of the run folder. A resumed run keeps the one that it began in, and with it that one's rules."""
+        return self._run_format
+
+    def in_run_format(self, version: int) -> Self:
+        """A copy for resuming a run folder of this format."""
+        config = self.model_copy()
+        config._run_format = version
+        return config
 
     @property
     def objective_name(self) -> str:
@@ -94,14 +110,16 @@ class MethodConfig(LossOptions, TrainConfig):
 
     def defaults(self) -> dict[str, Any]:
         """See `Options.defaults`."""
+        for_all_weights, for_an_adapter = self.default_lr
+        defaults = super().defaults() | {"lr": for_an_adapter if self.lora_rank else for_all_weights}
         if self.loss:
-            return super().defaults()
+            return defaults
         aggregation = "token_mean"
         if self.objective_name in ("dpo", "bradley_terry"):
             aggregation = "pair_mean"
         elif self.objective_name in _SEQUENCE_OBJECTIVES:
             aggregation = "seq_mean_token_mean"
-        return super().defaults() | {"aggregation": aggregation}
+        return defaults | {"aggregation": aggregation}
 
 
 class ReferenceOptions(Options):
@@ -116,6 +134,7 @@ class SFTConfig(TokenParameters, MethodConfig):
 
     method = "sft"
     default_objective = "sft"
+    default_lr = _SUPERVISED_LR
 
     def loss_parameters(self) -> dict[str, Any]:
         """See `MethodConfig.loss_parameters`."""
@@ -155,6 +174,7 @@ class RewardModelConfig(MethodConfig):
 
     method = "reward"
     default_objective = "bradley_terry"
+    default_lr = _SUPERVISED_LR
 
     center_coef: NonNegativeFloat | None = None
     """Add the square of the sum of a pair's two scores, times this, which keeps the scores near 0."""

@@ -1,7 +1,8 @@
 """From flags or keywords, and a YAML file, to one checked and frozen config."""
 
+import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_origin
 
@@ -10,12 +11,17 @@ from pydantic_core import ErrorDetails
 
 from isograd.config.base import Options
 from isograd.config.fields import fields_of, flag, plain_type, unknown_option
+from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
-from isograd.config.yaml_file import Entry, read_options
+from isograd.config.stages import run_options
+from isograd.config.yaml_file import FORMAT_VERSION, Entry, is_on, read_options
 
 T = TypeVar("T", bound=Options)
 
-_MACHINE_OPTIONS = ("device", "context_parallel")  # a resumed run may have moved to other machines
+# A resumed run may have moved to other machines, and no file can grant trust in the caller's name.
+_NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
+# A new run takes these from the model that it starts from. A run that did not store them ran without them.
+_TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 _LENGTH_OPTIONS = ("steps", "epochs")  # two ways to say one thing
 
 
@@ -27,13 +33,22 @@ def resolve(
     spell: Callable[[str], str] = flag,
     found: Sequence[str] = (),
 ) -> T:
-    """`given` wins over the file at `path`. `spell` writes the name of a given option in a message.
+    """`given` wins over the file at `path`, and that over the options of a run that is resumed.
 
-    One error lists all mistakes, and begins with those that the caller has `found`.
+    `spell` writes the name of a given option in a message. One error lists all mistakes, and begins
+    with those that the caller has `found`.
     """
     mistakes = list(found)
-    from_file = _file_options(kind, command, given, path, mistakes)
+    from_file = read_options(Path(path).expanduser(), kind, command, mistakes) if path else {}
+    from_file = _unless_overridden(from_file, given)
     options = {name: entry.value for name, entry in from_file.items()} | dict(given)
+    resumed = _resumed_folder(options) if issubclass(kind, MethodConfig) else None
+    if resumed:
+        options = {name: value for name, value in options.items() if value is not None}
+        stored = _unless_overridden(_stored_options(resumed, kind, command, mistakes), options)
+        from_file = stored | from_file
+        options = {name: entry.value for name, entry in stored.items()} | options
+
     for name, field in fields_of(kind).items():
         if get_origin(plain_type(field.annotation)) is Literal and isinstance(options.get(name), str):
             options[name] = options[name].strip().lower()  # AdamW
@@ -56,6 +71,8 @@ def resolve(
         mistakes += [*reversed(invalid.values()), *_mistakes_across(kind, options, set(invalid))]
     if mistakes:
         refuse(mistakes + missing_files(options))
+    if resumed and isinstance(config, MethodConfig):
+        config = config.in_run_format((run_options(resumed) or {}).get("format_version", FORMAT_VERSION))
     return config.resolved()
 
 
@@ -75,17 +92,22 @@ def _cause(error: ErrorDetails) -> str:
     return error["msg"].removeprefix("Value error, ")
 
 
-def _file_options(
-    kind: type[Options], command: str, given: Mapping[str, Any], path: str | None, mistakes: list[str]
-) -> dict[str, Entry]:
-    """From the file that was named or, on resuming, from the run's own."""
-    overridden = list(_LENGTH_OPTIONS) if given.keys() & _LENGTH_OPTIONS else []
-    if path is None and given.get("resume") and isinstance(given.get("output"), str):
-        stored = Path(given["output"], "config.yaml").expanduser()
-        if stored.exists():
-            path = str(stored)
-            overridden += _MACHINE_OPTIONS
-    if path is None:
-        return {}
-    entries = read_options(Path(path).expanduser(), kind, command, mistakes)
+def _resumed_folder(options: Mapping[str, Any]) -> Path | None:
+    """The run folder that these options ask to resume, if it has stored options of its own."""
+    if not is_on(options.get("resume")) or not isinstance(options.get("output"), str):
+        return None
+    folder = Path(options["output"]).expanduser()
+    return folder if os.path.exists(folder / "config.yaml") else None
+
+
+def _stored_options(folder: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
+    """What a resumed run takes from its own config.yaml, for each option that the caller leaves out."""
+    file = folder / "config.yaml"
+    entries = dict.fromkeys(_TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | read_options(file, kind, command, mistakes)
+    return {name: entry for name, entry in entries.items() if name not in _NEVER_RESUMED}
+
+
+def _unless_overridden(entries: Mapping[str, Entry], stated: Collection[str]) -> dict[str, Entry]:
+    """Whoever states the length of a run in one way replaces it in the other way too."""
+    overridden = _LENGTH_OPTIONS if any(name in stated for name in _LENGTH_OPTIONS) else ()
     return {name: entry for name, entry in entries.items() if name not in overridden}

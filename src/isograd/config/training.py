@@ -63,11 +63,11 @@ class TrainConfig(QuantizeOptions, ModelOptions, DataOptions):
     output: str | None = None
     """The run folder. Default: runs/METHOD-DATE-TIME."""
     overwrite: bool = False
-    """Replace the run that the folder already holds."""
+    """Replace the run that the folder already holds, once the new one has taken a step."""
     dry_run: bool = False
     """Check the data, print the memory plan, and stop. Loads no weights and writes nothing."""
     save_every: PositiveInt | None = None
-    """Save a checkpoint every so many steps, and at the end. Ctrl-C and SIGTERM always save one."""
+    """Save a checkpoint every so many steps, and keep one at the end. One is saved about every ten minutes anyway."""
     keep_checkpoints: PositiveInt = 1
     """Keep this many of the latest checkpoints."""
     save_dtype: StoredType | None = None
@@ -98,7 +98,7 @@ class TrainConfig(QuantizeOptions, ModelOptions, DataOptions):
     optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
     """The optimiser. muon updates the layers' matrices, and leaves all else to adamw."""
     lr: NonNegativeFloat | None = None
-    """Learning rate. Default: 1e-5, or 1e-4 with LoRA."""
+    """Learning rate. Default: 1e-5 for sft and reward, 1e-6 for the others, and ten times that with LoRA."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the rate rises to --lr."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
@@ -201,7 +201,7 @@ class TrainConfig(QuantizeOptions, ModelOptions, DataOptions):
 
     def defaults(self) -> dict[str, Any]:
         """See `Options.defaults`."""
-        defaults = super().defaults() | {"lr": 1e-4 if self.lora_rank else 1e-5}
+        defaults = super().defaults()
         if not self.steps:
             defaults["epochs"] = 1
         if self.bitwise:

@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from isograd import __version__
 from isograd.config.base import Options
 from isograd.config.fields import fields_of, unknown_option
 from isograd.core.errors import InputError, located, require
 
-FORMAT_VERSION = 1  # of the run folder, which config.yaml describes
+# Of the run folder, which config.yaml describes. Format 1 stored only some of the options that were left to their
+# defaults, and its runs took neither --quantize nor --template-options from the model that they started from.
+FORMAT_VERSION = 2
+_KNOWN_FORMATS = ("1", "2")
 _MAX_BYTES = 2**20
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
@@ -22,9 +26,10 @@ class Entry(NamedTuple):
     place: str
 
 
-def to_yaml(options: Mapping[str, Any], command: str) -> str:
+def to_yaml(options: Mapping[str, Any], command: str, run_format: int) -> str:
     """The text of a run's config.yaml."""
-    return yaml.safe_dump({"format_version": FORMAT_VERSION, "method": command, **options}, sort_keys=False)
+    heading = {"format_version": run_format, "isograd_version": __version__, "method": command}
+    return yaml.safe_dump({**heading, **options}, sort_keys=False)
 
 
 def read_options(path: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
@@ -40,7 +45,7 @@ def read_options(path: Path, kind: type[Options], command: str, mistakes: list[s
         if name == "format_version" or (name == "method" and name not in known):
             with located(place):
                 _check_heading(name, _as_text(node), command)
-        elif name.removeprefix("no_") not in skipped:
+        elif name != "isograd_version" and name.removeprefix("no_") not in skipped:
             try:
                 name, value = _option(name, node, kind, command)
                 require(name not in options, f"{name} is set twice. Remove one")
@@ -50,9 +55,14 @@ def read_options(path: Path, kind: type[Options], command: str, mistakes: list[s
     return options
 
 
+def is_on(value: Any) -> bool:
+    """Whether a switch is on, as a flag or a file gives it."""
+    return str(value).lower() == "1" or _BOOLEANS.get(str(value).lower(), False)
+
+
 def _check_heading(name: str, value: Any, command: str) -> None:
     if name == "format_version":
-        require(value == str(FORMAT_VERSION), f"format {value} is from another isograd: upgrade")
+        require(value in _KNOWN_FORMATS, f"format {value} is from another isograd: upgrade")
     else:
         require(str(value).strip().lower() == command, f"this file is for isograd {value}, not isograd {command}")
 

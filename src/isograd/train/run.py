@@ -187,7 +187,7 @@ def _train_and_export(run: Run, position: Position, output: Output, inputs: Inpu
         options = options_to_store(config, output.path, run.policy.model.dtype)
 
         with run.stop.listening():
-            output.start(to_yaml(options, config.method), run.recipe, position)
+            output.start(to_yaml(options, config.method, config.run_format), run.recipe, position)
             try:
                 with (
                     closing(Reporter(config, options, output.folder, display, first)) as reporter,
