@@ -1,5 +1,6 @@
 """Which records and which learning rate each step gets: pure functions of the options and the step."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from itertools import cycle, islice
@@ -22,6 +23,7 @@ class Schedule:
         self._config, self._order = config, Order(config, sizes)
         self._batches_per_epoch = math.ceil(len(self._order) / config.batch_size)
         self._steps_per_round = config.batches_per_round * config.passes_per_round
+        self._steps_done = 0
         if config.steps:
             self.steps = self._max_batches = config.steps
         else:
@@ -35,9 +37,15 @@ class Schedule:
         count = min(self._config.batches_per_round, self.steps - steps_done, self._max_batches - first)
         return [self._batch(number) for number in range(first, first + count)]
 
+    def after(self, steps_done: int) -> "Schedule":
+        """The same schedule for a run that resumes after this step. Its `batches` are those that are left."""
+        rest = copy.copy(self)
+        rest._steps_done = steps_done
+        return rest
+
     def batches(self) -> Iterator[BatchIndices]:
-        """All of the run's."""
-        for steps_done in range(0, self.steps, self._steps_per_round):
+        """The batches of the whole run or, for a schedule from `after`, those of the rounds that are not finished."""
+        for steps_done in range(self.round_start(self._steps_done), self.steps, self._steps_per_round):
             yield from self.round_after(steps_done)
 
     def records_used(self) -> np.ndarray:

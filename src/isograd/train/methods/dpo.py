@@ -34,7 +34,7 @@ class DPO(Method):
         return UnitSizes(2 * self.source.longest_sequence, self.source.data.largest_tree)
 
     def before_training(self, policy: Policy, schedule: Schedule) -> None:
-        """Run the reference over all pairs now, so that no second model is held during training."""
+        """Run the reference now over the pairs still to come, so that no second model is held during training."""
         if not self._reference.frozen_models:
             self._reference.hold(policy)
             return
