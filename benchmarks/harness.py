@@ -83,14 +83,20 @@ def floor(passes: int, rows: float, scored: float, device: str) -> float:
 
     passes: operations for each weight and row: 2 forward, 4 backward.
     """
-    a = torch.randn(2048, 2048, device=device, dtype=torch.float32 if device == "cpu" else torch.bfloat16)
-    rate = 2 * 2048**3 / min(take_turns({"": lambda: a @ a}, 8)[""])
-    body_weights, head_weights = 106.2e6, 28.3e6
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    size = 2048 if device == "cpu" else 8192
+    a = torch.randn(size, size, device=device, dtype=sampling_dtype(device))
+    rate = 2 * size**3 / min(take_turns({"": lambda: a @ a}, 8)[""])
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
+    body_weights = sum(weight.numel() for weight in model.model.layers.parameters())
+    head_weights = model.lm_head.weight.numel()
     return passes * (body_weights * rows + head_weights * scored) / rate
 
 
 def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} s ({min(values):.2f} to {max(values):.2f}, n={len(values)})"
+    return f"{statistics.median(values):.3g} s ({min(values):.3g} to {max(values):.3g}, n={len(values)})"
 
 
 def medians(seconds: dict[str, list[float]]) -> dict[str, float]:

@@ -123,7 +123,11 @@ def main() -> None:
     parser.add_argument("--int8", action="store_true", help="also run grpo with the int8 sampler")
     parser.add_argument("--checkout", type=Path, help="also run the isograd in this checkout, such as a release")
     parser.add_argument("--alone", action="store_true", help="run no peer")
+    parser.add_argument("--model", default=harness.MODEL, help="another model with a chat template")
+    parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="in one step of grpo")
+    parser.add_argument("--new-tokens", type=int, default=workloads.NEW_TOKENS, help="in one reply of grpo")
     args = parser.parse_args()
+    harness.MODEL, workloads.PROMPTS, workloads.NEW_TOKENS = args.model, args.prompts, args.new_tokens
     if args.child:
         return child(args, *json.loads(args.child))
     print(harness.versions("trl"))
