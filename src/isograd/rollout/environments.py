@@ -13,6 +13,7 @@ from transformers.utils import get_json_schema
 from isograd.core.errors import InputError, require
 from isograd.data.files import Fields
 from isograd.rollout.reward_function import finite_number
+from isograd.runtime.redaction import redact
 from isograd.runtime.threads import Worker
 from isograd.runtime.user_code import UserFunction
 
@@ -81,7 +82,7 @@ class Environment:
         except InputError as error:
             if not isinstance(error.__cause__, Exception):  # such as exit(), which fails the episode
                 raise
-            return _error_text(str(error.__cause__)), True
+            return _error_text(redact(str(error.__cause__))), True
         return _as_text(self.tools[name], result), False
 
     async def reward(self) -> float | None:

@@ -16,6 +16,7 @@ from typing import Any, Self
 
 from isograd.core.errors import InputError, located, require, require_known
 from isograd.runtime.code_fingerprint import hash_callable, hash_file_function, underlying_function
+from isograd.runtime.redaction import redact
 
 _user_folders: set[str] = set()  # those that were added to sys.path
 
@@ -102,7 +103,10 @@ def _make_neighbours_importable(folder: Path) -> None:
 
 @contextmanager
 def user_code_errors(label: str, file: str | None) -> Iterator[None]:
-    """Whatever the user's code raises, `exit()` included, becomes one `InputError` with their file and line."""
+    """Whatever the user's code raises, `exit()` included, becomes one `InputError` with their file and line.
+
+    A client's error may quote the key that it was given, so the message is redacted.
+    """
     process = os.getpid()
     try:
         yield
@@ -115,8 +119,9 @@ def user_code_errors(label: str, file: str | None) -> Iterator[None]:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename in spellings]
         place = f" at {file}, line {lines[-1]}" if lines else ""
         if isinstance(error, InputError):
-            raise InputError(f"{label}{place}: {error}") from error
-        raise InputError(f"{label} raised {type(error).__name__}{place}: {error}".removesuffix(": ")) from error
+            raise InputError(f"{label}{place}: {redact(str(error))}") from error
+        message = f"{label} raised {type(error).__name__}{place}: {redact(str(error))}"
+        raise InputError(message.removesuffix(": ")) from error
 
 
 def _exit_code(error: BaseException) -> int:

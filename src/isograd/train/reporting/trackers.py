@@ -1,6 +1,7 @@
 """TensorBoard and Weights & Biases. They get copies: metrics.jsonl is the record, and a run outlives their failures."""
 
 import importlib
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from isograd.config.training import TrainConfig
 from isograd.core.errors import InputError, needing_extra, notify
+from isograd.runtime.redaction import redact
 
 
 class _TensorBoard:
@@ -25,20 +27,40 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    """Its steps cannot go back, so a resumed run is a new one in the same group."""
+    """A run of its own, beside any that the caller has open.
+
+    Its steps cannot go back, so a resumed run is a new one in the same group.
+    """
 
     def __init__(self, options: dict[str, Any], folder: Path, steps_done: int) -> None:
         import wandb
 
         group = folder.resolve().name
         name = f"{group}-from-{steps_done}" if steps_done else group
-        self._run = wandb.init(dir=folder, name=name, group=group, config=options)
+        self._run = wandb.init(
+            dir=folder,
+            name=name,
+            group=group,
+            config={option: _redacted(value) for option, value in options.items()},
+            reinit="create_new",
+            id=uuid.uuid4().hex if wandb.run else None,  # a WANDB_RUN_ID is that of the caller's run, as in a sweep
+            # The command line, the terminal's output and a repository's address may all hold secrets.
+            settings=wandb.Settings(x_disable_meta=True, console="off", disable_git=True, save_code=False),
+        )
 
     def log(self, step: int, values: Mapping[str, float]) -> None:
         self._run.log(dict(values), step=step, commit=True)
 
     def close(self) -> None:
         self._run.finish()
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_redacted(item) for item in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 _KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiases}
@@ -60,7 +82,7 @@ class Trackers:
             try:
                 self._open[name] = _KINDS[name](options, folder, steps_done)
             except Exception as error:
-                raise InputError(f"cannot start the tracker {name}: {error}") from error
+                raise InputError(f"cannot start the tracker {name}: {redact(str(error))}") from error
 
     def log(self, row: Mapping[str, float]) -> None:
         """One step's metrics."""
@@ -80,4 +102,4 @@ class Trackers:
             yield
         except Exception as error:
             del self._open[name]
-            notify(f"the tracker {name} failed, and the run goes on without it: {error}")
+            notify(f"the tracker {name} failed, and the run goes on without it: {redact(str(error))}")

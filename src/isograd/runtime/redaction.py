@@ -1,0 +1,31 @@
+"""Hiding secrets in text that comes from elsewhere, before it reaches a file, a tracker or a message."""
+
+import os
+import re
+
+HIDDEN = "***"
+_SECRET_NAME = r"(?:(?:api|access|secret)[-_]?key|(?:access|api|auth|hf|hub)[-_]token|secret|password)"
+_SECRET_VARIABLE = re.compile(r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SHORTEST_SECRET = 8  # a shorter value, such as EMPTY, would match ordinary words
+# The first group of each pattern stays, and the rest of the match is the secret.
+_PATTERNS = [
+    re.compile(r"(://)[^/\s]+(?=@)"),  # the user and the password of an address
+    re.compile(r"([?&](?:key|token|sig|signature)=)[^&\s'\"]+", re.IGNORECASE),
+    re.compile(rf"(\bBearer\s+)[\w.~+/=-]{{{_SHORTEST_SECRET},}}"),
+    re.compile(rf"({_SECRET_NAME}(?:=['\"]?|['\"]:\s*['\"]))[\w.~+/=-]+", re.IGNORECASE),
+]
+
+
+def redact(text: str) -> str:
+    """Replace each secret in the text by asterisks.
+
+    A secret is the value of an environment variable with a name like HF_TOKEN, a password in an address, a bearer
+    token, or a value that follows a name like api_key.
+    """
+    secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, HIDDEN)
+    for pattern in _PATTERNS:
+        text = pattern.sub(rf"\g<1>{HIDDEN}", text)
+    return text
