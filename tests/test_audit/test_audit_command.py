@@ -2,9 +2,10 @@
 
 import json
 
+import pytest
 from audit_steps import GALLERY_FILE
 
-from isograd.audit import Finding, Report
+from isograd.audit import Finding, Report, assert_clean
 from isograd.audit.report import as_html, as_text
 from isograd.cli import main
 
@@ -49,6 +50,24 @@ def test_settings_reach_the_adapter(capsys):
     assert main(["audit", "isograd", "--set", "objective=ppo", "kl_coef=1e-1", "--ranks", "2", "--json"]) == 0
     # The default objective, sft, is clean too, but has no reference to change.
     assert "changed reference log-probabilities" in json.loads(capsys.readouterr().out)["probes"]
+
+
+def test_an_aggregation_that_could_not_be_checked_is_not_clean():
+    def step(model, micro_batches):
+        losses = [model(**batch, num_items_in_batch=1).loss for batch in micro_batches]
+        (sum(losses) + sum(weight.square().sum() for weight in model.parameters())).backward()
+
+    with pytest.raises(AssertionError, match="the audit is inconclusive"):
+        assert_clean(step, aggregation="token_mean")
+
+
+def test_a_message_holds_no_secret_of_the_step_or_of_a_setting(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hunter2hunter2")
+    (tmp_path / "s.py").write_text("import os\ndef step(model, batches):\n    raise OSError(os.environ['HF_TOKEN'])")
+    assert main(["audit", f"{tmp_path}/s.py:step"]) == 2
+    assert main(["audit", "isograd", "--set", "hub_token=[hunter2"]) == 2
+    errors = capsys.readouterr().err
+    assert "OSError" in errors and "hub_token" in errors and "hunter2" not in errors
 
 
 def test_an_unknown_adapter_exits_2_with_a_suggestion(capsys):

@@ -23,6 +23,15 @@ STRAY = (
     "stray = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'], start_new_session=True)\n"
     "open('stray', 'w').write(str(stray.pid))\n"
 )
+# Label smoothing keeps the audit from reading the tokens' weights.
+SMOOTHED = """
+import torch
+model = torch.nn.Sequential(torch.nn.Embedding(50, 16), torch.nn.Linear(16, 16), torch.nn.Linear(16, 50))
+ids = torch.arange(24).view(2, 12)
+logits = model(ids)[:, :-1].flatten(0, 1)
+torch.nn.functional.cross_entropy(logits, ids[:, 1:].flatten(), label_smoothing=0.1).backward()
+torch.optim.SGD(model.parameters(), lr=0.1).step()
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -45,6 +54,15 @@ def test_only_the_report_is_on_stdout_and_the_audit_itself_needs_no_torch():
     report = json.loads(ended.stdout)
     assert (ended.returncode, report["verdict"], report["findings"][0]["fault"]) == (1, "faulty", "mean_of_means")
     assert "This goes to the audit's stderr" in ended.stderr and not os.listdir()
+
+
+def test_an_inconclusive_audit_exits_3_and_its_reports_hold_no_argument_of_the_script(capsys):
+    Path("train.py").write_text(SMOOTHED)
+    command = [sys.executable, "train.py", "--hub_token", "hunter2", "hunter2.py"]
+    assert main(["audit", "--live", "--json", "--html", "report.html", "--", *command]) == 3
+    shown, page = capsys.readouterr(), Path("report.html").read_text()
+    assert json.loads(shown.out)["verdict"] == "inconclusive"
+    assert f"Audit of {Path(sys.executable).name} train.py<" in page and "hunter2" not in page + shown.out + shown.err
 
 
 def test_torchrun():
@@ -91,6 +109,7 @@ def test_a_sitecustomize_of_the_users_still_runs(tmp_path, monkeypatch):
         ("--live", "give the script's command after --"),
         ("--live python train.py", "give the script's command after --"),
         ("--live -- bash train.sh", "must start with python, torchrun or accelerate launch"),
+        ("--live -- HF_TOKEN=hunter2 python train.py", "accelerate launch, not 'HF_TOKEN'"),
         ("--live -- /nowhere/python train.py", "cannot run /nowhere/python"),
         ("--live --ranks 2 -- python train.py", "ranks does not apply with live"),
     ],

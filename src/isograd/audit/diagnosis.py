@@ -73,11 +73,13 @@ def audit(step: Step, *, model: Callable[[], Any] | None = None, **options: Any)
 
 
 def assert_clean(step: Step, **options: Any) -> None:
-    """`audit` for a test suite: raise AssertionError, with the report as its message, if there is any finding."""
+    """`audit` for a test suite: raise AssertionError, with the report as its message, unless it is clean."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     report = audit(step, **options)
     if report.findings:
         raise AssertionError(f"the step depends on the cut\n{as_text(report)}")
+    if report.open_questions:
+        raise AssertionError(f"the audit is inconclusive\n{as_text(report)}")
 
 
 def _skip_if(condition: bool, reason: str) -> str | None:

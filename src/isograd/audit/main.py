@@ -1,9 +1,9 @@
 """The command `isograd audit`."""
 
-import shlex
+import os
 import shutil
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,11 @@ from isograd.runtime.atomic import write_errors
 from isograd.runtime.user_code import UserFunction, user_code_errors
 
 _MAX_TEXT_WIDTH = 120
+_EXIT_CODES = {"clean": 0, "faulty": 1, "inconclusive": 3}  # 2 is for bad input
 
 
 def main(config: AuditConfig) -> int:
-    """Audit the step and print the report. Returns the exit code: 1 if there are findings, else 0."""
+    """Audit the step and print the report. Returns the exit code of its verdict."""
     if config.html is not None:
         require(Path(config.html).parent.is_dir(), f"cannot write {config.html}: its folder does not exist")
     report = live.run(config) if config.live else _audit_step(config)
@@ -34,8 +35,15 @@ def main(config: AuditConfig) -> int:
     if config.html:
         path = Path(config.html)
         with write_errors(path):
-            path.write_text(as_html(report, title=config.step or shlex.join(config.script or ())), encoding="utf-8")
-    return 1 if report.findings else 0
+            path.write_text(as_html(report, title=config.step or _script_title(config.script or ())), encoding="utf-8")
+    return _EXIT_CODES[report.verdict]
+
+
+def _script_title(command: Sequence[str]) -> str:
+    """The names of the program and of the script. The rest of the command may hold a token, and a report is shared."""
+    program, *arguments = command
+    scripts = [word for word in arguments if word.endswith(".py") and os.path.isfile(word)]
+    return " ".join(Path(word).name for word in [program, *scripts[:1]])
 
 
 def _audit_step(config: AuditConfig) -> Report:
@@ -66,10 +74,10 @@ def _load_step(config: AuditConfig) -> Callable[..., Any]:
 def _parse_setting(text: str) -> tuple[str, object]:
     """KEY=VALUE, with the value read as YAML."""
     name, equals_sign, value = text.partition("=")
-    require(equals_sign, f"--set takes KEY=VALUE, not {text!r}")
+    require(equals_sign, "--set takes KEY=VALUE, and one of its words has no equals sign")
     has_exponent = value[:1].isdigit() and "e" in value  # YAML would read 1e-3 as a string
     try:
         parsed = float(value) if has_exponent else yaml.safe_load(value)
     except (ValueError, yaml.YAMLError):
-        raise InputError(f"--set cannot read the value of {text!r}") from None
+        raise InputError(f"--set cannot read the value of {name}") from None
     return name, parsed

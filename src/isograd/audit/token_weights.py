@@ -38,7 +38,7 @@ def check_token_weights(runner: ProbeRunner, declared: str | None, report: Repor
     actual = {probe: weights for probe, weights in fits.items() if weights is not None}
     unfitted = [probe for probe in fits if probe not in actual]
     if unfitted:
-        return _explain_unfitted(runner, unfitted, report)
+        return _explain_unfitted(runner, unfitted, declared, report)
 
     match = _match_scheme(runner, actual)
     if match is None and runner.loss_is_cross_entropy:
@@ -81,7 +81,9 @@ def _probes(runner: ProbeRunner) -> list[Probe]:
     return sorted(dict.fromkeys(probes), key=lambda probe: probe.size)
 
 
-def _explain_unfitted(runner: ProbeRunner, unfitted: list[Probe], report: Report) -> list[Finding]:
+def _explain_unfitted(
+    runner: ProbeRunner, unfitted: list[Probe], declared: str | None, report: Report
+) -> list[Finding]:
     """These probes' gradients are not weighted sums of their tokens' own."""
 
     def packs_several_rows(probe: Probe) -> bool:
@@ -90,7 +92,11 @@ def _explain_unfitted(runner: ProbeRunner, unfitted: list[Probe], report: Report
     if runner.batch_kind == "packed" and all(map(packs_several_rows, unfitted)):
         right = "a weighted sum of the sequences' own gradients"
         return [Finding("boundary_leak", str(unfitted[0]), right, "a gradient with something else in it")]
-    report.not_applied["token weights"] = "the step's gradient is not a weighted sum over single tokens or pairs"
+    reason = "the step's gradient is not a weighted sum over single tokens or pairs"
+    if declared:
+        report.cannot_tell("token weights", f"{reason}. Leave out --aggregation to check only that the cut is harmless")
+    else:
+        report.not_applied["token weights"] = reason
     return []
 
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from isograd.audit.probes import Probe
 from isograd.audit.step_call import Step, StepResult, StepSpec, call_step
 from isograd.audit.tiny_model import tiny_model
+from isograd.runtime.redaction import redact
 
 _FIRST_CALL_EXTRA_SECONDS = 20  # for what the step imports
 
@@ -126,7 +127,7 @@ def _worker_main(pipe: Connection, spec: StepSpec, rank: int, world_size: int, i
         try:
             pipe.send(call_step(spec, probe, rank))
         except (Exception, SystemExit) as error:
-            pipe.send(StepError(_describe_error(error, spec.step)))
+            pipe.send(StepError(redact(_describe_error(error, spec.step))))
 
 
 def _describe_error(error: BaseException, step: Step) -> str:

@@ -44,7 +44,8 @@ def record_first_step(command: Sequence[str], timeout: float) -> list[Record]:
 def _check_command(command: Sequence[str]) -> None:
     program = Path(command[0]).name
     is_known = re.fullmatch(r"python[\d.]*|torchrun", program) or [program, *command[1:2]] == ["accelerate", "launch"]
-    require(is_known, f"the command must start with python, torchrun or accelerate launch, not {command[0]!r}")
+    word = command[0].partition("=")[0]  # it may be a variable with a secret, as in HF_TOKEN=... python train.py
+    require(is_known, f"the command must start with python, torchrun or accelerate launch, not {word!r}")
 
 
 def _environment(folder: Path) -> dict[str, str]:
