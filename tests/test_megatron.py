@@ -254,7 +254,7 @@ def test_a_result_without_a_gradient_is_refused_since_the_stage_before_would_wai
             MegatronLedger(megatron_config()).result(entries)
         with pytest.raises(InputError, match="empty slice"):
             MegatronLedger(megatron_config()).result(entries)
-        with pytest.warns(UserWarning, match="clip_grad"):
+        with pytest.raises(InputError, match="clip_grad"):
             MegatronLedger(megatron_config()).settle(max_grad_norm=1.0)
 
     on_ranks(2, work)

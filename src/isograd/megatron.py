@@ -7,7 +7,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from isograd.core.aggregation import local_count
-from isograd.core.errors import notify, require
+from isograd.core.errors import require
 from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries, Term, split_terms_and_metrics
@@ -68,8 +68,10 @@ class MegatronLedger(Ledger):
 
     def settle(self, max_grad_norm: float = 0.0) -> dict[str, float]:
         """The step's metrics, over all data and context ranks. Empty before the last stage, which alone sees a loss."""
-        if max_grad_norm:
-            notify("max_grad_norm has no effect, since Megatron holds the gradients: set its optimiser's clip_grad")
+        require(
+            not max_grad_norm,
+            "max_grad_norm would clip nothing, since Megatron holds the gradients: set its optimiser's clip_grad",
+        )
         if self._is_last_stage:
             return super().settle(max_grad_norm)
         self._require_open()

@@ -91,7 +91,7 @@ class PolicyParameters(TokenParameters):
     kl_coef: NonNegativeFloat | None = None
     """Add the KL divergence from the reference, times this. Default: 0, and no reference is run."""
     kl_estimator: Literal["k1", "k2", "k3", "abs"] | None = None
-    """Default: k3."""
+    """Default: k3. As a loss term, k1 needs --kl-weight or --kl-grad."""
     kl_weight: Literal["ratio", "seq_ratio", "sampler_ratio", "score"] | None = None
     """Multiply the estimate by this ratio, with its gradient."""
     kl_input_clamp: PositiveFloat | None = None

@@ -80,9 +80,14 @@ class KL:
     def _unclamped(self, difference: Tensor, log_weight: Tensor) -> Tensor:
         return ESTIMATORS[self.estimator](clamp_abs(difference, self.input_clamp)) * log_weight.exp()
 
+    @property
+    def is_plain_k1(self) -> bool:
+        """Whether, used as a loss term, this estimate has a gradient that does not depend on the other model."""
+        return (self.estimator, self.weight, self.grad) == ("k1", None, None)
+
     def warn_if_no_gradient(self, other: str) -> None:
-        """Warn if, used as a loss term, this estimate's gradient does not depend on the `other` model."""
-        if (self.estimator, self.weight, self.grad) == ("k1", None, None):
+        """Warn of plain k1 as a loss term. It is computed all the same, so that a peer's numbers can be reproduced."""
+        if self.is_plain_k1:
             notify(
                 f"plain k1 as a loss term has derivative 1 whatever the {other} says, so the {other} has no "
                 "effect on the gradient. Use kl_estimator k2 or k3, kl_grad k2, or kl_weight score"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from isograd import losses
 from isograd.config.methods import MethodConfig
 from isograd.core.aggregation import Aggregation
-from isograd.core.errors import InputError, notify, require
+from isograd.core.errors import InputError, require
 from isograd.core.ledger import Ledger
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.core.ranks import Ranks
@@ -22,7 +23,9 @@ from isograd.models.language_model import router_shape
 from isograd.runtime.user_code import UserFunction
 
 _MODEL_OUTPUTS = ("logprobs", "logsumexp", "entropies")
-_RATIO_OPTIONS = {"clip_low", "clip_high", "dual_clip", "ratio_min", "ratio_max", "ratio_keep"}
+# These shape the loss only away from a policy ratio of 1. vespo's ratio takes in the sampler's correction too.
+_RATIO_OPTIONS = ("clip_low", "clip_high", "dual_clip", "ratio_min", "ratio_max", "ratio_keep", "tau_pos", "tau_neg")
+_VESPO_OPTIONS = ("k_pos", "lambda_pos", "k_neg", "lambda_neg")
 _TRIAL_LENGTHS = (5, 1, 0, 3, 7, 2)
 
 
@@ -73,9 +76,38 @@ def _named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
         parameters["temperature"] = parameters.pop("divergence_temperature")
     if config.ratio_is_one:
         parameters["on_policy"] = True
-        if idle := parameters.keys() & _RATIO_OPTIONS:
-            notify(f"on policy every ratio is 1, so nothing reaches {', '.join(sorted(idle))}. See --steps-per-rollout")
-    return losses.named(config.objective_name, aggregation_of(config, inputs), **parameters)
+    refuses_idle_options = config.run_format > 1  # a resumed run of format 1 may have begun with some
+    if refuses_idle_options:
+        _refuse_plain_k1(config, parameters)
+    loss = losses.named(config.objective_name, aggregation_of(config, inputs), **parameters)
+    if refuses_idle_options and config.ratio_is_one:
+        _refuse_ratio_options(config, parameters)
+    return loss
+
+
+def _refuse_plain_k1(config: MethodConfig, parameters: dict[str, Any]) -> None:
+    estimate = losses.KL(
+        parameters.get("kl_estimator", "k3"), parameters.get("kl_weight"), grad=parameters.get("kl_grad")
+    )
+    if not estimate.is_plain_k1:
+        return
+    cause = "kl_estimator k1 as a loss term has the same gradient whatever the"
+    fixes = "Use k2 or k3, or add --kl-grad k2 or --kl-weight score"
+    require("kl_coef" not in parameters, f"{cause} reference says, so kl_coef has no effect. {fixes}")
+    is_differentiated = config.objective_name == "distill_sampled" and not parameters.get("as_advantage")
+    require(not is_differentiated, f"{cause} teacher says, so nothing is distilled. {fixes}, or --as-advantage")
+
+
+def _refuse_ratio_options(config: MethodConfig, parameters: dict[str, Any]) -> None:
+    """An option at its default is let through, since a run's own config.yaml may state it."""
+    names = _RATIO_OPTIONS if "correction" in parameters else _RATIO_OPTIONS + _VESPO_OPTIONS
+    defaults = config.loss_defaults()
+    idle = [name for name in names if name in parameters and parameters[name] != defaults.get(name)]
+    require(
+        not idle,
+        f"on policy every ratio is 1, so {', '.join(idle)} would have no effect. Remove that, or let a rollout feed "
+        "several steps: --steps-per-rollout or --rollout-epochs above 1, without --on-policy",
+    )
 
 
 def _user_loss(config: MethodConfig, code: UserFunction) -> Loss:
