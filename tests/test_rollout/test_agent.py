@@ -167,7 +167,6 @@ def test_a_hung_agent_fails_its_episode_and_holds_up_nothing(grpo, ask, kind):
         released.set()
 
 
-@pytest.mark.filterwarnings("ignore:play returned only None")
 def test_max_turns_truncates_and_the_agent_decides_the_reward(grpo, ask):
     def play(record, base_url, api_key):
         try:
@@ -178,10 +177,9 @@ def test_max_turns_truncates_and_the_agent_decides_the_reward(grpo, ask):
                 return -1
             raise
 
-    with pytest.warns(Notice, match="catch the error and return a reward"):
-        (row,), episodes = grpo(play, data=[{"catches": True}, {"catches": False}], batch_size=2, max_turns=3)
-    assert (row["failed_frac"], row["truncated_frac"], row["turns"], row["unrewarded_frac"]) == (0, 1, 3, 0.5)
-    assert {episode["reward"] for episode in episodes} == {-1, None}
+    (row,), episodes = grpo(play, data=[{"catches": True}, {"catches": False}], batch_size=2, max_turns=3)
+    assert (row["failed_frac"], row["truncated_frac"], row["turns"]) == (0, 1, 3)
+    assert {episode["reward"] for episode in episodes} == {-1}  # the lowest of the batch stands in for the lost ones
 
 
 def test_a_client_that_raises_at_a_cut_off_reply_has_not_failed(grpo, offline):
@@ -202,8 +200,7 @@ def test_a_client_that_raises_at_a_cut_off_reply_has_not_failed(grpo, offline):
         return [0.25] * len(completions)
 
     for _ in range(2):  # the framework keeps its connections between runs, bound to their event loop
-        with pytest.warns(Notice, match="only --reward scores it"):
-            (row,), _ = grpo(play, reward=quarter, max_new_tokens=1, overwrite=True)
+        (row,), _ = grpo(play, reward=quarter, max_new_tokens=1, overwrite=True)
         assert (row["failed_frac"], row["truncated_frac"], row["reward"]) == (0, 1, 0.25)
 
 
@@ -220,6 +217,8 @@ def exits(ask, *endpoint):
         (lambda ask, *endpoint: ask(*endpoint, temperature=0), "400 Bad Request"),
         (lambda ask, *endpoint: [ask(*endpoint)], "where a finite number belongs"),
         (lambda ask, *endpoint: 1, "without a call to the model"),
+        (lambda ask, url, key: {}[f"no luck with {key}"], r"KeyError.*no luck with \*\*\*'"),
+        (lambda ask, url, key: key, r"returned '\*\*\*' where"),
         (exits, "raised SystemExit"),
     ],
 )

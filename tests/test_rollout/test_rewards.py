@@ -65,7 +65,7 @@ def test_any_list_of_numbers_will_do(cli, result):
 def test_none_takes_a_reply_out_of_the_baseline_and_the_loss(cli):
     scores = [1.0, None, 5.0, 0.0, None, None, 2.0, 3.0]
     (row,) = cli.run(f"{GRPO} {reward(cli, f'return {scores}')} {EXACT}")
-    assert "note: r.py:f returned only None for some replies" in cli.stderr
+    assert "note: r.py:f gave no reward to some episodes" in cli.stderr
     samples = cli.rows("run/samples.jsonl")
     assert [sample["reward"] for sample in samples] == scores
     assert (row["reward"], row["unrewarded_frac"]) == approx((11 / 5, 3 / 8))

@@ -17,6 +17,8 @@ class RewardOptions(Options):
     """One weight for each reward. Default: all 1."""
     reward_timeout: PositiveFloat | None = None
     """Seconds in which a reward function must score a batch, or the run saves and ends. Default: no limit."""
+    missing_reward: float | None = None
+    """What an episode with no reward counts as, as when an agent runs out of turns. Default: 0, if that is low."""
     tools: Annotated[Names, Field(min_length=1)] | None = None
     """Functions that the model may call, each as FILE.py:FUNCTION. As TRL's tools."""
     env: str | None = None
@@ -45,6 +47,7 @@ class RewardOptions(Options):
         yield from super().mistakes()
         for_turns = ("max_turns", "episode_timeout", "response_template")
         yield from self.only_with(self.has_turns, "tools, env or agent", *for_turns)
+        yield from self.only_with(self.has_reward, "reward, env or agent", "missing_reward")
         if self.agent and (self.tools or self.env):
             yield "an agent brings its own tools: remove tools and env"
         count = len(self.reward or ())

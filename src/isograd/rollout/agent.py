@@ -8,13 +8,14 @@ from concurrent.futures import Future
 from typing import Any
 
 from isograd.config.methods import RewardConfig
-from isograd.core.errors import InputError, needing_extra, notify, require
+from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.inputs import Inputs
 from isograd.rollout.player import Outcome
 from isograd.rollout.reward_function import finite_number
 from isograd.runtime.event_loop import BackgroundLoop, own_loop
+from isograd.runtime.redaction import HIDDEN
 from isograd.runtime.threads import ThreadPerCall
 from isograd.runtime.user_code import UserFunction
 
@@ -35,7 +36,6 @@ class AgentPlayer:
         self._model_name, self._tokenizer = inputs.model.name, inputs.encoder.tokenizer
         require(self._tokenizer.chat_template, "an agent needs a chat template, and there is none. Add --chat-template")
         self._distribution = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
-        self._has_other_rewards = bool(config.reward)
         self._endpoint: LoopbackEndpoint | None = None
 
     async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
@@ -43,19 +43,15 @@ class AgentPlayer:
         self._endpoint = self._endpoint or LoopbackEndpoint(self._model_name)
         calls = EpisodeCalls(conversation, self._tokenizer, self._distribution)
         async with self._endpoint.key_for(calls) as key:
+            arguments = copy.deepcopy(prompt.fields), self._endpoint.base_url, key
             try:
-                returned = await self._agent(copy.deepcopy(prompt.fields), self._endpoint.base_url, key)
+                reward, lost_reward = await self._reward(arguments, conversation, calls)
             except InputError as error:
-                if not (conversation.limit_reached or _is_about_cut_off_reply(error, calls)):
-                    raise
-                self._notify_of_lost_reward(error)
-                returned = None
+                raise InputError(str(error).replace(key, HIDDEN)) from None
 
-        with self._agent.code.errors():
-            reward = None if returned is None else finite_number(returned)
         malformed = sum(answer.reply.is_malformed for answer in calls.answers)
         tool_calls = malformed + sum(len(answer.tool_calls) for answer in calls.answers)
-        return Outcome(calls.messages, reward, None, tool_calls, malformed, conversation.limit_reached)
+        return Outcome(calls.messages, reward, None, tool_calls, malformed, conversation.limit_reached, lost_reward)
 
     async def close(self) -> None:
         """See `Player`."""
@@ -64,13 +60,18 @@ class AgentPlayer:
             await endpoint.close()
         await self._agent.close()
 
-    def _notify_of_lost_reward(self, error: InputError) -> None:
-        scored = "only --reward scores it" if self._has_other_rewards else "it leaves the baseline and the loss"
-        notify(
-            f"{self._agent.code.label} raised {type(error.__cause__).__name__} in an episode that had run into "
-            f"--max-turns or a length limit. Such an episode is truncated and has no reward from the agent, so "
-            f"{scored}. For the model to learn from it, catch the error and return a reward"
-        )
+    async def _reward(
+        self, arguments: tuple[Any, ...], conversation: Conversation, calls: EpisodeCalls
+    ) -> tuple[float | None, bool]:
+        """Run the agent. Returns its reward, and whether a limit stopped it before it could give one."""
+        try:
+            returned = await self._agent(*arguments)
+        except InputError as error:
+            if conversation.limit_reached or _is_about_cut_off_reply(error, calls):
+                return None, True
+            raise
+        with self._agent.code.errors():
+            return None if returned is None else finite_number(returned), False
 
 
 def _is_about_cut_off_reply(error: InputError, calls: EpisodeCalls) -> bool:

@@ -17,7 +17,7 @@ class Episode:
     version: the steps that the weights which played it had taken.
     text: the last reply as a user would see it, with any reasoning between its markers.
     answer: that text without the reasoning.
-    outcome: from its player. None for a single reply, and if it failed.
+    outcome: from its player. None for a single reply, and if it failed while it was played.
     failure: why it failed, if it did. It then has no reward.
     is_judged: the method has rewards, and they have seen this episode's batch.
     reward: None if none of them applied to it.
@@ -48,6 +48,11 @@ class Episode:
     def is_truncated(self) -> bool:
         """Whether any of its replies was cut off, or a limit kept it from another."""
         return bool(self.outcome and self.outcome.truncated) or not all(call.sample.stopped for call in self.calls)
+
+    @property
+    def has_lost_reward(self) -> bool:
+        """Whether a limit stopped its agent before that could return a reward."""
+        return bool(self.outcome and self.outcome.lost_reward)
 
     def as_example(self, train_on_truncated: bool) -> Example:
         """The very ids that were sampled, with their `sampler_logprobs`. A failed episode has none."""

@@ -9,31 +9,34 @@ from isograd.rollout.episode import Episode
 from isograd.rollout.source import Metrics
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """Rewards and lengths. An episode with no reward is left out of `reward`, and one that failed out of all."""
-    episodes = [episode for episode in episodes if not episode.failure]
-    metrics = _mean("reward", [(e, e.reward) for e in episodes if e.reward is not None])
+def reward_metrics(episodes: Sequence[Episode]) -> Metrics:
+    """The mean reward and the mean of each score, over the episodes that have one."""
+    metrics = weighted_mean("reward", [(e, e.reward) for e in episodes if e.reward is not None])
     for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
-        metrics |= _mean(f"reward/{name}", [(e, e.scores[name]) for e in episodes if name in e.scores])
-    if any(episode.is_judged and episode.reward is None for episode in episodes):
-        metrics |= _mean("unrewarded_frac", [(e, e.reward is None) for e in episodes])
-    metrics |= _mean("reply_length", [(e, len(e.completion_ids)) for e in episodes])
-    return metrics | _mean("truncated_frac", [(e, e.is_truncated) for e in episodes])
+        metrics |= weighted_mean(f"reward/{name}", [(e, e.scores[name]) for e in episodes if name in e.scores])
+    return metrics
 
 
-def turn_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """The share of episodes that failed, and the model calls, tool calls and tool errors in each of the others."""
-    outcomes = [(episode, episode.outcome) for episode in episodes if episode.outcome]
-    metrics = _mean("failed_frac", [(e, e.failure is not None) for e in episodes])
-    metrics |= _mean("turns", [(e, len(e.calls)) for e, _ in outcomes])
-    metrics |= _mean("tool_calls", [(e, outcome.tool_calls) for e, outcome in outcomes])
-    return metrics | _mean("tool_errors", [(e, outcome.tool_errors) for e, outcome in outcomes])
+def episode_metrics(episodes: Sequence[Episode], has_turns: bool, count_failed: bool) -> Metrics:
+    """How long the episodes were, and how they ended. Without `count_failed`, a failed one is only in `failed_frac`."""
+    counted = [episode for episode in episodes if count_failed or not episode.failure]
+    unrewarded = [(e, e.is_judged and e.reward is None and not e.failure) for e in counted]
+    metrics = weighted_mean("unrewarded_frac", unrewarded) if any(is_so for _, is_so in unrewarded) else {}
+    metrics |= weighted_mean("reply_length", [(e, len(e.completion_ids)) for e in counted])
+    metrics |= weighted_mean("truncated_frac", [(e, e.is_truncated) for e in counted])
+    if has_turns or any(episode.failure for episode in episodes):
+        metrics |= weighted_mean("failed_frac", [(e, e.failure is not None) for e in episodes])
+    if has_turns:
+        metrics |= weighted_mean("turns", [(e, len(e.calls)) for e in counted])
+        metrics |= weighted_mean("tool_calls", [(e, e.outcome.tool_calls) for e in counted if e.outcome])
+        metrics |= weighted_mean("tool_errors", [(e, e.outcome.tool_errors) for e in counted if e.outcome])
+    return metrics
 
 
 def entropy_metric(episodes: Sequence[Episode]) -> Metrics:
     """Minus the mean log-probability of the sampled tokens, which estimates the sampler's entropy at no cost."""
     calls = [(episode, call) for episode in episodes if not episode.failure for call in episode.calls]
-    return _mean("sampled_entropy", [(e, -logprob) for e, call in calls for logprob in call.sample.logprobs])
+    return weighted_mean("sampled_entropy", [(e, -logprob) for e, call in calls for logprob in call.sample.logprobs])
 
 
 def groups_of(episodes: Sequence[Episode]) -> list[list[Episode]]:
@@ -49,7 +52,7 @@ def has_signal(group: Sequence[Episode]) -> bool:
 def no_signal_metric(episodes: Sequence[Episode]) -> Metrics:
     """The share of groups in which no two rewards differ, of those in which any episode did not fail."""
     groups = groups_of([episode for episode in episodes if not episode.failure])
-    return _mean("no_signal_frac", [(group[0], not has_signal(group)) for group in groups])
+    return weighted_mean("no_signal_frac", [(group[0], not has_signal(group)) for group in groups])
 
 
 def pass_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) -> Metrics:
@@ -64,11 +67,13 @@ def pass_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) 
     ]
     metrics: Metrics = {}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-        metrics |= _mean(f"pass@{k}", [(first, 1 - comb(missed, k) / comb(samples, k)) for first, missed in misses])
+        metrics |= weighted_mean(
+            f"pass@{k}", [(first, 1 - comb(missed, k) / comb(samples, k)) for first, missed in misses]
+        )
     return metrics
 
 
-def _mean(name: str, values: Sequence[tuple[Episode, float]]) -> Metrics:
-    """Absent if nothing has a weight."""
+def weighted_mean(name: str, values: Sequence[tuple[Episode, float]]) -> Metrics:
+    """The metric of this name, under the weights of the records. It is absent if nothing has a weight."""
     weights = [episode.prompt.weight for episode, _ in values]
     return {name: fmean([value for _, value in values], weights)} if any(weights) else {}

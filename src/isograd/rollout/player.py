@@ -17,6 +17,7 @@ class Outcome:
     environment: as the episode left it, for the reward functions.
     tool_calls: how many the model made. tool_errors: how many of them raised, or were malformed.
     truncated: the episode ran into --max-turns or the length limit. A reply that is cut off shows in its own call.
+    lost_reward: a limit stopped the agent before it could return its reward.
     release: to call once the rewards have seen the environment, which may then serve another episode.
     """
 
@@ -26,6 +27,7 @@ class Outcome:
     tool_calls: int = 0
     tool_errors: int = 0
     truncated: bool = False
+    lost_reward: bool = False
     release: Callable[[], None] | None = None
 
 

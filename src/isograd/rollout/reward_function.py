@@ -10,7 +10,8 @@ from typing import Any
 from isograd.core.errors import InputError, require
 from isograd.data.files import Fields
 from isograd.inputs import Inputs
-from isograd.rollout.builtin_rewards import ANSWER_KEYS, builtin_reward, ground_truth
+from isograd.rollout.answers import ANSWER_KEYS, accepted_answers, ground_truth
+from isograd.rollout.builtin_rewards import builtin_reward
 from isograd.rollout.episode import Episode
 from isograd.rollout.source import TrainerState
 from isograd.runtime.json_values import json_value
@@ -45,6 +46,11 @@ class RewardFunction:
             f"{self.code.label} needs TRL's signature, (prompts, completions, **columns), or verl's, "
             f"({', '.join(_FROM_VERL)})",
         )
+
+    def check_answer(self, fields: Fields) -> None:
+        """Refuse a record whose answer a built-in reward could misread."""
+        if self._is_builtin:
+            accepted_answers(ground_truth(fields))
 
     def check(self, fields: Fields) -> None:
         """Refuse a record that lacks what the function needs."""

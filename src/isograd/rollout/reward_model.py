@@ -6,14 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from isograd.core.errors import notify
+from isograd.core.errors import notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.contents import Chat, Content, Text
-from isograd.data.encoder import Encoder
+from isograd.data.encoder import Encoder, Prompt
 from isograd.data.formats import Recognised
-from isograd.data.records import Fields
 from isograd.engine.engine import Engine
 from isograd.inputs import Inputs
+from isograd.models.example import Example
 from isograd.models.heads import at_scored_token
 from isograd.rollout.builtin_rewards import NAMES
 from isograd.rollout.episode import Episode
@@ -31,8 +31,6 @@ def names_model(spec: str) -> bool:
 class RewardModel:
     """Takes the place of a `RewardFunction`. It loads at its first call, whole, on the rank that scores."""
 
-    reads_environments = False
-
     def __init__(self, spec: str, inputs: Inputs) -> None:
         folder = Path(spec).absolute()
         name = folder.parent.name if folder.name in ("model", "best", "merged") else folder.name
@@ -41,8 +39,33 @@ class RewardModel:
         self._encoder = Encoder(self._source)
         self._loader = replace(inputs.loader, ranks=Ranks(), shard=False)
 
-    def check(self, fields: Fields) -> None:
-        """It needs nothing of a record."""
+    def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:
+        """Refuse a prompt after which it could not read a reply of so many tokens."""
+        unanswered = Episode(prompt, batch=0, group=0, version=0, calls=[])
+        length, limit = len(self._example(unanswered).input_ids), self._encoder.max_length
+        fix = f"Lower --max-new-tokens to {limit - length}" if length < limit else "Shorten the prompt"
+        require(
+            length + longest_reply <= limit,
+            f"the reward model {self.code.name} reads {limit} tokens, too few for this prompt's {length} and a reply "
+            f"of {longest_reply}. {fix}, or use a reward model with a longer limit",
+        )
+
+    def check_room_for_episode(self, longest_episode: int) -> None:
+        """Refuse a run whose episodes of several turns may grow longer than it can read."""
+        limit = self._encoder.max_length
+        require(
+            longest_episode <= limit,
+            f"the reward model {self.code.name} reads {limit} tokens, and an episode may have {longest_episode}. "
+            f"Add --max-length {limit}, or use a reward model with a longer limit",
+        )
+
+    def fail_if_too_long(self, episode: Episode) -> None:
+        """Despite the checks, an episode may not fit: its text can take more of this model's tokens than of its own."""
+        if len(self._example(episode).input_ids) > (limit := self._encoder.max_length):
+            episode.failure = (
+                f"it is longer than the {limit} tokens that the reward model {self.code.name} reads. "
+                "Lower --max-new-tokens or --max-length"
+            )
 
     def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Any]:
         """Each one's score."""
@@ -56,12 +79,15 @@ class RewardModel:
 
     def _score(self, episodes: Sequence[Episode]) -> list[float]:
         examples = []
-        for episode in episodes:
-            (example,) = self._encoder.examples(Recognised("episode", [_content(episode)], 1.0, {}))
-            if len(example.input_ids) > (limit := self._encoder.max_length):
+        for example in map(self._example, episodes):
+            if len(example.input_ids) > (limit := self._encoder.max_length):  # only in a resumed run of format 1
                 notify(f"the reward model {self.code.name} reads only the first {limit} tokens of some episodes")
             examples.append(at_scored_token(example.truncate(limit), self._encoder.config))
         return [float(output["values"]) for output in self._engine.forward(examples, ["values"])]
+
+    def _example(self, episode: Episode) -> Example:
+        (example,) = self._encoder.examples(Recognised("episode", [_content(episode)], 1.0, {}))
+        return example
 
     @cached_property
     def _engine(self) -> Engine:

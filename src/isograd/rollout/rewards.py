@@ -11,10 +11,12 @@ from functools import partial
 from typing import Any
 
 from isograd.config.methods import RewardConfig
-from isograd.core.errors import InputError, notify, require
+from isograd.core.errors import InputError, require
+from isograd.data.encoder import Prompt
 from isograd.data.files import Fields
 from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
+from isograd.rollout.missing_rewards import MissingRewards
 from isograd.rollout.reward_function import RewardFunction
 from isograd.rollout.reward_model import RewardModel, names_model
 from isograd.rollout.source import TrainerState
@@ -31,6 +33,9 @@ class Rewards:
     """The weighted sum of several functions, and of an environment's or agent's own reward with weight 1.
 
     One that gives None for an episode does not apply to it.
+
+    labels: what to call them all in a message.
+    missing: stands in for the rewards that episodes did not get.
     """
 
     def __init__(self, config: RewardConfig, inputs: Inputs) -> None:
@@ -42,34 +47,55 @@ class Rewards:
         ]
         player = config.env or config.agent
         self._player = inputs.function(player) if player else None
-        self._sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
-        distinct = len({code.name for code in self._sources}) == len(self._sources)
+        sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
+        names = [code.name for code in sources]
+        distinct = len(set(names)) == len(names)
         require(distinct, "two reward functions have the same name, which their metrics need to differ in")
+        self.labels = ", ".join(code.label for code in sources)
+        self.missing = MissingRewards(config.missing_reward, names, self._player.name if self._player else None)
+
+        self._config, self._max_length = config, inputs.encoder.max_length
+        self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
+        # A resumed run of format 1 began without the checks of answers and of lengths, and must not fail them now.
+        self._is_strict = config.run_format > 1
+        self._models_to_fit = [one for one in self._functions if isinstance(one, RewardModel) and self._is_strict]
+        require(
+            config.reward or not config.reward_timeout or not self._is_strict,
+            "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
+        )
+        for model in self._models_to_fit if config.has_turns else ():
+            model.check_room_for_episode(self._max_length)
 
     @property
     def reads_environments(self) -> bool:
         """Whether any function is given the episodes' environments."""
-        return any(function.reads_environments for function in self._functions)
+        return any(function.reads_environments for function in self._callables)
 
     def check(self, fields: Fields) -> None:
         """Refuse a record that lacks what a function needs."""
-        for function in self._functions:
+        for function in self._callables:
             function.check(fields)
+            if self._is_strict:
+                function.check_answer(fields)
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Refuse a prompt after which a reward model could not read the longest reply."""
+        longest_reply = min(self._config.max_new_tokens, self._max_length - len(prompt.ids))
+        for model in () if self._config.has_turns else self._models_to_fit:
+            model.check_room_for_reply(prompt, longest_reply)
 
     def score(self, episodes: list[Episode], state: TrainerState) -> list[Episode]:
         """The episodes, with their rewards. One that has failed, or to which nothing applies, keeps the reward None."""
-        played = [episode for episode in episodes if not episode.failure]
         for episode in episodes:
             episode.is_judged = True
+            for model in () if episode.failure else self._models_to_fit:
+                model.fail_if_too_long(episode)
+        played = [episode for episode in episodes if not episode.failure]
+        for episode in played:
             if self._player and episode.outcome and episode.outcome.reward is not None:
                 episode.reward = episode.scores[self._player.name] = episode.outcome.reward
         if played:
             self._add_scores(played, state)
-        if any(episode.reward is None for episode in played):
-            notify(
-                f"{', '.join(code.label for code in self._sources)} returned only None for some replies, which are "
-                "left out of the baseline and the loss. unrewarded_frac counts them"
-            )
         return episodes
 
     def _add_scores(self, episodes: list[Episode], state: TrainerState) -> None:

@@ -1,12 +1,16 @@
 """Batches that the policy writes itself: prompts, the episodes that they lead to, and their rewards."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from isograd.config.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
+from isograd.data.chat import Report
+from isograd.data.encoder import Prompt
+from isograd.data.formats import Recognised
 from isograd.data.sets import Prompts
 from isograd.data.tasks import Tasks
 from isograd.engine.policy import Policy
@@ -19,18 +23,33 @@ from isograd.rollout.metrics import (
     groups_of,
     has_signal,
     no_signal_metric,
-    turn_metrics,
+    reward_metrics,
 )
 from isograd.rollout.player import Player
 from isograd.rollout.rewards import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, Rollout, RolloutSampler
 from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState
+from isograd.rollout.tools import ToolPlayer
 from isograd.rollout.versions import Version
+from isograd.runtime.event_loop import cancel_user_tasks, user_tasks
 from isograd.sampling.settings import Sampling
 
 _TRAINING, _HELD_OUT = 0, 1  # streams of seeds
 _MAX_FAILED_BATCHES = 3  # in a row, of which no episode succeeded
+
+
+class _CheckedPrompts(Prompts):
+    """Prompts of which `check_prompt` sees each as it is tokenised, so that a refusal names the record's line."""
+
+    def __init__(self, check_prompt: Callable[[Prompt], None], *arguments: Any, **keywords: Any) -> None:
+        self._check_prompt = check_prompt
+        super().__init__(*arguments, **keywords)
+
+    def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
+        prompt = super()._encode(index, record, report)
+        self._check_prompt(prompt)
+        return prompt
 
 
 class Rollouts(Source):
@@ -38,9 +57,12 @@ class Rollouts(Source):
 
     def __init__(self, config: SamplingConfig, inputs: Inputs, rewards: Rewards | None = None) -> None:
         self._config, self._encoder, self._ranks, self._rewards = config, inputs.encoder, inputs.ranks, rewards
-        self._runner = EpisodeRunner(config, inputs, _player(config, inputs))
+        self._earlier_tasks = user_tasks()  # of a run from whose callback this one was called
+        self._player = _player(config, inputs)
+        self._runner = EpisodeRunner(config, inputs, self._player)
         check = rewards.check if rewards else None
-        records = Tasks if isinstance(config, RewardConfig) and config.agent else Prompts
+        has_agent = isinstance(config, RewardConfig) and config.agent
+        records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt)
         self.open_data(config, partial(records, config, inputs.encoder, check, in_memory=inputs.in_memory))
         known = all(token < inputs.encoder.config.vocab_size for token in config.stop_tokens or ())
         require(known, "stop_tokens holds an id outside the model's vocabulary")
@@ -81,7 +103,8 @@ class Rollouts(Source):
 
         batches: list[Batch] = []
         for indices in round_indices:
-            episodes = self._judge([episode for episode in own_episodes if episode.batch == indices.number], state)
+            own_of_batch = [episode for episode in own_episodes if episode.batch == indices.number]
+            episodes = self._judge_for_training(own_of_batch, state)
             self._stop_if_all_keep_failing(episodes, state)
             started = time.perf_counter()
             if self._config.spare_batches:
@@ -89,7 +112,7 @@ class Rollouts(Source):
                 sample_time += time.perf_counter() - started
             else:
                 kept = episodes
-            batch = self._batch(episodes, kept, indices.indices)
+            batch = self._training_batch(episodes, kept, indices.indices)
             metrics = batch.metrics | entropy_metric(episodes) | {"sample_time": sample_time}
             if self._rewards and self._config.group_size > 1:
                 metrics |= no_signal_metric(episodes)
@@ -113,7 +136,7 @@ class Rollouts(Source):
                 break
             more = BatchIndices(batch.number, list(batch.spare[first : first + size]))
             rollout = self._sampler.start(self._specs([more], first_group=size + first), version, policy)
-            sampled += self._judge(self._sampler.finish(rollout, policy), state)
+            sampled += self._judge_for_training(self._sampler.finish(rollout, policy), state)
         useful = list(filter(has_signal, groups_of(sampled)))[:size]
         return sampled, [episode for group in useful for episode in group] or episodes
 
@@ -137,11 +160,18 @@ class Rollouts(Source):
         for first in range(0, len(specs), at_once):
             rollout = self._sampler.start(specs[first : first + at_once], Version(state.global_step), policy)
             episodes += self._judge(self._sampler.finish(rollout, policy), state)
-        return replace(self._batch(episodes, episodes, range(len(self.eval_data))), held_out=True)
+        return self._held_out_batch(episodes)
 
     def close(self) -> None:
         """See `Source`."""
         self._runner.close()
+        cancel_user_tasks(spared=self._earlier_tasks)
+
+    def _check_prompt(self, prompt: Prompt) -> None:
+        if self._rewards:
+            self._rewards.check_prompt(prompt)
+        if isinstance(self._player, ToolPlayer) and self._config.run_format > 1:
+            self._player.check_prompt(prompt)
 
     def _specs(self, batches: Sequence[BatchIndices], first_group: int = 0) -> list[EpisodeSpec]:
         return [
@@ -162,6 +192,20 @@ class Rollouts(Source):
         episodes = self._gather(own_episodes)
         return on_first_rank(self._ranks, lambda: rewards.score(episodes, state))
 
+    def _judge_for_training(self, own_episodes: list[Episode], state: TrainerState) -> list[Episode]:
+        """As `_judge`, with missing rewards filled in. A resumed run of format 1 began without that."""
+        episodes = self._judge(own_episodes, state)
+        if self._rewards is None:
+            return episodes
+        if self._config.run_format > 1 or self._config.is_stated("missing_reward"):
+            self._rewards.missing.fill_in(episodes)
+        if any(episode.reward is None and not episode.failure for episode in episodes):
+            notify(
+                f"{self._rewards.labels} gave no reward to some episodes, which are left out of the baseline and the "
+                "loss. unrewarded_frac counts them. To train on them, add --missing-reward"
+            )
+        return episodes
+
     def _gather(self, own_episodes: list[Episode]) -> list[Episode]:
         for episode in own_episodes:
             if episode.outcome and episode.outcome.release:
@@ -176,16 +220,28 @@ class Rollouts(Source):
             where = f"{self._failed_batches} batches in a row" if self._failed_batches > 1 else "the batch"
             raise mark_on_every_rank(InputError(f"every episode of {where} has failed: {episodes[0].failure}"))
 
-    def _batch(self, episodes: Sequence[Episode], kept: Sequence[Episode], indices: Sequence[int]) -> Batch:
+    def _training_batch(self, episodes: Sequence[Episode], kept: Sequence[Episode], indices: Sequence[int]) -> Batch:
         """It trains on the episodes that are `kept`, and its metrics are those of all."""
-        if failure := next((episode.failure for episode in episodes if episode.failure), None):
-            notify(
-                f"an episode has failed: {failure}. Such episodes are left out of the baseline and the loss. "
-                "failed_frac counts them, and samples.jsonl has each one's cause"
-            )
+        _notify_of_failure(episodes)
         examples = [episode.as_example(self._config.train_on_truncated) for episode in kept]
-        metrics = episode_metrics(episodes) | (turn_metrics(episodes) if self._runner.has_player else {})
+        metrics = reward_metrics(episodes) | episode_metrics(episodes, self._runner.has_player, count_failed=False)
         return Batch(examples, indices, kept, metrics, self._config.temperature)
+
+    def _held_out_batch(self, episodes: Sequence[Episode]) -> Batch:
+        """Every episode counts in its means, also one that was cut off, failed or got no reward."""
+        _notify_of_failure(episodes)
+        examples = [episode.as_example(train_on_truncated=True) for episode in episodes]
+        metrics = self._rewards.missing.held_out_means(episodes) if self._rewards else {}
+        metrics |= episode_metrics(episodes, self._runner.has_player, count_failed=True)
+        return Batch(examples, range(len(self.eval_data)), episodes, metrics, self._config.temperature, held_out=True)
+
+
+def _notify_of_failure(episodes: Sequence[Episode]) -> None:
+    if failure := next((episode.failure for episode in episodes if episode.failure), None):
+        notify(
+            f"an episode has failed: {failure}. Such episodes are not trained on, and an evaluation counts them as "
+            "having no reward. failed_frac counts them, and a run's samples.jsonl has each one's cause"
+        )
 
 
 def _player(config: SamplingConfig, inputs: Inputs) -> Player | None:
@@ -195,8 +251,6 @@ def _player(config: SamplingConfig, inputs: Inputs) -> Player | None:
         from isograd.rollout.agent import AgentPlayer  # it needs an extra
 
         return AgentPlayer(config, inputs)
-    from isograd.rollout.tools import ToolPlayer
-
     return ToolPlayer(config, inputs)
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +17,8 @@ from isograd.rollout.environments import Environment, schema_of
 from isograd.rollout.player import Outcome
 from isograd.runtime.threads import ThreadPerCall
 from isograd.templates.template import Message, user
+
+_PARTIAL_TURN = "with tools, a prompt cannot end in a partial assistant turn. Remove that message"
 
 
 class ToolPlayer:
@@ -41,6 +44,18 @@ class ToolPlayer:
             first.worker.close()
             raise
         self._idle = deque([first])
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Refuse a prompt that cannot be played as its record means it."""
+        if prompt.chat is None:
+            return
+        require(not prompt.chat.prefill, _PARTIAL_TURN)
+        listed, offered = _names(prompt.chat.tools or ()), _names(self._schemas)
+        require(
+            not listed or listed == offered,
+            f"the record lists the tools {', '.join(listed)}, but the model is shown those of --tools and --env: "
+            f"{', '.join(offered) or 'none'}. Make them the same, or add --ignore-keys tools",
+        )
 
     async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
         """See `Player`."""
@@ -103,6 +118,10 @@ async def _run_together(environment: Environment, functions: list[dict[str, Any]
             task.cancel()
 
 
+def _names(schemas: Iterable[Mapping[str, Any]]) -> list[str]:
+    return sorted(str(schema.get("function", schema).get("name")) for schema in schemas)
+
+
 def _tool_message(call: dict[str, Any], text: str) -> Message:
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
 
@@ -112,8 +131,6 @@ def _opening(prompt: Prompt, observation: str) -> Chat:
     if prompt.chat is None:
         notify("tools need a chat, so a prompt that is plain text becomes a user's message")
     chat = prompt.chat or Chat([user(prompt.shown)])
-    require(not chat.prefill, "with tools, a prompt cannot end in a partial assistant turn. Remove that message")
-    if chat.tools:
-        notify("the model is shown the tools of --tools and --env, and not those under a record's key tools")
+    require(not chat.prefill, _PARTIAL_TURN)
     *earlier, last = chat.messages
     return chat._replace(messages=[*earlier, last | {"content": last["content"] + observation}])

@@ -4,12 +4,14 @@ import asyncio
 import os
 import selectors
 import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
-from isograd.runtime.time_limit import call_on_new_thread, call_until, result_until
+from isograd.runtime.time_limit import Overdue, call_on_new_thread, call_until, result_until
 
 T = TypeVar("T")
 
@@ -103,6 +105,24 @@ def own_loop(name: str = "user code") -> asyncio.AbstractEventLoop:
         # Not epoll, whose state a forked child shares: when the child dropped its copy, this loop would never wake.
         _loops.by_name[name] = asyncio.SelectorEventLoop(selectors.PollSelector())
     return _loops.by_name[name]
+
+
+def user_tasks() -> set[asyncio.Task[Any]]:
+    """The unfinished tasks on those of this thread's loops that are not running. They go on when their loop does."""
+    loops = _loops.by_name.values() if getattr(_loops, "pid", None) == os.getpid() else ()
+    return {task for loop in loops if not loop.is_running() for task in asyncio.all_tasks(loop)}
+
+
+def cancel_user_tasks(spared: set[asyncio.Task[Any]]) -> None:
+    """Cancel the tasks that the user's code has left behind, which would otherwise go on during the next run."""
+    tasks = user_tasks() - spared
+    for task in tasks:
+        task.cancel()
+    deadline = time.monotonic() + _CLOSE_SECONDS
+    for loop in {task.get_loop() for task in tasks}:
+        ending = asyncio.wait([task for task in tasks if task.get_loop() is loop], timeout=_CANCEL_SECONDS)
+        with suppress(Overdue, SystemExit):  # a loop that their clean-up blocks is left behind
+            call_on_new_thread(lambda: time.monotonic() > deadline, partial(loop.run_until_complete, ending))
 
 
 def _is_in_running_loop() -> bool:

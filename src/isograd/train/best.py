@@ -30,6 +30,8 @@ class Best:
     def __init__(self, config: TrainConfig, held_out: str, export: Callable[[dict[str, Any]], None]) -> None:
         self._name, self._direction = config.best_metric
         self._measure = {"metric": f"eval_{self._name}", "higher_is_better": self._direction > 0, "data": held_out}
+        if (missing_reward := getattr(config, "missing_reward", None)) is not None:
+            self._measure["missing_reward"] = missing_reward
         self._export = export
         self.record: dict[str, Any] = {}
 
@@ -46,12 +48,15 @@ class Best:
 
     def _absent_from(self, metrics: Metrics) -> str:
         known = ", ".join(f"eval_{name}" for name in metrics)
-        return f"keep_best names eval_{self._name}, but an evaluation gives only {known}"
+        absent = f"keep_best names eval_{self._name}, but an evaluation gives only {known}"
+        if any(metrics[name] for name in metrics if name.startswith(("unrewarded_frac", "failed_frac", "scored_frac"))):
+            return f"{absent}. Some of its episodes have no reward: say what they count as, with --missing-reward"
+        return absent
 
     def offer(self, step: int, metrics: Metrics) -> None:
         """Write the policy if this evaluation of it is the best. Of equal ones, the first stays."""
-        if self._name not in metrics:  # a resumed run has not been through `check`
-            notify(f"{self._absent_from(metrics)}, so it does not count for best/")
+        if self._name not in metrics:
+            notify(f"an evaluation does not count for best/: {self._absent_from(metrics)}")
         value = metrics.get(self._name, math.nan)
         if math.isfinite(value) and (not self.record or self._direction * (value - self.record["value"]) > 0):
             record = {"format_version": _FORMAT_VERSION, "step": step, "value": value, **self._measure}

@@ -10,7 +10,7 @@ from isograd.config.methods import METHODS as CONFIGS, MethodConfig
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.stages import adapter_options
 from isograd.config.trained import EvalConfig
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.engine.policy import Policy
@@ -97,4 +97,12 @@ def _rewards(config: EvalConfig, source: Rollouts, policy: Policy) -> Metrics:
     batch = source.play_held_out(policy, _UNTRAINED, config.temperature, config.samples)
     if all(episode.failure for episode in batch.episodes):
         raise InputError(f"every episode has failed: {batch.episodes[0].failure}")
+    require(
+        config.missing_reward is not None or any(episode.reward is not None for episode in batch.episodes),
+        "no episode has a reward: every reward returned None, or a limit stopped the agent. Mend the reward, raise "
+        "--max-turns or --max-new-tokens, or say what such an episode counts as, with --missing-reward",
+    )
+    if (share := batch.metrics.get("truncated_frac", 0)) > 0.5:
+        limits = "--max-new-tokens, --max-turns or --max-length" if config.has_turns else "--max-new-tokens"
+        notify(f"most replies ({share:.0%}) were cut off, and are scored unfinished. To let them end, raise {limits}")
     return batch.metrics | pass_metrics(batch.episodes, config.samples, config.pass_reward)

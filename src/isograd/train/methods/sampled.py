@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from isograd.config.methods import RewardConfig, SamplingConfig
-from isograd.core.errors import notify
+from isograd.core.errors import require
 from isograd.engine.packing import BITWISE_BUDGET, STRETCH
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
@@ -30,8 +30,12 @@ class SampledMethod(Method):
     ) -> None:
         objective = build_objective(config, inputs, [*supplies, *_LOGPROBS])
         self.loss = objective.loss
-        if config.lag and config.loss and "sampler_logprobs" not in objective.reads:
-            notify("your loss does not read sampler_logprobs, so nothing corrects for the older weights of --lag")
+        if config.lag and config.loss and not config.on_policy and config.run_format > 1:
+            require(
+                "sampler_logprobs" in objective.reads,
+                f"{config.loss} does not read sampler_logprobs, so nothing corrects for the older weights of --lag. "
+                "Weigh its tokens by them, or add --on-policy to train as if the samples were fresh",
+            )
         # With a ratio of 1, the training pass supplies its own old log-probabilities.
         loss_reads_old = "old_logprobs" in objective.reads and not config.ratio_is_one
         self._needs_old_logprobs = loss_reads_old or "old_logprobs" in reads
@@ -79,6 +83,6 @@ class RewardMethod(SampledMethod):
 
     def evaluate(self, batch: Batch, policy: Policy) -> Metrics:
         """`loss` is minus the reward, so that lower is better for every method."""
-        if "reward" not in batch.metrics:  # no function applied to any reply
+        if "reward" not in batch.metrics:  # some episodes have none, and nothing stands in for it
             return batch.metrics
         return {"loss": -batch.metrics["reward"], **batch.metrics}

@@ -1,0 +1,102 @@
+"""What an episode with no reward counts as. Leaving it out would favour a policy that fails at the hard tasks."""
+
+from collections.abc import Sequence
+
+from isograd.core.errors import notify
+from isograd.rollout.episode import Episode
+from isograd.rollout.metrics import reward_metrics, weighted_mean
+from isograd.rollout.source import Metrics
+
+Scores = Sequence[float | None]  # one for each episode, and None where it is missing
+
+
+class MissingRewards:
+    """Stands in for the rewards that episodes did not get, in training and in evaluation.
+
+    Args:
+        stated: the value of --missing-reward.
+        names: those of the reward functions, and of the environment or the agent.
+        player: the name of the environment or the agent, if there is one.
+    """
+
+    def __init__(self, stated: float | None, names: Sequence[str], player: str | None) -> None:
+        self._stated, self._names, self._player = stated, names, player
+
+    def fill_in(self, episodes: Sequence[Episode]) -> None:
+        """Give a reward to those training episodes that lack one through the policy's own doing.
+
+        An agent that a limit stopped gets the stated reward, or else one that is no better than any other of the
+        batch. An episode for which every reward returned None gets the stated reward, if there is one. A failed
+        episode gets none, since its sandbox or its network may be to blame.
+        """
+        played = [episode for episode in episodes if not episode.failure]
+        seen = [score for score in self._scores(played, self._player) if score is not None]
+        lowest = min(0.0, *seen) if seen else None
+        stand_in = lowest if self._stated is None else self._stated
+        for episode in played:
+            if episode.has_lost_reward and self._player and stand_in is not None:
+                episode.scores[self._player] = stand_in
+                episode.reward = (episode.reward or 0.0) + stand_in
+            elif episode.reward is None:
+                episode.reward = self._stated
+
+    def held_out_means(self, episodes: Sequence[Episode]) -> Metrics:
+        """`reward` and each `reward/NAME`. Each is a mean over all the episodes, or else it is absent.
+
+        The figures that reward functions logged themselves are passed on as they are.
+        """
+        metrics = self._mean_over_all("reward", episodes, self._totals(episodes))
+        for name in self._names:
+            scores = self._scores(episodes, name)
+            is_scored = [score is not None for score in scores]
+            if any(is_scored):
+                metrics |= self._mean_over_all(f"reward/{name}", episodes, scores)
+            if any(is_scored) and not all(is_scored):
+                metrics |= weighted_mean(f"scored_frac/{name}", list(zip(episodes, is_scored, strict=True)))
+        scored = {"reward", *(f"reward/{name}" for name in self._names)}
+        return metrics | {name: value for name, value in reward_metrics(episodes).items() if name not in scored}
+
+    def _totals(self, episodes: Sequence[Episode]) -> Scores:
+        """Each episode's reward. Where an agent's own was lost and --reward gave one, the stand-in is added to that."""
+        own_scores = self._scores(episodes, self._player)
+        if self._stated is None and all(score is None for score in own_scores):
+            return [episode.reward for episode in episodes]  # it is an agent that leaves the scoring to --reward
+        stand_in = self._held_out_stand_in(own_scores)
+        totals = []
+        for episode in episodes:
+            total = episode.reward
+            if episode.has_lost_reward and total is not None:
+                total = None if stand_in is None else total + stand_in
+            totals.append(total)
+        return totals
+
+    def _mean_over_all(self, name: str, episodes: Sequence[Episode], scores: Scores) -> Metrics:
+        stand_in = self._held_out_stand_in(scores)
+        values = []
+        for episode, score in zip(episodes, scores, strict=True):
+            if score is not None:
+                values.append((episode, score))
+            elif stand_in is not None:
+                values.append((episode, stand_in))
+            elif episode.prompt.weight:
+                notify(
+                    f"an evaluation gives no mean for {name}: some episodes have no such score, and on its scale 0 may "
+                    "be a good one. Say what they count as, with --missing-reward"
+                )
+                return {}
+        return weighted_mean(name, values)
+
+    def _held_out_stand_in(self, scores: Scores) -> float | None:
+        """The stated reward, or else 0 if the scores show that 0 is a bad one: none is below it, and some are above.
+
+        The lowest score would not do. Evaluations are compared with each other, and one in which only the easy tasks
+        were finished has a high lowest score.
+        """
+        if self._stated is not None:
+            return self._stated
+        seen = [score for score in scores if score is not None]
+        return 0.0 if seen and min(seen) >= 0 and max(seen) > 0 else None
+
+    @staticmethod
+    def _scores(episodes: Sequence[Episode], name: str | None) -> Scores:
+        return [episode.scores.get(name) if name else None for episode in episodes]
