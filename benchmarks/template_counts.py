@@ -1,4 +1,4 @@
-"""Every chat template that TRL bundles, on four conversations: how many are right, reported, refused or silently wrong.
+"""Every chat template that TRL bundles, on four conversations: how many are right, refused or silently wrong.
 
 The judge uses stock `apply_chat_template` and nothing of isograd's. Each template gets two small tokenizers, one
 byte-level and one like SentencePiece, in which its markers are special tokens. Like a base model's, they name no end
@@ -8,7 +8,6 @@ token but `<eos>`.
 import argparse
 import json
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -21,7 +20,8 @@ import numpy as np
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
-from isograd import InputError, Notice
+from isograd import InputError
+from isograd.data.chat import Report
 from isograd.data.encoder import Encoder
 from isograd.data.formats import Formats
 
@@ -35,6 +35,7 @@ END_TOKENS = {
 }
 MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,}\]")
 KINDS = ("byte-level", "sentencepiece")
+SOUND = ("right", "right with thinking on", "refused", "refused by the template")  # the verdicts that find no fault
 
 
 def turns(*texts: str) -> list[Record]:
@@ -137,6 +138,7 @@ def _forms(messages: list[Record]) -> Iterator[list[Record]]:
 def _stock_text(tokenizer: Any, record: Record, messages: list[Record], **options: Any) -> str:
     """In the first form in which the template shows the first question."""
     question = next(message["content"] for message in messages if message["role"] == "user")
+    options |= record.get("chat_template_kwargs", {})
     for form in _forms(messages):
         with suppress(Exception):
             text = tokenizer.apply_chat_template(form, tools=record.get("tools"), tokenize=False, **options)
@@ -165,7 +167,7 @@ def scored_replies(examples: list[Any]) -> list[tuple[list[int], list[int]]]:
 def faults(
     tokenizer: Any, record: Record, examples: list[Any], stop_ids: tuple[int, ...]
 ) -> tuple[list[str], list[str]]:
-    """What is wrong with the tokens, which no notice excuses, and what of the record they lack."""
+    """What is wrong with the tokens, and what of the record they lack."""
     messages, wrong, lacking = record["messages"], [], []
     indices = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     replies = scored_replies(examples)
@@ -202,21 +204,26 @@ def faults(
 
 
 def judge(encoder: Encoder, record: Record) -> tuple[str, str]:
-    """The verdict on one conversation, and its reason."""
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", Notice)
-        try:
-            (example,) = encoder.examples(Formats("supervised").recognise(record))
-        except InputError as error:
-            takes_it = _stock_text(encoder.tokenizer, record, record["messages"])
-            return "refused needlessly" if takes_it else "refused", str(error)
-    notices = [str(warning.message) for warning in caught if warning.category is Notice]
-    wrong, lacking = faults(encoder.tokenizer, record, example.split(), encoder.stops.ids)
-    if wrong or (lacking and not notices):
+    """The verdict on one conversation, and its reason. A data set refuses a record for which a fault is reported."""
+    notices: list[str] = []
+    refusals: list[str] = []
+    report = Report(notices.append, refusals.append)
+    try:
+        recognised = encoder.with_thinking(Formats("supervised").recognise(record), report)
+        (example,) = encoder.examples(recognised, report)
+    except InputError as error:
+        takes_it = _stock_text(encoder.tokenizer, record, record["messages"])
+        return "refused needlessly" if takes_it else "refused by the template", str(error)
+    options = dict(recognised.contents[0].template_options)
+    judged = record | {"chat_template_kwargs": options}
+    wrong, lacking = faults(encoder.tokenizer, judged, example.split(), encoder.stops.ids)
+    if wrong or (lacking and not refusals):
         return "silently wrong", "; ".join(wrong) or f"it lacks {lacking}"
-    if notices:
-        return "notice" if lacking else "needless notice", " | ".join(notices)
-    return "right", ""
+    if refusals:
+        return "refused" if lacking else "refused needlessly", " | ".join(refusals)
+    if options:
+        return "right with thinking on", " | ".join(notices)
+    return "needless notice" if notices else "right", " | ".join(notices)
 
 
 def main() -> None:
@@ -233,7 +240,7 @@ def main() -> None:
             for conversation, record in CONVERSATIONS.items():
                 verdict, reason = judge(encoder, record)
                 counts[kind][conversation][verdict] += 1
-                if verdict != "right" and (args.verbose or verdict not in ("notice", "refused")):
+                if verdict != "right" and (args.verbose or verdict not in SOUND):
                     print(f"{name}, {kind}, {conversation}: {verdict}: {reason}")
     for kind, rows in counts.items():
         print(f"\n{len(templates)} templates, {kind}")

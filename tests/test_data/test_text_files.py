@@ -90,8 +90,10 @@ def test_a_txt_file_may_still_be_a_table_or_json(records):
 def test_in_a_folder_txt_files_are_data_only_if_nothing_else_is(tmp_path):
     texts = [str(save(tmp_path / name, "words")) for name in ("a.txt", "b.txt", "README.txt")]
     assert expand([str(tmp_path)], "train") == texts[:2]
-    other = save(tmp_path / "c.jsonl", "")
-    assert expand([str(tmp_path)], "train") == [str(other)]
+    assert expand([f"{tmp_path}/*.txt"], "train") == texts[:2]
+    save(tmp_path / "c.jsonl", "")
+    with pytest.raises(InputError, match=r"would not be read: 2, such as a\.txt"):
+        expand([str(tmp_path)], "train")
 
 
 @pytest.mark.every(3)

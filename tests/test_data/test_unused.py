@@ -1,4 +1,4 @@
-"""Every key of a record is honoured, refused or reported, and a pair's prompt is found wherever it lies."""
+"""A key that is not used is reported, and a pair's prompt is found wherever it lies."""
 
 import json
 import warnings
@@ -109,43 +109,27 @@ def test_a_key_added_at_any_depth_is_reported_or_reaches_the_template(use, sound
 
 
 @pytest.mark.parametrize(
-    ("use", "record", "words"),
+    ("record", "words"),
     [
-        ("supervised", {"messages": CHAT, "images": ["a.jpg"]}, "key images, but only text is supported"),
-        ("preference", {"prompt": "q", "chosen": "a", "rejected": "b", "Videos": ["v"]}, "key Videos, but only text"),
-        ("prompt", {"prompt": "q", "audio": {"path": "a.wav"}}, "key audio, but only text"),
-        ("prompt", {"prompt": "q", "system": "s"}, "key system, which the model does not see"),
-        ("supervised", {"prompt": "q", "response": "a", "history": [["a", "b"]]}, "key history"),
-        ("supervised", {"system": "s", "messages": [{"role": "system", "content": "t"}, *CHAT]}, "both the key system"),
-        ("supervised", {"messages": CHAT, "label": 0}, "not true or false, so every reply is learnt"),
-        ("supervised", {"messages": CHAT, "assistant_masks": [0, 1]}, "does not change what is scored"),
-        ("supervised", {"text": "ab", "segments": [{"label": False, "text": "a"}]}, "does not change what is scored"),
-        ("supervised", {"input_ids": [1, 2, 3], "position_ids": [0, 1, 0]}, "a record is one sequence"),
-        ("supervised", {"messages": [user("q", train=True), assistant("a")]}, "only assistant turns are scored"),
-        ("supervised", {"messages": [user("q"), assistant("a", train_detail=[{}])]}, "scored whole or not at all"),
-        ("supervised", {"messages": [user("q"), assistant([{"text": "a", "train": False}])]}, "whole or not at all"),
-        ("preference", {"article": "q", "chosen": "a", "rejected": "b"}, "pairs with no prompt"),
-        ("preference", {"prompt": "other", "chosen": CHAT, "rejected": CHAT}, "prompt that is no part of them"),
-        ("preference", {"prompt": "So far", "chosen": "So far a", "rejected": "So far b"}, "sees it twice"),
-        ("preference", {"messages": CHAT, "chosen": "b", "rejected": "c"}, "whose place the two replies take"),
-        ("prompt", {"prompt": [user("q"), assistant("", tool_calls=[CALL])]}, "cannot be continued"),
+        ({"id": "7", "chosen": "a", "rejected": "b"}, "pairs with no prompt"),
+        ({"messages": CHAT, "chosen": "b", "rejected": "c"}, "whose place the two replies take"),
     ],
 )
-def test_a_key_that_changes_the_meaning_has_a_notice_of_its_own(load, use, record, words):
-    plain = {"prompt": "q", "completion": "a", "chosen": "a", "rejected": "b"}
-    (notice,) = [notice for notice in load(plain, record, record, use=use)[1] if "unused keys" not in notice]
+def test_a_notice_counts_its_records(load, record, words):
+    plain = {"prompt": "q", "chosen": "a", "rejected": "b"}
+    (notice,) = [notice for notice in load(plain, record, record, use="preference")[1] if "unused keys" not in notice]
     assert words in notice and "2 of 3 records" in notice and "(first at data, record 1)" in notice
 
 
 @pytest.mark.parametrize("column", ["label", "summary"])
 def test_a_column_beside_text_is_reported_with_the_fix(load, smol, column):
-    record = {"text": "Some words", column: "false"}
+    record = {"text": "Some words", column: "sport"}
     assert load(record)[1] == [
         f"data: unused keys: {column}. Only text is trained on. "
         "If one holds a reply to it: --columns question=text answer=COLUMN"
     ]
     data, notices = load(record, columns=["question=text", f"answer={column}"])
-    assert scored(smol, data[0]) == ["false"] and notices == []
+    assert scored(smol, data[0]) == ["sport"] and notices == []
 
 
 def test_replies_that_kto_marks_to_avoid_are_not_scored(load, smol):
@@ -164,7 +148,7 @@ def test_a_turn_that_is_switched_off_is_not_scored(load, smol, key):
     messages = [user("q", **{key: 0}), assistant("a", **{key: False}), user("r"), assistant("b", **{key: 1.0})]
     data, notices = load({"messages": messages})
     assert scored(smol, data[0]) == ["b"] and notices == []
-    with pytest.raises(InputError, match=r"message 2 of messages: its weight .* must be 0 or 1"):
+    with pytest.raises(InputError, match=f"message 2 of messages: its {key} must be 0 or 1"):
         contents({"messages": [user("q"), assistant("a", **{key: 0.5})]})
 
 
@@ -299,13 +283,6 @@ def test_an_empty_turn_is_reported_if_it_is_scored():
 
     assert "empty assistant turn" in notices(assistant(""))[0]
     assert not notices(assistant("", weight=0))
-
-
-@pytest.mark.parametrize("opening", [[], [{"role": "system", "content": "Be brief."}]])
-def test_a_pair_with_two_prompts_is_reported(opening):
-    pair = {"chosen": [*opening, user("Hi"), assistant("Oak")], "rejected": [*opening, user("Bye"), assistant("Fig")]}
-    (notice,) = Formats("preference").recognise(pair).notices
-    assert "different prompts" in notice
 
 
 def test_a_tools_input_schema_is_its_parameters():

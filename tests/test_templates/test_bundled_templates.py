@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import chats
 import pytest
-from template_counts import CONVERSATIONS, KINDS, bundled_templates, faults, judge
+from template_counts import CONVERSATIONS, KINDS, SOUND, bundled_templates, faults, judge
 
 from isograd import Example
 
@@ -17,7 +17,7 @@ def test_none_is_silently_wrong_and_most_are_simply_right(kind):
         encoder = chats.bundled(name, kind)
         for conversation, record in CONVERSATIONS.items():
             verdict, reason = judge(encoder, record)
-            assert verdict in ("right", "notice", "refused"), (name, conversation, verdict, reason)
+            assert verdict in SOUND, (name, conversation, verdict, reason)
             verdicts[verdict] += 1
     assert verdicts.total() > 700
     assert verdicts["right"] >= 0.8 * verdicts.total()

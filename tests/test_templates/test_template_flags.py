@@ -36,11 +36,11 @@ def test_inspect_shows_the_template_its_options_and_the_stop_tokens(cli):
 
 
 def test_inspect_gives_a_notice_once_with_its_first_record(cli):
-    named = {"messages": [*turns("hi"), {"role": "assistant", "content": "abc", "name": "Ann"}]}
+    named = {"messages": [*turns("hi"), {"role": "assistant", "content": "abc", "sent": "noon"}]}
     cli.write("d.jsonl", [{"messages": turns("hi", "abc")}, named, named])
     shown(cli, "")
     (note,) = [line for line in cli.stderr.splitlines() if line.startswith("note:")]
-    assert "leaves out the key name" in note
+    assert "leaves out the key sent" in note
     assert note.endswith("(first at d.jsonl, line 2)")
 
 

@@ -153,7 +153,7 @@ def test_a_reply_that_cannot_end():
 def test_a_stop_token_in_a_replys_text():
     encoder = encoder_of(chatml())
     assert replies(encoder, turns("Hi", "Pear.<|im_end|>")) == ["Pear.<|im_end|>"]
-    with pytest.warns(Notice, match="stop token before their end"):
+    with pytest.warns(Notice, match="stop token before its end"):
         assert replies(encoder, turns("Hi", "Pear.<|im_end|>Plum.")) == ["Pear.<|im_end|>Plum.<|im_end|>"]
 
 

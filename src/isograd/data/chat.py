@@ -2,22 +2,36 @@
 
 1. A scored reply follows the very ids that it follows at inference (`turns`, `seams`).
 2. It ends in a token on which sampling stops, and not after it (`templates.stops`).
-3. Nothing in the record is left out without a notice (`omissions`).
+3. Nothing that the model should read or learn is left out (`omissions`).
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
 from itertools import pairwise
+from typing import Any, NamedTuple
 
+from isograd.core.errors import InputError, notify
 from isograd.data.contents import Chat
 from isograd.data.omissions import Omissions
 from isograd.data.seams import encode, encode_turns
+from isograd.data.tracking import how_to_ignore
 from isograd.data.turns import Conversation, Dialect, joined
 from isograd.models.example import Example
 from isograd.templates.reasoning import find_markers
 from isograd.templates.stops import Stops
-from isograd.templates.template import Template
+from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Template, assistant, thinking_switched_off
 
-Report = Callable[[str], None]  # takes a notice about the record at hand
+
+class Report(NamedTuple):
+    """Where to say what is found in a record. A fault breaks one of the three rules, and a notice does not."""
+
+    notice: Callable[[str], None]
+    fault: Callable[[str], None]
+
+
+# For text that no data set holds, such as a sampled episode. What a model has written cannot be refused.
+NOTICES = Report(notify, notify)
 
 
 class ChatEncoder:
@@ -27,6 +41,30 @@ class ChatEncoder:
         self._tokenizer, self._stop_ids = template.tokenizer, frozenset(stops.ids)
         self._dialect = Dialect(template, find_markers(template), stops)
         self._omissions = Omissions()
+
+    def thinking_options(self, chats: Sequence[Chat]) -> Mapping[str, Any]:
+        """The template option that these sides of a record need for their scored reasoning, if thinking is off.
+
+        Nothing is switched on if the run or the record has switched it off, since the user has then chosen.
+        """
+        options = {**self._dialect.template.options, **chats[0].template_options}
+        if not self._thinking_switch or thinking_switched_off(options):
+            return {}
+        conversations = [Conversation(chat, self._dialect) for chat in chats]
+        replies = [conversation.messages[index] for conversation in conversations for index in conversation.scored]
+        return self._thinking_switch if any(self._dialect.split(reply)[0] for reply in replies) else {}
+
+    @cached_property
+    def _thinking_switch(self) -> Mapping[str, Any]:
+        """Empty if the template has room for reasoning as it is, or under no option."""
+        template = self._dialect.template
+        message = assistant(ANSWER, REASONING)
+        for options in [{}, *({name: value} for name, value in THINKING_ON.items() if name in template.variables)]:
+            probe = Chat([*template.probe_question, message], template_options=options)
+            with suppress(InputError):
+                if REASONING in Conversation(probe, self._dialect).sequences()[0][0].reply:
+                    return options
+        return {}
 
     def example(self, chat: Chat, report: Report) -> Example:
         """Each assistant turn from `chat.start` on is scored once, unless its weight is 0.
@@ -45,40 +83,48 @@ class ChatEncoder:
             replies[chat.start] = texts[0]  # part of that message is in the prompt
         encoded = [sequence for turns in sequences for sequence in encode_turns(self._tokenizer, turns)]
         parts = [Example.from_labels(ids, labels) for ids, labels in encoded]
-        for notice in self._omissions.find(conversation, texts, replies) + self._stop_notices(parts, len(replies)):
-            report(notice)
+        self._check_omissions(conversation, texts, replies, report)
+        self._check_stops(parts, len(replies), report)
         return parts[0] if len(parts) == 1 else Example.join(parts)
 
     def prompt(self, chat: Chat, report: Report) -> str:
         """The text after which the model writes its reply."""
         conversation = self._conversation(chat, report)
         text = conversation.prompt()
-        for notice in self._omissions.find(conversation, [text], {}):
-            report(notice)
+        self._check_omissions(conversation, [text], {}, report)
         return text
 
     def whole(self, chat: Chat, report: Report) -> str:
         """The text of the finished conversation, as a reward model reads it."""
         conversation = self._conversation(chat, report)
         text = conversation.render(conversation.messages)
-        for notice in self._omissions.find(conversation, [text], {}):
-            report(notice)
+        self._check_omissions(conversation, [text], {}, report)
         return text
 
     def _conversation(self, chat: Chat, report: Report) -> Conversation:
         if chat.template_options:
             for name in self._dialect.template.unread(chat.template_options):
-                report(f"the chat template never reads {name}, which records set in chat_template_kwargs. Remove it")
+                report.fault(
+                    f"the chat template never reads {name}, which is set in chat_template_kwargs. Give one that does "
+                    f"with --chat-template. {how_to_ignore('chat_template_kwargs')}"
+                )
         if getattr(self._tokenizer, "sanitize_control_tokens", False):
             contents = "".join(message["content"] for message in chat.messages)
             if self._dialect.template.added_tokens.search(contents):
-                report(
-                    "some messages spell out special tokens. They are trained as those tokens, but at inference this "
-                    "tokenizer reads them as text (sanitize_control_tokens). Remove them from the records"
+                report.fault(
+                    "a message spells out special tokens. They would be trained as those tokens, but at inference this "
+                    "tokenizer reads them as text (sanitize_control_tokens). Remove them from the record"
                 )
         return Conversation(chat, self._dialect)
 
-    def _stop_notices(self, examples: list[Example], replies: int) -> list[str]:
+    def _check_omissions(
+        self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str], report: Report
+    ) -> None:
+        for omission in self._omissions.find(conversation, texts, replies):
+            say = report.fault if omission.is_fault else report.notice
+            say(omission.text)
+
+    def _check_stops(self, examples: list[Example], replies: int, report: Report) -> None:
         """From the ids themselves: each reply must hold one stop token, as its last."""
         stops, unended = 0, False
         for example in examples:
@@ -87,13 +133,12 @@ class ChatEncoder:
             stops += sum(is_stop)
             unended |= any(last and not stop for last, stop in zip(is_last, is_stop, strict=True))
         if unended:
-            return [
-                "some replies end in no token on which sampling stops, so the model will not learn to stop. Give the "
+            report.fault(
+                "a reply ends in no token on which sampling stops, so the model will not learn to stop. Give the "
                 "tokenizer an eos_token, or give a template that ends a turn in a special token with --chat-template"
-            ]
-        if stops > replies:
-            return [
-                "some replies hold a stop token before their end, so the model will never write what follows it. "
-                "Remove that token from their text"
-            ]
-        return []
+            )
+        elif stops > replies:
+            report.fault(
+                "a reply holds a stop token before its end, so the model will never write what follows it. Remove "
+                "that token from its text, or give the message the weight 0"
+            )

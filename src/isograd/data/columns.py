@@ -8,7 +8,7 @@ from typing import Any
 from isograd.core.errors import InputError, require, require_known
 from isograd.data.keys import KEYS
 from isograd.data.records import Fields
-from isograd.data.spelling import normal_name, parse_structure
+from isograd.data.spelling import normal_name, normal_path, parse_structure
 from isograd.data.tracking import is_filled
 
 _KNOWN = frozenset(KEYS)
@@ -22,7 +22,7 @@ class Columns:
         self.mapping = {normal_name(key): column for key, column in mapping.items()}
         for key in self.mapping:
             require_known("key in --columns KEY=COLUMN:", key, KEYS)
-        self._mapped_paths = set(map(_normal_path, self.mapping.values()))
+        self._mapped_paths = set(map(normal_path, self.mapping.values()))
 
     def keys_in_header(self, cells: Sequence[str]) -> set[str]:
         """Those of our keys that a table with this header would have."""
@@ -59,33 +59,29 @@ class Columns:
         sources.difference_update(keys, self.mapping)
         return {key: value for key, value in named.items() if key not in sources}
 
-    def unused(self, record: Fields, named: Fields, taken: Collection[str]) -> list[str]:
-        """The record's filled keys that were not used, given which keys of `named` were."""
+    def unused(self, record: Fields, named: Fields, taken: Collection[str]) -> Fields:
+        """The record's filled keys that were not used, with their values, given which keys of `named` were."""
         if not self.mapping:
-            return [key for key, value in record.items() if normal_name(key) not in taken and is_filled(value)]
-        unused = [key for key in self.mapping if key not in taken and is_filled(named[key])]
+            return {key: value for key, value in record.items() if normal_name(key) not in taken and is_filled(value)}
+        unused = {key: named[key] for key in self.mapping if key not in taken and is_filled(named[key])}
         for key, value in record.items():
             name = normal_name(key)
             if name in self.mapping:
-                unused.extend(self._unmapped(key, value))
+                unused.update(self._unmapped(key, value))
             elif name not in taken:
-                unused.extend(self._unmapped(key, named[name] if name in _VERL_OBJECTS else value))
+                unused.update(self._unmapped(key, named[name] if name in _VERL_OBJECTS else value))
         return unused
 
-    def _unmapped(self, path: str, value: Any) -> Iterator[str]:
+    def _unmapped(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
         """This key, unless a mapping reads it. Of an object that a mapping reaches into, the keys that it leaves."""
-        normal = _normal_path(path)
+        normal = normal_path(path)
         if normal in self._mapped_paths or not is_filled(value):
             return
         if isinstance(value, dict) and any(mapped.startswith(f"{normal}.") for mapped in self._mapped_paths):
             for key, item in value.items():
                 yield from self._unmapped(f"{path}.{key}", item)
         else:
-            yield path
-
-
-def _normal_path(path: str) -> str:
-    return ".".join(map(normal_name, path.split(".")))
+            yield path, value
 
 
 def _look_up(fields: Fields, column: str) -> Any:

@@ -12,7 +12,7 @@ from isograd.data.limits import check_message_count
 from isograd.data.messages import Message, continued, is_blank, messages_of
 from isograd.data.spelling import structure_of, text_of
 from isograd.data.tool_calls import tools_of
-from isograd.data.tracking import TrackedFields, is_filled
+from isograd.data.tracking import TrackedFields, how_to_ignore, is_filled
 from isograd.models.example import UNSCORED, Example, integers
 
 
@@ -54,18 +54,19 @@ def content_of(fields: TrackedFields, key: str) -> Content:
     if key in CHAT_KEYS or isinstance(value, list):
         return chat_of(fields, messages_of(fields, key, value))
     if key == "input" and isinstance(value, dict):  # OpenAI's pairs hold a whole request here
-        request = fields.inner(key, value)
+        request = fields.inner(key, fields.without_ignored(key, value))
         return chat_of(request, messages_of(request, "messages", request.take("messages")))
     return _question_chat(fields, key)
 
 
 def chat_of(fields: TrackedFields, messages: list[Message]) -> Chat:
     """These messages, with the record's system prompt, tools and template options."""
-    system = fields.take_first("system", "system_prompt")
-    if system and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": text_of("system", system)}, *messages]
-    elif system and system != messages[0]["content"]:
-        fields.notices.append("have both the key system and a system message. The model sees only the message")
+    for key in ("system", "system_prompt"):  # one that differs from the chat's own stays unused
+        system = fields.peek(key)
+        if system and is_filled(system) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": text_of("system", system)}, *messages]
+        if system and system == messages[0]["content"]:
+            fields.take(key)
 
     options = structure_of("chat_template_kwargs", fields.take("chat_template_kwargs") or {})
     require(isinstance(options, dict), 'chat_template_kwargs must be an object, such as {"enable_thinking": false}')
@@ -115,7 +116,13 @@ def token_ids_of(fields: TrackedFields) -> Example:
             mask = _per_token(fields, key, default=ones)
             require(np.isin(mask, (0, 1)).all(), f"{key} must hold only 0 and 1")
             labels = np.where(mask, labels, UNSCORED)
-    real = _per_token(fields, "attention_mask", default=ones) != 0
+    attention = _per_token(fields, "attention_mask", default=ones)
+    if not np.isin(attention, (0, 1)).all():
+        fields.faults.append(
+            "the key attention_mask numbers packed sequences, but in a record each token sees all before it. Give "
+            f"each sequence a record. {how_to_ignore('attention_mask')}"
+        )
+    real = attention != 0
     return Example.from_labels(ids[real], labels[real])
 
 

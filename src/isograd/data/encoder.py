@@ -1,14 +1,15 @@
 """From recognised records to token ids."""
 
 import difflib
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from isograd.core.errors import InputError, notify, require
-from isograd.data.chat import ChatEncoder, Report
+from isograd.core.errors import InputError, require
+from isograd.data.chat import NOTICES, ChatEncoder, Report
 from isograd.data.contents import Chat, Content, Text
 from isograd.data.files import Fields
 from isograd.data.formats import Recognised
@@ -97,7 +98,23 @@ class Encoder:
         """Turns the ids that the model samples into text."""
         return ReplyReader(self.template)
 
-    def examples(self, record: Recognised, report: Report = notify) -> list[Example]:
+    def with_thinking(self, record: Recognised, report: Report = NOTICES) -> Recognised:
+        """The record, with the template's thinking switched on if that is off by default and a reply has reasoning."""
+        chats = [content for content in record.contents if isinstance(content, Chat)]
+        if not chats or self._model.as_scorer or not self.tokenizer.chat_template:
+            return record
+        options = self._chats.thinking_options(chats)
+        if not options:
+            return record
+        ((name, value),) = options.items()
+        report.notice(
+            f"records that have reasoning are trained with the template option {name}={json.dumps(value)}, which "
+            "leaves room for it. Set it at inference too, for the model to reason"
+        )
+        contents = [chat._replace(template_options={**chat.template_options, **options}) for chat in chats]
+        return replace(record, contents=[*contents])
+
+    def examples(self, record: Recognised, report: Report = NOTICES) -> list[Example]:
         """A record's one example, at its full length. A pair has two: the chosen and the rejected side."""
         sides = [self._example(self._for_this_model(content), report) for content in record.contents]
         examples = [replace(side, weight=record.weight) for side in sides]
@@ -106,7 +123,7 @@ class Encoder:
             self._take_ids("labels", example.targets.tolist())
         return examples
 
-    def prompt(self, record: Recognised, report: Report = notify) -> Prompt:
+    def prompt(self, record: Recognised, report: Report = NOTICES) -> Prompt:
         """The ids after which the model writes its reply to a record."""
         content = self._for_this_model(record.contents[0])
         shown: Any

@@ -1,7 +1,8 @@
 """Recognising a record by its keys, and checking it, with no tokenizer."""
 
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -9,11 +10,13 @@ from typing import Any
 from isograd.core.errors import InputError, require
 from isograd.data.columns import Columns
 from isograd.data.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
-from isograd.data.keys import FORMATS, KEYS, VERDICT_KEYS, Use
+from isograd.data.keys import FORMATS, KEYS, MASK_KEYS, VERDICT_KEYS, Use
+from isograd.data.meanings import Reading, lost_meanings
 from isograd.data.messages import is_blank
 from isograd.data.pairs import pair_of
 from isograd.data.records import Fields
-from isograd.data.tracking import TrackedFields
+from isograd.data.spelling import normal_name, normal_path
+from isograd.data.tracking import TrackedFields, how_to_ignore, is_filled
 
 __all__ = ["KEYS", "Chat", "Content", "Formats", "Recognised", "Text", "Use"]
 
@@ -46,13 +49,26 @@ class Recognised:
     unused: Sequence[str] = ()  # the record's keys that play no part in the above
     unused_inside: Sequence[str] = ()  # the same for content parts, tool calls and other inner objects
     notices: Sequence[str] = ()  # each worded to follow "3 of 10 records"
+    faults: Sequence[str] = ()  # why it would not be trained on as it is meant. A data set refuses it for any
+    margin: float = 0.0  # by which a reward model must prefer the chosen side
 
 
 class Formats:
-    """The formats for one use of records. `columns` maps our keys to the record's own, as --columns does."""
+    """The formats for one use of records.
 
-    def __init__(self, use: Use, columns: Mapping[str, str] | None = None) -> None:
-        self.use = use
+    columns, ignore_keys: the options of those names.
+    reads_margin: whether the loss reads a pair's `margin`. If not, a pair that has one is at fault.
+    """
+
+    def __init__(
+        self,
+        use: Use,
+        columns: Mapping[str, str] | None = None,
+        ignore_keys: Iterable[str] | None = None,
+        reads_margin: bool = False,
+    ) -> None:
+        self.use, self._reads_margin = use, reads_margin
+        self._ignored = frozenset(map(normal_path, ignore_keys or ()))
         self._columns = Columns(columns or {})
         # What the user has mapped wins over what the record holds anyway.
         self._formats = sorted(FORMATS[use], key=lambda keys: -len(self._columns.mapping.keys() & keys))
@@ -65,6 +81,12 @@ class Formats:
         present = self._columns.keys_in_header(cells)
         has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
         return len(present) if has_format else 0
+
+    def without_ignored(self, record: Fields) -> Fields:
+        """The record without the keys that --ignore-keys names. `recognise` drops those of its messages."""
+        if not self._ignored:
+            return record
+        return {key: value for key, value in record.items() if normal_path(key) not in self._ignored}
 
     def named(self, record: Fields) -> Fields:
         """The record, with our names for its keys."""
@@ -79,7 +101,7 @@ class Formats:
         """What the record holds for this use, and which of its keys that leaves unused."""
         named = self.named(record)
         keys = self._best_format(record, named)
-        fields = TrackedFields(self._columns.without_sources(named, keys))
+        fields = TrackedFields(self._columns.without_sources(named, keys), self._ignored)
         desirable = True
         if self.use == "preference":
             *prompt_keys, chosen, rejected = keys
@@ -99,8 +121,25 @@ class Formats:
 
         weight = weight_of(fields.take("weight"))
         fields.take("group_id")  # the data set numbers the groups
-        unused = self._columns.unused(record, named, fields.taken)
-        return Recognised(name, contents, weight, named, desirable, unused, fields.unused_inside(), fields.notices)
+        margin = _margin_of(fields.take("margin")) if self._reads_margin else 0.0
+        unused = self._not_ignored(self._columns.unused(record, named, fields.taken))
+        inside = self._not_ignored(fields.unused_inside())
+
+        reading = Reading(self.use, name, contents, desirable, not self._columns.mapping.keys().isdisjoint(keys))
+        faults = [*fields.faults, *_key_faults(unused | inside, reading)]
+        return Recognised(
+            name, contents, weight, named, desirable, [*unused], [*inside], fields.notices, faults, margin
+        )
+
+    def _not_ignored(self, unused: Fields) -> Fields:
+        """Those of these keys, which may be paths, that --ignore-keys names neither in full nor by their last part."""
+        if not self._ignored:
+            return unused
+        return {
+            path: value
+            for path, value in unused.items()
+            if self._ignored.isdisjoint((normal_path(path), normal_name(path.rpartition(".")[2])))
+        }
 
     def _best_format(self, record: Fields, named: Fields) -> tuple[str, ...]:
         fitting = self.fitting(named)
@@ -118,6 +157,22 @@ class Formats:
                 is_mapped = keys[-1] in self._columns.mapping
                 return keys if is_pair_with_prompt or is_mapped else _with_filled_reply(keys, fitting, named)
         return fitting[0]
+
+
+def _key_faults(unused: Fields, reading: Reading) -> list[str]:
+    """At most one. It explains the first key whose meaning would be lost, and its fix names them all."""
+    lost = lost_meanings(unused, reading)
+    if reading.use == "preference" and isinstance(reading.contents[0], Text) and not reading.contents[0].prompt:
+        cause = "may hold the prompt, which this pair lacks. If so, name it with --columns question=COLUMN"
+        lost = {key: cause for key, value in unused.items() if _may_be_a_prompt(key, value)} | lost
+    if not lost:
+        return []
+    key, cause = next(iter(lost.items()))
+    return [f"the key {key[:80]} {cause}. {how_to_ignore(*lost)}"]
+
+
+def _may_be_a_prompt(key: str, value: Any) -> bool:
+    return isinstance(value, (str, list, dict)) and not re.fullmatch(r"(.*_)?(id|source)", normal_name(key))
 
 
 def _with_filled_reply(keys: tuple[str, ...], fitting: list[tuple[str, ...]], named: Fields) -> tuple[str, ...]:
@@ -146,9 +201,16 @@ def _prompt(fields: TrackedFields, key: str) -> Content:
     """The last assistant turn of a supervised chat is its reference answer, which the model must not see."""
     prompt, answer = split_off_answer(content_of(fields, key))
     if answer and key == "prompt":
-        fields.notices.append(
-            "end their prompt in a tool call or in reasoning, which cannot be continued, so the model writes that turn "
-            "anew. End the prompt in a tool's result, or in the opening text of the reply"
+        fields.faults.append(
+            "the prompt ends in a tool call or in reasoning, which the model cannot continue. End it in a tool's "
+            "result or in the opening text of the reply. If that turn is a reference answer, add --columns "
+            "messages=prompt"
+        )
+    marks = [mark for mark in ("labels", *MASK_KEYS) if is_filled(fields.peek(mark))]
+    if key == "input_ids" and marks:
+        fields.faults.append(
+            f"the key {marks[0]} marks a reply inside input_ids, all of which would be the prompt. Give the ids of the "
+            f"prompt alone. {how_to_ignore(*marks)}"
         )
     return prompt
 
@@ -182,7 +244,7 @@ def _is_desirable(fields: TrackedFields) -> bool:
             if not verdict:
                 fields.notices.append(
                     f"have {key} false, which marks a reply to avoid, so they are not scored. "
-                    "If it means something else, rename the key"
+                    f"If it means something else, add --ignore-keys {key}"
                 )
                 return False
     return True
@@ -190,16 +252,27 @@ def _is_desirable(fields: TrackedFields) -> bool:
 
 def weight_of(given: Any) -> float:
     """A record's weight, from its key of that name."""
+    weight = _number("weight", given, default=1.0)
+    if not 0 <= weight < 1e300:
+        raise InputError(f"weight must be a number, 0 or more, not {str(given)[:40]}. {how_to_ignore('weight')}")
+    return weight
+
+
+def _margin_of(given: Any) -> float:
+    margin = _number("margin", given, default=0.0)
+    if not math.isfinite(margin):
+        raise InputError(f"margin must be a number, not {str(given)[:40]}. {how_to_ignore('margin')}")
+    return margin
+
+
+def _number(key: str, given: Any, default: float) -> float:
+    """From a number or from a table's cell. Anything else gives NaN."""
     if given in (None, ""):
-        return 1.0
-    weight = given
+        return default
     if isinstance(given, str):
-        ambiguous = re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", given)
-        require(
-            not ambiguous, f"the comma in the weight {given!r} may mark decimals or thousands. Use a point, or none"
-        )
-        with suppress(ValueError):
-            weight = float(given.replace(",", "."))
-    usable = type(weight) in (int, float) and 0 <= weight < 1e300
-    require(usable, f"weight must be a number, 0 or more, not {str(given)[:40]}")
-    return float(weight)
+        ambiguous = re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", given)
+        require(not ambiguous, f"the comma in the {key} {given!r} may mark decimals or thousands. Use a point, or none")
+    if type(given) in (str, int, float):
+        with suppress(ValueError, OverflowError):
+            return float(given.replace(",", ".") if isinstance(given, str) else given)
+    return math.nan

@@ -41,7 +41,11 @@ def main(config: InspectConfig) -> None:
 
 
 def _show(config: InspectConfig, encoder: Encoder, use: Use, console: Console, held_out: bool) -> None:
-    data = Prompts(config, encoder, None, held_out) if use == "prompt" else Examples(config, encoder, use, held_out)
+    data: Examples | Prompts
+    if use == "prompt":
+        data = Prompts(config, encoder, None, held_out)
+    else:
+        data = Examples(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
     if config.whole:
         data.prepare()
     console.print(
@@ -88,13 +92,13 @@ def _template_summary(config: InspectConfig, encoder: Encoder) -> list[str]:
 
 def _likely_use(config: InspectConfig) -> Use:
     """From the first record. Pairs often hold a chat as well, and prompts an answer, so the order matters."""
-    candidates = [Formats(use, config.columns) for use in ("preference", "supervised", "prompt")]
+    candidates = [Formats(use, config.columns, config.ignore_keys) for use in ("preference", "supervised", "prompt")]
     source = expand(config.data, "train")[0]
     require(not is_pipe(source), f"{source} can be read only once, so say how with --method")
     first = next(read(source, config.data_encoding, candidates[0].known_columns))
     for formats in candidates:
         try:
-            if formats.fitting(formats.named(first.fields)):
+            if formats.fitting(formats.named(formats.without_ignored(first.fields))):
                 return formats.use
         except InputError:
             break  # reading the data set says why, and where

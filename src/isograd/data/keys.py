@@ -3,6 +3,8 @@
 from itertools import product
 from typing import Literal
 
+from isograd.templates.template import REASONING_KEYS
+
 Use = Literal["supervised", "labelled", "preference", "prompt"]
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -20,6 +22,10 @@ _PAIR_PROMPT_KEYS = ("prompt", *CHAT_KEYS, *QUESTION_KEYS, "query", *CONTEXT_KEY
 MASK_KEYS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
 # KTO's verdict on a reply, as TRL and LlamaFactory name it.
 VERDICT_KEYS = ("label", "kto_tag")
+# The keys of a message that isograd itself knows. Any other goes to the chat template as it is.
+MESSAGE_KEYS = frozenset(
+    ("role", "content", "tool_calls", "name", "weight", "tool_call_id", "id", "type", *REASONING_KEYS)
+)
 
 # The keys that each format needs: first that of its prompt, if it has one, then those of its replies.
 # Of several formats that fit a record, the first wins.
@@ -40,7 +46,7 @@ FORMATS: dict[Use, list[tuple[str, ...]]] = {
 _OPTIONAL_KEYS = (
     *("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"),
     *("labels", "attention_mask", *MASK_KEYS),
-    *("weight", "group_id", *VERDICT_KEYS),
+    *("weight", "group_id", "margin", *VERDICT_KEYS),
     *("ground_truth", "reward_model", "extra_info", "data_source"),  # for rewards
 )
 # All that --columns can map.

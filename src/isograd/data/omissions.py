@@ -1,20 +1,51 @@
-"""Notices for whatever a record holds and the model will neither see nor learn."""
+"""Finding whatever a record holds and the model will neither see nor learn."""
 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from isograd.core.errors import InputError
-from isograd.data.tracking import is_filled
+from isograd.data.keys import MESSAGE_KEYS
+from isograd.data.meanings import is_for_the_model
+from isograd.data.tracking import how_to_ignore, is_filled
 from isograd.data.turns import Conversation
-from isograd.templates.template import REASONING_KEYS, Message, reasoning_of, with_reasoning
+from isograd.templates.template import (
+    THINKING_ON,
+    Message,
+    Template,
+    reasoning_of,
+    thinking_switched_off,
+    with_reasoning,
+)
 
-_FIX = "Change the records, or give a template that renders this with --chat-template"
-_CALLS = f"the chat template leaves out tools or tool calls, so the model will not see or learn them. {_FIX}"
-# Checked in another way, or of no meaning to the model.
-_KNOWN_KEYS = {"role", "content", "tool_calls", "name", "weight", "tool_call_id", "id", "type", *REASONING_KEYS}
-_THINKING_OPTIONS = ("enable_thinking", "thinking")
+
+class Omission(NamedTuple):
+    """Something that is left out, in words. It is a fault unless the model learns the same without it."""
+
+    text: str
+    is_fault: bool = True
+
+
+_FIX = "Give a template that renders this with --chat-template"
+_TOOLS = Omission(
+    f"the chat template leaves out tools, so the model would not see them. {_FIX}. "
+    f"{how_to_ignore('tools', 'functions')}"
+)
+_CALLS = Omission(
+    f"the chat template leaves out tool calls, so the model would not see or learn them. {_FIX}. "
+    f"{how_to_ignore('tool_calls')}"
+)
+_TRAILING = Omission(
+    "some records go on after their last scored reply. Those messages are left out, since the model learns nothing "
+    "from them. Remove them, or add the reply that follows",
+    is_fault=False,
+)
+_EARLIER_REASONING = Omission(
+    "the chat template leaves out the reasoning of turns that are not scored, as it does at inference. To learn that "
+    "reasoning, score those turns",
+    is_fault=False,
+)
 _REMEMBERED_SHAPES = 1024
 
 
@@ -26,9 +57,9 @@ class Omissions:
     """
 
     def __init__(self) -> None:
-        self._by_shape: dict[str, list[str]] = {}
+        self._by_shape: dict[str, list[Omission]] = {}
 
-    def find(self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str]) -> list[str]:
+    def find(self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str]) -> list[Omission]:
         """`texts` is all that the model reads or writes, and `replies` what it writes for each scored message."""
         used = conversation.messages[: max(replies) + 1] if replies else conversation.messages
         shape = repr((conversation.options, len(conversation.tools or ()), list(replies), list(map(_shape, used))))
@@ -37,18 +68,15 @@ class Omissions:
                 self._by_shape.clear()
             self._by_shape[shape] = list(_without_a_place(conversation, used, replies))
 
-        notices = list(self._by_shape[shape])
+        found = list(self._by_shape[shape])
         for index, message in enumerate(used):
             if index in replies:
-                notices += _missing_from_reply(conversation, message, replies[index])
+                found += _missing_from_reply(conversation, message, replies[index])
             else:
-                notices += _missing_from_context(conversation, message, texts)
+                found += _missing_from_context(conversation, message, texts)
         if len(used) < len(conversation.messages):
-            notices.append(
-                "some records go on after their last scored reply. Those messages are left out, since the model "
-                "learns nothing from them. Remove them, or add the reply that follows"
-            )
-        return list(dict.fromkeys(notices))
+            found.append(_TRAILING)
+        return list(dict.fromkeys(found))
 
 
 def _shape(message: Message) -> tuple[Any, ...]:
@@ -60,33 +88,35 @@ def _filled_keys(message: Message) -> list[str]:
     return [key for key, value in message.items() if value or is_filled(value)]
 
 
-def _without_a_place(conversation: Conversation, messages: list[Message], replies: Mapping[int, str]) -> Iterator[str]:
+def _without_a_place(
+    conversation: Conversation, messages: list[Message], replies: Mapping[int, str]
+) -> Iterator[Omission]:
     template = conversation.dialect.template
     for key in dict.fromkeys(key for message in messages for key in _filled_keys(message)):
-        if key not in _KNOWN_KEYS and key not in template.keys:
-            yield f"the chat template leaves out the key {key} of messages. {_FIX}"
+        if key not in MESSAGE_KEYS and key not in template.keys:
+            yield _key_omission(key, is_for_the_model(key))
 
-    notices: dict[str, str] = {}  # by mark
+    omissions: dict[str, Omission] = {}  # by mark
 
-    def mark(notice: str) -> str:
-        text = f"isogradmark{len(notices)}x"
-        notices[text] = notice
+    def mark(omission: Omission) -> str:
+        text = f"isogradmark{len(omissions)}x"
+        omissions[text] = omission
         return text
 
-    def renamed(tool: dict[str, Any]) -> dict[str, Any]:
-        return tool | {"function": tool["function"] | {"name": mark(_CALLS)}}
+    def renamed(tools: Sequence[dict[str, Any]], omission: Omission) -> list[dict[str, Any]]:
+        return [tool | {"function": tool["function"] | {"name": mark(omission)}} for tool in tools]
 
     marked = []
     for index, message in enumerate(messages):
         message = with_reasoning(message, "")
         if message["content"] and index not in replies:
-            message["content"] = mark(_text_notice(message))
+            message["content"] = mark(_text_omission(message))
         if message.get("name") and message["role"] != "tool":
-            message["name"] = mark(f"the chat template leaves out the key name of messages. {_FIX}")
+            message["name"] = mark(_key_omission("name", is_fault=True))
         if message.get("tool_calls"):
-            message["tool_calls"] = list(map(renamed, message["tool_calls"]))
+            message["tool_calls"] = renamed(message["tool_calls"], _CALLS)
         marked.append(message)
-    tools = list(map(renamed, conversation.tools or ())) or None
+    tools = renamed(conversation.tools or (), _TOOLS) or None
 
     last = max(replies, default=len(marked))
     try:
@@ -96,42 +126,56 @@ def _without_a_place(conversation: Conversation, messages: list[Message], replie
     except InputError:
         return  # it checks the texts themselves, and has taken the real ones
     shown = set(re.findall(r"isogradmark\d+x", text))
-    yield from (notice for text, notice in notices.items() if text not in shown)
+    yield from (omission for text, omission in omissions.items() if text not in shown)
 
 
-def _missing_from_reply(conversation: Conversation, message: Message, reply: str) -> Iterator[str]:
+def _missing_from_reply(conversation: Conversation, message: Message, reply: str) -> Iterator[Omission]:
+    template = conversation.dialect.template
     _, answer = conversation.dialect.split(message)
     if not _holds(reply, answer):
-        yield _text_notice(message)
+        yield _text_omission(message)
     if not conversation.dialect.has_reasoning(reply, message):
-        names = sorted(name for name in conversation.dialect.template.variables if name in _THINKING_OPTIONS)
-        switch = f"Switch it on with --template-options {names[0]}=true, or give" if names else "Give"
-        yield (
-            "the reasoning of some replies is left out, since the chat template's prompt leaves the model no room for "
-            f"it. {switch} a template that does with --chat-template"
-        )
+        yield _reasoning_omission(template, template.options | dict(conversation.options))
     for call in message.get("tool_calls") or ():
         name, arguments = call["function"]["name"], call["function"]["arguments"]
         if not all(_holds(reply, text) for text in _texts_in([name, arguments])):
             yield _CALLS
 
 
-def _missing_from_context(conversation: Conversation, message: Message, texts: Sequence[str]) -> Iterator[str]:
+def _missing_from_context(conversation: Conversation, message: Message, texts: Sequence[str]) -> Iterator[Omission]:
     reasoning, content = reasoning_of(message), message["content"]
     if message["role"] == "assistant":
         reasoning, content = conversation.dialect.split(message)
     if not any(_holds(text, content) for text in reversed(texts)):
-        yield _text_notice(message)
+        without_commands = conversation.dialect.template.commands.sub(" ", content)
+        if not any(_holds(text, without_commands) for text in reversed(texts)):
+            yield _text_omission(message)
     if not any(_holds(text, reasoning) for text in reversed(texts)):
-        yield (
-            "the chat template leaves out the reasoning of turns that are not scored, as it does at inference. "
-            "To learn that reasoning, score those turns"
-        )
+        yield _EARLIER_REASONING
 
 
-def _text_notice(message: Message) -> str:
+def _text_omission(message: Message) -> Omission:
     beside = " beside a tool call" if message.get("tool_calls") else ""
-    return f"the chat template leaves out or changes the text of {message['role']} messages{beside}. {_FIX}"
+    return Omission(
+        f"the chat template leaves out or changes the text of {message['role']} messages{beside}. {_FIX}, or change "
+        "the record"
+    )
+
+
+def _key_omission(key: str, is_fault: bool) -> Omission:
+    text = f"the chat template leaves out the key {key} of messages"
+    return Omission(f"{text}. {_FIX}. {how_to_ignore(key)}" if is_fault else text, is_fault)
+
+
+def _reasoning_omission(template: Template, options: Mapping[str, Any]) -> Omission:
+    names = thinking_switched_off(options) or [name for name in THINKING_ON if name in template.variables]
+    fix = _FIX
+    if names:
+        fix = f"Set {names[0]}={json.dumps(THINKING_ON[names[0]])} in --template-options or in chat_template_kwargs"
+    return Omission(
+        "the reasoning of some replies is left out, since the chat template's prompt leaves the model no room for it. "
+        f"{fix}. {how_to_ignore('reasoning_content')}"
+    )
 
 
 def _holds(rendering: str, text: str) -> bool:

@@ -1,6 +1,5 @@
 """Preference pairs: finding the prompt that the chosen and the rejected reply share."""
 
-import os
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,36 +8,53 @@ from isograd.core.errors import InputError
 from isograd.data.contents import Chat, Content, Text, chat_of, content_of, split_off_answer, token_ids_of, with_reply
 from isograd.data.messages import Message, messages_of
 from isograd.data.spelling import text_of
-from isograd.data.tracking import TrackedFields
+from isograd.data.tracking import TrackedFields, how_to_ignore
+from isograd.templates.template import shared_start
 
-# How a reply opens in the transcripts of Anthropic's HH-RLHF.
+# How turns open in the transcripts of Anthropic's HH-RLHF.
 _ASSISTANT_TURN = "\n\nAssistant:"
+_HUMAN_TURN = "\n\nHuman:"
+_TWO_PROMPTS = (
+    "the two sides part before the assistant's turn, so replies to different prompts would be compared. Give both "
+    "the same prompt, or give each a record with a label for isograd kto"
+)
 
 
 def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> list[Content]:
     """The chosen and the rejected side, each with its prompt, which is not scored."""
     sides = [fields.peek(key) for key in side_keys]
     if all(isinstance(side, dict) and "input_ids" in side for side in sides):
-        return [token_ids_of(fields.inner(key, fields.take(key))) for key in side_keys]
+        return _token_ids(fields, side_keys)
     if _are_conversations(fields, prompt_key, side_keys):
         return _conversations(fields, prompt_key, side_keys)
     if prompt_key:
         prompt = _prompt(fields, prompt_key)
         if isinstance(prompt, Text) and _repeat(prompt.prompt, sides):
-            fields.notices.append(
-                "repeat their prompt at the start of both replies, so the model sees it twice and the second is "
-                "scored. If the replies are whole transcripts, remove the key prompt"
+            fields.faults.append(
+                "both replies start with the text under prompt, so the model would see it twice, and learn to repeat "
+                f"it. Whole transcripts need no key prompt. {how_to_ignore('prompt')}"
             )
         return [with_reply(fields, prompt, key) for key in side_keys]
 
     opening = _shared_opening(*sides)
+    if _part_in_a_humans_turn(*sides):
+        fields.faults.append(_TWO_PROMPTS)
     if opening:
         return [_transcript(fields, key, len(opening)) for key in side_keys]
     fields.notices.append(
-        "are pairs with no prompt, neither under a known key nor as an opening that both sides share, so the replies "
-        "are compared alone. If a key holds the prompt, name it: --columns question=COLUMN"
+        "are pairs with no prompt, neither under a key nor as an opening that both sides share, so the replies are "
+        "compared alone"
     )
     return [with_reply(fields, Text(""), key) for key in side_keys]
+
+
+def _token_ids(fields: TrackedFields, side_keys: Sequence[str]) -> list[Content]:
+    """The prompt is what the labels of both sides leave unscored. A first token is unscored in any case."""
+    sides = [token_ids_of(fields.inner(key, fields.without_ignored(key, fields.take(key)))) for key in side_keys]
+    length = min(side.positions[0] + 1 if len(side.positions) else 0 for side in sides)
+    if length > 1 and (sides[0].input_ids[:length] != sides[1].input_ids[:length]).any():
+        fields.faults.append(_TWO_PROMPTS)
+    return [*sides]
 
 
 def _prompt(fields: TrackedFields, key: str) -> Content:
@@ -56,9 +72,8 @@ def _prompt(fields: TrackedFields, key: str) -> Content:
 
 def _repeat(prompt: str, sides: Sequence[Any]) -> bool:
     """A reply may well start with a prompt of one word by chance."""
-    return len(prompt.split(maxsplit=1)) > 1 and all(
-        isinstance(side, str) and side.startswith(prompt) for side in sides
-    )
+    is_one_word = re.fullmatch(r"\s*\w*\s*", prompt, re.ASCII)
+    return not is_one_word and all(isinstance(side, str) and side.lstrip().startswith(prompt.strip()) for side in sides)
 
 
 def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> bool:
@@ -75,16 +90,13 @@ def _conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Seq
     """The prompt is the turns that both share."""
     chosen, rejected = (chat_of(fields, messages_of(fields, key, fields.take(key))) for key in side_keys)
     if prompt_key and not _is_part_of(fields, prompt_key, chosen):
-        fields.notices.append(
-            f"hold two whole conversations, and a {prompt_key} that is no part of them, which the model does not see. "
-            "Put it in both, or give only the replies"
+        fields.faults.append(
+            f"the two sides are whole conversations, and the text under {prompt_key} is no part of them, so the model "
+            f"would not see it. Put it in both, or give only the replies. {how_to_ignore(prompt_key)}"
         )
     start = _shared_turns(chosen.messages, rejected.messages)
     if any(side.messages[start]["role"] not in ("assistant", "tool") for side in (chosen, rejected)):
-        fields.notices.append(
-            "hold two conversations that part before the assistant's turn, so replies to different prompts are "
-            "compared. Give both sides the same prompt"
-        )
+        fields.faults.append(_TWO_PROMPTS)
     return [chosen._replace(start=start), rejected._replace(start=start)]
 
 
@@ -115,7 +127,7 @@ def _shared_opening(chosen: Any, rejected: Any) -> str:
     """Of two texts: up to the last assistant's turn that both reach, or else up to the last whole word."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return ""
-    shared = os.path.commonprefix([chosen, rejected])  # noqa: RUF071 (by character)
+    shared = shared_start(chosen, rejected)
     earlier, marker, _ = shared.rpartition(_ASSISTANT_TURN)
     if marker:
         return earlier + marker
@@ -123,6 +135,15 @@ def _shared_opening(chosen: Any, rejected: Any) -> str:
     begun = re.match(r"\w* *", shared[::-1])
     assert begun
     return shared[: len(shared) - begun.end()]
+
+
+def _part_in_a_humans_turn(chosen: Any, rejected: Any) -> bool:
+    """Whether two transcripts begin to differ in a question that both go on to answer."""
+    if not (isinstance(chosen, str) and isinstance(rejected, str)):
+        return False
+    shared = shared_start(chosen, rejected)
+    question = shared.rfind(_HUMAN_TURN)
+    return question > shared.rfind(_ASSISTANT_TURN) and all(_ASSISTANT_TURN in x[question:] for x in (chosen, rejected))
 
 
 def _transcript(fields: TrackedFields, key: str, prompt_length: int) -> Text:

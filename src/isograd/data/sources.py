@@ -9,11 +9,19 @@ from typing import NamedTuple
 
 from isograd.core.errors import InputError, notify, require
 from isograd.data.memory import InMemory
+from isograd.data.rules import Rules
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
-# In a folder with other data, such files are notes. These are, in any folder.
 _PLAIN_TEXT = ".txt"
+# Files that are no data, by their names or their endings: documentation, code, settings, checksums and pictures.
 _NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|requirements)\b", re.IGNORECASE)
+_OTHER_NAMES = re.compile(
+    r"(notes?|changelog|citation|authors|todo|makefile|(md5|sha\d+|check)sums?|_success|_metadata)", re.IGNORECASE
+)
+_OTHER_SUFFIXES = (
+    *(".md", ".rst", ".pdf", ".bib", ".cff", ".py", ".pyc", ".ipynb", ".sh", ".jinja", ".yaml", ".yml", ".toml"),
+    *(".cfg", ".ini", ".lock", ".log", ".md5", ".sha1", ".sha256", ".crc", ".png", ".jpg", ".jpeg", ".gif", ".svg"),
+)
 # What `datasets` saves beside its data.
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _WRITTEN_BY_A_RUN = (
@@ -60,18 +68,24 @@ def is_pipe(source: Source) -> bool:
     return isinstance(source, str) and not os.path.isfile(source)
 
 
-def expand(entries: Sequence[str], default_split: str, in_memory: Mapping[str, InMemory] | None = None) -> list[Source]:
+def expand(
+    entries: Sequence[str],
+    default_split: str,
+    in_memory: Mapping[str, InMemory] | None = None,
+    rules: Rules | None = None,
+) -> list[Source]:
     """The sources that the entries of --data stand for, in order."""
+    rules = rules or Rules()
     sources: list[Source] = []
     for entry in map(os.path.expanduser, entries):
         if in_memory and entry in in_memory:
             sources.append(in_memory[entry])
         elif os.path.exists(entry):
-            sources.extend(_files_at(entry))
+            sources.extend(_files_at(entry, rules))
         elif on_hub(entry):
             sources.append(_hub_set(entry, default_split))
         else:
-            sources.extend(_files_matching(entry))
+            sources.extend(_files_matching(entry, rules))
     return sources
 
 
@@ -81,29 +95,64 @@ def _hub_set(entry: str, default_split: str) -> HubSet:
     return HubSet(match["name"], match["subset"] or None, match["split"] or default_split)
 
 
-def _files_matching(pattern: str) -> list[str]:
+def _files_matching(pattern: str, rules: Rules) -> list[str]:
     matches = sorted(glob.glob(pattern, recursive=True))
     require(matches, f"cannot read {pattern}: no file has that name or matches it. Check the path")
-    files = [file for match in matches for file in _files_at(match)]
-    return list(dict.fromkeys(files))  # a pattern may match both a folder and its files
+    files = [file for match in matches for file in _files_at(match, rules)]
+    files = list(dict.fromkeys(files))  # a pattern may match both a folder and its files
+    data = [file for file in files if not _is_no_data(file)]
+    if not (data and rules.mends):
+        return files
+    _notify_of_skipped(pattern, files, data)
+    return data
 
 
-def _files_at(path: str) -> list[str]:
-    """The file itself, or the data files of a folder."""
+def _notify_of_skipped(entry: str, files: Sequence[str], data: Sequence[str]) -> None:
+    if skipped := sorted(set(files).difference(data)):
+        notify(f"{entry}: skipping {len(skipped)} of its {len(files)} files, such as {skipped[0]}, by their names")
+
+
+def _is_no_data(path: str) -> bool:
+    """Whether a file's name shows that it holds no records."""
+    name = Path(path).name
+    if suffix_of(name) in _OTHER_SUFFIXES or name in _METADATA_FILES:
+        return True
+    may_be_packed_data = any(suffix in name.lower() for suffix in _SUFFIXES)
+    return not may_be_packed_data and bool(_NOTES.match(name) or _OTHER_NAMES.fullmatch(name.removesuffix(_PLAIN_TEXT)))
+
+
+def _files_at(path: str, rules: Rules) -> list[str]:
+    """The file itself, or the data files of a folder. Any other file in it that may hold records is a fault."""
     if not os.path.isdir(path):
         return [path]
-    names = sorted(glob.glob("**", root_dir=path, recursive=True))  # without hidden files
-    names = [name for name in names if Path(path, name).is_file() and Path(name).name not in _METADATA_FILES]
-    names = _without_runs(path, names)
+    entries = _without_runs(path, sorted(glob.glob("**", root_dir=path, recursive=True)))  # without hidden files
+    names = [name for name in entries if Path(path, name).is_file() and Path(name).name not in _METADATA_FILES]
     data = [name for name in names if suffix_of(name) in _SUFFIXES]
     if not data:
         data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not _NOTES.match(Path(name).name)]
     require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, with or without .gz")
-    skipped = sorted(set(names) - set(data))
-    if skipped:
-        notify(f"{path}: skipping {len(skipped)} of its {len(names)} files, such as {skipped[0]}, by their endings")
+    others = sorted(set(entries).difference(data))
+    if unread := [name for name in others if _may_hide_records(os.path.join(path, name))]:
+        rules.refuse(
+            f"{path} has files that may hold records and would not be read: {len(unread):,}, such as {unread[0]}. A "
+            f"folder's data must end in {', '.join(_SUFFIXES)}, with or without .gz. Convert or move the others, or "
+            f"name the files to read with a pattern: --data '{os.path.join(path, '**', '*' + _ending(data[0]))}'"
+        )
+    _notify_of_skipped(path, names, data)
     _check_one_split(path, data)
     return [os.path.join(path, name) for name in data]
+
+
+def _may_hide_records(path: str) -> bool:
+    """For an entry of a folder that is not read. It may be a link to nothing, or a folder that cannot be listed."""
+    if os.path.isdir(path):
+        return not os.access(path, os.R_OK | os.X_OK)
+    is_empty = os.path.isfile(path) and not os.path.getsize(path)
+    return not (is_empty or _is_no_data(path))
+
+
+def _ending(name: str) -> str:
+    return name[name.lower().rindex(suffix_of(name)) :]
 
 
 def _without_runs(folder: str, names: list[str]) -> list[str]:

@@ -24,6 +24,11 @@ def normal_name(name: object) -> str:
     return re.sub(r"[\s-]+", "_", text.strip().lower())
 
 
+def normal_path(path: str) -> str:
+    """A path of keys, such as extra_info.answer, with each key in its usual spelling."""
+    return ".".join(map(normal_name, path.split(".")))
+
+
 def is_text(text: str) -> bool:
     """False if it holds half of a surrogate pair, which a JSON escape can write and no tokenizer takes."""
     return text.isascii() or not _SURROGATE.search(text)

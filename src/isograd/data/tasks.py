@@ -1,5 +1,7 @@
 """The records of `--agent`. The agent writes its own prompts, so a record may hold anything."""
 
+from dataclasses import replace
+
 from isograd.data.chat import Report
 from isograd.data.encoder import Prompt
 from isograd.data.formats import Recognised, weight_of
@@ -8,18 +10,21 @@ from isograd.data.sets import Prompts
 
 
 class Tasks(Prompts):
-    """A record in a known format keeps its prompt, for the reward functions and the logs. Any other has none."""
+    """A record in a known format keeps its prompt, for the reward functions and the logs. Any other has none.
+
+    The agent gets every key, and the model sees only what the agent sends. So no key and no template is at fault here.
+    """
 
     def _recognise(self, fields: Fields) -> Recognised:
         named = self._formats.named(fields)
         if self._formats.fitting(named):
-            return super()._recognise(fields)
+            return replace(super()._recognise(fields), faults=())
         if self._check:
             self._check(named)
         return Recognised("task", [], weight_of(named.get("weight")), named)
 
     def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
         if record.contents:
-            return super()._encode(index, record, report)
+            return super()._encode(index, record, report._replace(fault=report.notice))
         self.lengths.append(0)
         return Prompt([], "", record.weight, record.fields)

@@ -1,6 +1,7 @@
 """Which of a record's keys have been used. Formats read a record only through this, so no key is dropped unseen."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from isograd.core.errors import require
@@ -18,19 +19,39 @@ def is_filled(value: Any) -> bool:
     return value is not None
 
 
+def how_to_ignore(*keys: str) -> str:
+    """The sentence with which a refusal names the way to go on without these keys."""
+    words = " ".join(shlex.quote(key[:80]) for key in keys)
+    return f"To go on without {'it' if len(keys) == 1 else 'these keys'}, add --ignore-keys {words}"
+
+
 class TrackedFields:
     """A record, or an object inside one. Every key that is not taken counts as unused.
 
+    ignored: what --ignore-keys names, in normal spelling: keys, or paths such as messages.name.
     taken: the keys that have been used.
     notices: what else the user should hear about the record, each worded to follow "3 of 10 records".
+    faults: why the record cannot be trained on as it is meant, each with its fix.
     """
 
-    def __init__(self, values: Mapping[str, Any], path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], ignored: Collection[str] = (), path: str = "") -> None:
         self.taken: set[str] = set()
         self.notices: list[str] = []
+        self.faults: list[str] = []
         self._values = values
+        self._ignored = ignored
         self._path = path
         self._inner: list[TrackedFields] = []
+
+    def is_ignored(self, name: str, key: object) -> bool:
+        """Whether --ignore-keys names this key of an object that lies under `name`."""
+        if not self._ignored:
+            return False
+        return normal_name(key) in self._ignored or f"{self._path}{name}.{normal_name(key)}" in self._ignored
+
+    def without_ignored(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+        """An object that lies under `name`, less the keys that --ignore-keys names."""
+        return {key: value for key, value in values.items() if not self.is_ignored(name, key)}
 
     def peek(self, key: str) -> Any:
         """The value, or None, without counting it as used."""
@@ -52,17 +73,17 @@ class TrackedFields:
         """Track an object inside a value that was taken. `name` says where it lies, as in messages.content."""
         normal = {normal_name(key): value for key, value in values.items()}
         require(len(normal) == len(values), f"two of its keys mean the same: {', '.join(map(str, values))}")
-        inner = TrackedFields(normal, f"{self._path}{name}.")
-        inner.notices = self.notices
+        inner = TrackedFields(normal, self._ignored, f"{self._path}{name}.")
+        inner.notices, inner.faults = self.notices, self.faults
         self._inner.append(inner)
         return inner
 
-    def unused_inside(self) -> list[str]:
-        """The unused keys of the inner objects, at any depth, each with its path."""
-        paths = []
+    def unused_inside(self) -> dict[str, Any]:
+        """The unused keys of the inner objects, at any depth, each by its path and with its value."""
+        unused = {}
         for inner in self._inner:
             for key, value in inner._values.items():
                 if key not in inner.taken and is_filled(value):
-                    paths.append(inner._path + key)
-            paths.extend(inner.unused_inside())
-        return paths
+                    unused[inner._path + key] = value
+            unused |= inner.unused_inside()
+        return unused

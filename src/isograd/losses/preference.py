@@ -143,7 +143,10 @@ def kto_reference_point(log_ratios: Sequence[Tensor], weights: Sequence[float]) 
 
 @dataclass(frozen=True)
 class BradleyTerry(Loss):
-    """A reward model's loss: -logsigmoid(score(chosen) - score(rejected)). A score is the mean of a side's `values`.
+    """A reward model's loss: -logsigmoid(score(chosen) - score(rejected) - m).
+
+    A score is the mean of a side's `values`. m is the chosen side's input `margin`, or 0 if there is no such input
+    (Touvron et al., 2023, arXiv:2307.09288).
 
     center_coef: adds (score(chosen) + score(rejected))^2 (Eisenstein et al., 2023, arXiv:2312.09244).
     """
@@ -156,12 +159,13 @@ class BradleyTerry(Loss):
         scores = tokens.seq_mean(tokens["values"])
         chosen, rejected = scores[_CHOSEN], scores[_REJECTED]
         margin = chosen - rejected
+        required = tokens.seq_mean(tokens["margin"])[_CHOSEN] if "margin" in tokens else 0.0
         # Two sides that are alike have the same score up to rounding, whose sign would depend on the cut.
         rounding_error = _rounding_error(scores.abs(), tokens["values"].dtype)
 
         pair_mean, pair_weights = Aggregation("pair_mean"), tokens.seq_weights[_CHOSEN]
         named: NamedEntries = {
-            "preference_loss": Term(-logsigmoid(margin), tokens, pair_mean),
+            "preference_loss": Term(-logsigmoid(margin - required), tokens, pair_mean),
             "accuracy": Mean(margin > rounding_error, pair_weights),
             "margin": Mean(margin, pair_weights),
         }

@@ -16,10 +16,11 @@ class Records(Source):
 
     data: Examples
 
-    def __init__(self, config: MethodConfig, inputs: Inputs, use: Use) -> None:
+    def __init__(self, config: MethodConfig, inputs: Inputs, use: Use, reads_margin: bool = False) -> None:
         self._paired = use == "preference"
         self._max_length = inputs.encoder.max_length
-        self.open_data(config, partial(Examples, config, inputs.encoder, use, in_memory=inputs.in_memory))
+        read = partial(Examples, config, inputs.encoder, use, in_memory=inputs.in_memory, reads_margin=reads_margin)
+        self.open_data(config, read)
 
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
         """The policy plays no part."""

@@ -18,6 +18,8 @@ Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]] | None
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# The options by which templates let a model reason, each with the value that switches that on.
+THINKING_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking", "reasoning_effort": "high"}
 
 # The texts of probe conversations. Where they land in a rendering shows what the template puts around them.
 SYSTEM, QUESTION, FOLLOW_UP = "isogradsystem", "isogradquestion", "isogradfollowup"
@@ -59,6 +61,11 @@ def probe_calls(*arguments: Any) -> Message:
         for number, value in enumerate(arguments, 1)
     ]
     return assistant("") | {"tool_calls": calls}
+
+
+def thinking_switched_off(options: Mapping[str, Any]) -> list[str]:
+    """Those of these template options that say that the model is not to reason."""
+    return [name for name in THINKING_ON if name in options and options[name] in (False, "chat", "none")]
 
 
 def after(text: str, mark: str) -> str:
@@ -142,6 +149,11 @@ class Template:
         code = [(kind, text) for _, kind, text in jinja2.Environment().lex(self.source) if kind != "whitespace"]
         attributes = {text for (_, before), (_, text) in pairwise(code) if before == "."}
         return attributes | {text[1:-1] for kind, text in code if kind == "string"}
+
+    @cached_property
+    def commands(self) -> re.Pattern[str]:
+        """Matches the words that the template looks for in a message and may take out of it, such as /no_think."""
+        return any_of([text for text in self.keys if re.fullmatch(r"/\w+|<\S+>", text)])
 
     @cached_property
     def added_tokens(self) -> re.Pattern[str]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from isograd.config.methods import RewardModelConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
+from isograd.models.example import Example
 from isograd.models.heads import at_scored_token
 from isograd.rollout.records import Records
 from isograd.rollout.source import Batch
@@ -18,8 +19,9 @@ class RewardModelling(Method):
     source: Records
 
     def __init__(self, config: RewardModelConfig, inputs: Inputs) -> None:
-        self.loss = build_objective(config, inputs, ["values"], paired=True).loss
-        self.source = Records(config, inputs, "preference")
+        objective = build_objective(config, inputs, ["values", "margin"], paired=True)
+        self.loss = objective.loss
+        self.source = Records(config, inputs, "preference", reads_margin="margin" in objective.reads)
         self.value_lr = config.value_lr
         self._model_config = inputs.encoder.config
 
@@ -29,5 +31,9 @@ class RewardModelling(Method):
 
     def prepare(self, batch: Batch, policy: Policy) -> Batch:
         """Leaves one position of each side."""
-        pairs = [tuple(at_scored_token(side, self._model_config) for side in pair) for pair in batch.examples]
-        return replace(batch, examples=pairs)
+        return replace(batch, examples=[tuple(map(self._at_scored_token, pair)) for pair in batch.examples])
+
+    def _at_scored_token(self, side: Example) -> Example:
+        """An input has the same value at each of a side's tokens. A side with none has the weight 0."""
+        inputs = {name: float(values[0]) if len(values) else 0.0 for name, values in side.inputs.items()}
+        return at_scored_token(replace(side, inputs={}), self._model_config).with_inputs(**inputs)
