@@ -46,6 +46,11 @@ _EARLIER_REASONING = Omission(
     "reasoning, score those turns",
     is_fault=False,
 )
+_EARLIER_TEXT = Omission(
+    "the chat template shortens the assistant's earlier turns that are not scored, as it does at inference. To learn "
+    "all their text, score those turns",
+    is_fault=False,
+)
 _REMEMBERED_SHAPES = 1024
 
 
@@ -73,7 +78,7 @@ class Omissions:
             if index in replies:
                 found += _missing_from_reply(conversation, message, replies[index])
             else:
-                found += _missing_from_context(conversation, message, texts)
+                found += _missing_from_context(conversation, message, texts, index == len(used) - 1)
         if len(used) < len(conversation.messages):
             found.append(_TRAILING)
         return list(dict.fromkeys(found))
@@ -110,7 +115,7 @@ def _without_a_place(
     for index, message in enumerate(messages):
         message = with_reasoning(message, "")
         if message["content"] and index not in replies:
-            message["content"] = mark(_text_omission(message))
+            message["content"] = mark(_context_omission(message, index == len(messages) - 1))
         if message.get("name") and message["role"] != "tool":
             message["name"] = mark(_key_omission("name", is_fault=True))
         if message.get("tool_calls"):
@@ -142,16 +147,23 @@ def _missing_from_reply(conversation: Conversation, message: Message, reply: str
             yield _CALLS
 
 
-def _missing_from_context(conversation: Conversation, message: Message, texts: Sequence[str]) -> Iterator[Omission]:
+def _missing_from_context(
+    conversation: Conversation, message: Message, texts: Sequence[str], is_last: bool
+) -> Iterator[Omission]:
     reasoning, content = reasoning_of(message), message["content"]
     if message["role"] == "assistant":
         reasoning, content = conversation.dialect.split(message)
     if not any(_holds(text, content) for text in reversed(texts)):
         without_commands = conversation.dialect.template.commands.sub(" ", content)
         if not any(_holds(text, without_commands) for text in reversed(texts)):
-            yield _text_omission(message)
+            yield _context_omission(message, is_last)
     if not any(_holds(text, reasoning) for text in reversed(texts)):
         yield _EARLIER_REASONING
+
+
+def _context_omission(message: Message, is_last: bool) -> Omission:
+    """A model need not see again all that it wrote. But it continues a last turn, or judges it as a reward model."""
+    return _EARLIER_TEXT if message["role"] == "assistant" and not is_last else _text_omission(message)
 
 
 def _text_omission(message: Message) -> Omission:
