@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
+from command_lines import with_overrides
 from hypothesis import HealthCheck, settings
 
 from isograd import LanguageModel
@@ -73,7 +74,7 @@ class Workspace:
     def call(self, line):
         self._capsys.readouterr()
         command, *rest = line.split()
-        code = main([command, "--model", str(self.model), *rest])
+        code = main(with_overrides([command, "--model", str(self.model), *rest]))
         self.stdout, self.stderr = self._capsys.readouterr()
         return code
 

@@ -18,7 +18,6 @@ from isograd.config.fields import POSITIONAL, flag, unknown_option
 from isograd.config.flags import Parser, add_flags
 from isograd.config.resolve import resolve
 from isograd.core.errors import InputError, Notice
-from isograd.core.terminal import printable
 from isograd.runtime.interrupted import Interrupted
 
 _AUDIT_USAGE = "isograd audit STEP [options]\n       isograd audit --live [options] -- COMMAND"
@@ -34,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _tidy_messages()
             return importlib.import_module(f"isograd.{module}").main(config) or 0
     except InputError as error:
-        print(f"isograd: error: {printable(error)}", file=sys.stderr)
+        print(f"isograd: error: {error}", file=sys.stderr)
         return 2
     except Interrupted as interrupt:
         if interrupt.finished:
@@ -56,7 +55,7 @@ def parse(arguments: Sequence[str] | None) -> tuple[str, Options]:
     arguments, script = _split_off_script(list(sys.argv[1:] if arguments is None else arguments))
     namespace, unknown = parser.parse_known_args(arguments)
     flags: dict[str, Any] = vars(namespace) | ({"script": script} if script else {})
-    command, config_file = flags.pop("command"), flags.pop("config")
+    command, config_file = flags.pop("command"), flags.pop("config", None)
     kind, _ = COMMANDS[command]
     return command, resolve(kind, command, flags, config_file, found=_unknown_arguments(unknown, kind, command))
 
@@ -73,8 +72,9 @@ def _unknown_arguments(arguments: Sequence[str], kind: type[Options], command: s
     mistakes: list[str] = []
     for argument in arguments:
         if re.match(r"-+[^-\d.]", argument):
-            name = argument.partition("=")[0].lstrip("-")
-            mistakes.append(unknown_option(name, kind, command, flag).replace(flag(name), argument, 1))
+            as_typed = argument.partition("=")[0]  # its value may be a secret
+            name = as_typed.lstrip("-")
+            mistakes.append(unknown_option(name, kind, command, flag).replace(flag(name), as_typed, 1))
         elif not mistakes:
             mistakes.append(f"unexpected argument {argument!r}. See isograd {command} --help")
     return mistakes
@@ -88,7 +88,7 @@ def _tidy_messages() -> None:
         if not issubclass(category, Notice):
             show_others(message, category, *where, **more)
         elif os.environ.get("RANK", "0") == "0":
-            print(f"note: {printable(message)}", file=sys.stderr)
+            print(f"note: {message}", file=sys.stderr)
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # as stderr has it

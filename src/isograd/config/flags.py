@@ -29,16 +29,38 @@ class Parser(argparse.ArgumentParser):
         return None if argument[1:2].isdigit() else super()._parse_optional(argument)
 
 
+class _Once(argparse.Action):
+    """Stores an option's value. Where argparse would let the last of two values win, this refuses them."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, spelling: str | None = None
+    ) -> None:
+        if getattr(namespace, self.dest, values) != values:
+            parser.error(f"{flag(self.dest)} is given twice, but takes one value. Remove one")
+        setattr(namespace, self.dest, values)
+
+
+class _Switch(argparse.BooleanOptionalAction, _Once):
+    """A flag with a --no- form. It may not be given in both."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, namespace: argparse.Namespace, values: Any, spelling: str | None = None
+    ) -> None:
+        _Once.__call__(self, parser, namespace, spelling == flag(self.dest))
+
+
 def add_flags(parser: argparse.ArgumentParser, kind: type[Options]) -> None:
     """Values stay strings here. The model converts and checks them, as it does those from YAML."""
-    parser.add_argument("--config", metavar="FILE.yaml", help="Any of the options below as keys. Flags win.")
+    parser.register("action", None, _Once)
+    about_config = "Any of the options below as keys. Flags win."
+    parser.add_argument("--config", metavar="FILE.yaml", default=argparse.SUPPRESS, help=about_config)
     for name, field in fields_of(kind).items():
         common: dict[str, Any] = {"default": argparse.SUPPRESS, "help": describe(field).replace("%", "%%")}
         value_type = plain_type(field.annotation)
         if name == POSITIONAL:
-            parser.add_argument(name, nargs="?", metavar=flag(name), **common)
+            parser.add_argument(name, nargs="?", action="store", metavar=flag(name), **common)
         elif value_type is bool:
-            parser.add_argument(flag(name), action=argparse.BooleanOptionalAction, **common)
+            parser.add_argument(flag(name), action=_Switch, **common)
         elif get_origin(value_type) in (list, dict):
             parser.add_argument(flag(name), nargs="+", action="extend", metavar=metavar(field), **common)
         elif get_origin(value_type) is tuple:

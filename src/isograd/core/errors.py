@@ -5,9 +5,15 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+from isograd.core.terminal import printable
+
 
 class InputError(ValueError):
     """Something the caller can fix. The command line prints it without a traceback."""
+
+    def __str__(self) -> str:
+        """The message may quote data, so control characters are escaped."""
+        return printable(super().__str__())
 
 
 class Notice(UserWarning):
@@ -15,8 +21,8 @@ class Notice(UserWarning):
 
 
 def notify(message: str) -> None:
-    """Issue a `Notice`."""
-    warnings.warn(message, Notice, stacklevel=3)
+    """Issue a `Notice`. It may quote data, so control characters are escaped."""
+    warnings.warn(printable(message), Notice, stacklevel=3)
 
 
 def require(condition: object, message: str) -> None:
