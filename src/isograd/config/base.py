@@ -7,6 +7,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, model_
 
 from isograd.core.errors import require
 
+# The version of the run folder's format. A run of format 1 stored only some of the options that were left to their
+# defaults, and had other rules in the places that read `Options.run_format`.
+RUN_FORMAT = 2
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Names = Annotated[list[str], ONE_OR_MORE]
 
@@ -22,6 +25,18 @@ class Options(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
     _filled_in: frozenset[str] = PrivateAttr(frozenset())
+    _run_format: int = PrivateAttr(RUN_FORMAT)
+
+    @property
+    def run_format(self) -> int:
+        """The format of the run folder. A resumed run keeps the one that it began in, and with it that one's rules."""
+        return self._run_format
+
+    def in_run_format(self, version: int) -> Self:
+        """A copy for resuming a run folder of this format."""
+        config = self.model_copy()
+        config._run_format = version
+        return config
 
     @classmethod
     def skipped_keys(cls) -> set[str]:

@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, PrivateAttr
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from isograd.config.base import Names, Options
 from isograd.config.objectives import (
@@ -19,7 +19,7 @@ from isograd.config.objectives import (
 )
 from isograd.config.rewards import RewardOptions
 from isograd.config.training import TrainConfig
-from isograd.config.yaml_file import FORMAT_VERSION
+from isograd.core.addresses import without_login
 
 _SUPERVISED_LR = (1e-5, 1e-4)
 _LAG_WEIGHT_LIMIT = 2.0
@@ -36,18 +36,6 @@ class MethodConfig(LossOptions, TrainConfig):
     """The loss, by its name in `losses.named`."""
     default_lr: ClassVar[tuple[float, float]] = (1e-6, 1e-5)
     """The learning rate for all weights, and that for an adapter."""
-    _run_format: int = PrivateAttr(FORMAT_VERSION)
-
-    @property
-    def run_format(self) -> int:
-        """The format of the run folder. A resumed run keeps the one that it began in, and with it that one's rules."""
-        return self._run_format
-
-    def in_run_format(self, version: int) -> Self:
-        """A copy for resuming a run folder of this format."""
-        config = self.model_copy()
-        config._run_format = version
-        return config
 
     @property
     def objective_name(self) -> str:
@@ -215,7 +203,7 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
     """Token ids that end a reply, beside the model's own."""
     sampler_int8: bool = False
     """Sample with int8 weights, quantised afresh for each rollout."""
-    sampler_url: str | None = None
+    sampler_url: str | None = Field(None, repr=False)  # it may hold a password
     """Sample from the vLLM server at this address. It must see --output under the same path."""
     sampler_timeout: PositiveFloat | None = None
     """Seconds for which it may send nothing at all, while it loads weights or samples. Default: 600."""
@@ -242,6 +230,8 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
         yield from self.only_with(not self.sampler_url, "the built-in sampler", *builtin)
         if self.sampler_url and not self.sampler_url.startswith(("http://", "https://")):
             yield "sampler_url must start with http:// or https://"
+        if self.sampler_url and "?" in without_login(self.sampler_url):
+            yield "sampler_url cannot have a query. Put the server's key in the variable VLLM_API_KEY"
         if self.sampler_int8 and self.quantize:
             yield "with quantize the sampler runs on quantised weights already: remove sampler_int8"
 

@@ -9,12 +9,12 @@ from typing import Any, Literal, TypeVar, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from isograd.config.base import Options
+from isograd.config.base import RUN_FORMAT, Options
 from isograd.config.fields import fields_of, flag, plain_type, unknown_option
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.stages import run_options
-from isograd.config.yaml_file import FORMAT_VERSION, Entry, is_on, read_options
+from isograd.config.yaml_file import Entry, is_on, read_options
 
 T = TypeVar("T", bound=Options)
 
@@ -62,7 +62,8 @@ def resolve(
         if name not in options:
             return f"{spell(name)} is required: {fields_of(kind)[name].description}"
         place = spell(name) if name in given else f"{from_file[name].place}: {name}"
-        return f"{place}: {cause[0].lower()}{cause[1:]}, not {error['input']!r:.200}"
+        is_secret = not fields_of(kind)[name].repr
+        return f"{place}: {cause[0].lower()}{cause[1:]}" + ("" if is_secret else f", not {error['input']!r:.200}")
 
     try:
         config = kind.model_validate(options)
@@ -71,8 +72,8 @@ def resolve(
         mistakes += [*reversed(invalid.values()), *_mistakes_across(kind, options, set(invalid))]
     if mistakes:
         refuse(mistakes + missing_files(options))
-    if resumed and isinstance(config, MethodConfig):
-        config = config.in_run_format((run_options(resumed) or {}).get("format_version", FORMAT_VERSION))
+    if resumed:
+        config = config.in_run_format((run_options(resumed) or {}).get("format_version", RUN_FORMAT))
     return config.resolved()
 
 

@@ -7,14 +7,11 @@ from typing import Any, NamedTuple
 import yaml
 
 from isograd import __version__
-from isograd.config.base import Options
+from isograd.config.base import RUN_FORMAT, Options
 from isograd.config.fields import fields_of, unknown_option
 from isograd.core.errors import InputError, located, require
 
-# Of the run folder, which config.yaml describes. Format 1 stored only some of the options that were left to their
-# defaults, and its runs took neither --quantize nor --template-options from the model that they started from.
-FORMAT_VERSION = 2
-_KNOWN_FORMATS = ("1", "2")
+_KNOWN_FORMATS = [str(version) for version in range(1, RUN_FORMAT + 1)]
 _MAX_BYTES = 2**20
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 

@@ -73,6 +73,7 @@ class Engine:
         self._redo = Redo(model, self.ranks, self.budget)
         self._ledger: Ledger | None = None  # of the step in progress
         self._failure: str | None = None  # why that step must be dropped
+        self.is_mid_update = False  # stays true if the optimiser's update breaks off
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -108,7 +109,10 @@ class Engine:
         self._failure = self._failure or reason
 
     def optim_step(self, max_grad_norm: float = 0.0) -> dict[str, float]:
-        """Divide, clip (0: never) and update. A non-finite gradient is dropped, and `skipped` reported."""
+        """Divide, clip (0: never) and update.
+
+        A step whose gradient is not finite, or that has no scored token, changes nothing and reports `skipped`.
+        """
         parameters = self._parameters()
         assert self.optimizer is not None
         ledger, failure = self._ledger, self._failure
@@ -118,13 +122,16 @@ class Engine:
             if ledger is None:
                 raise InputError("optim_step has no gradient to apply: call forward_backward first")
             metrics = ledger.settle(max_grad_norm)
-            if not math.isfinite(metrics["grad_norm"]):
+            is_empty = metrics["tokens"] == 0 and metrics["grad_norm"] == 0  # momentum alone would move the weights
+            if is_empty or not math.isfinite(metrics["grad_norm"]):
                 return metrics | {"skipped": 1}
             for parameter in parameters:
                 # Skipping an example must not matter, but optimisers treat a missing gradient unlike a zero one.
                 if parameter.grad is None:
                     parameter.grad = torch.zeros_like(parameter)
+            self.is_mid_update = True
             self.optimizer.step()
+            self.is_mid_update = False
             return metrics
         finally:
             self.optimizer.zero_grad()

@@ -8,7 +8,7 @@ from torch import nn
 from torch.optim import SGD, AdamW, Muon, Optimizer
 
 from isograd.config.training import TrainConfig
-from isograd.core.errors import notify, require
+from isograd.core.errors import require
 from isograd.engine.footprint import ModelSize
 from isograd.models.language_model import LanguageModel
 
@@ -18,16 +18,18 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
     in_layers = {weight for layer in model.layers for weight in layer.parameters()}
     embeddings = set(model.stock.get_input_embeddings().parameters())
 
+    matrices = _matrices(model.module, by_shape_alone=config.run_format == 1)
+
     def is_set_apart(weight: nn.Parameter) -> bool:
         if config.optimizer == "muon":
-            return weight.ndim == 2 and weight in in_layers
+            return weight.ndim == 2 and weight in matrices and weight in in_layers
         return config.optimizer == "adamw8bit" and weight.ndim > 1 and weight in embeddings
 
     trainable = [weight for weight in model.module.parameters() if weight.requires_grad]
     apart = _groups([weight for weight in trainable if is_set_apart(weight)], config.lr, config.weight_decay)
     others = [weight for weight in trainable if not is_set_apart(weight)]
-    groups = _groups([weight for weight in others if weight.ndim > 1], config.lr, config.weight_decay)
-    groups += _groups([weight for weight in others if weight.ndim <= 1], config.lr, 0.0)
+    groups = _groups([weight for weight in others if weight in matrices], config.lr, config.weight_decay)
+    groups += _groups([weight for weight in others if weight not in matrices], config.lr, 0.0)
     if model.value_head is not None:
         groups += _groups(list(model.value_head.parameters()), value_lr, 0.0)
 
@@ -50,8 +52,19 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
     if groups:
         optimizers.append(AdamW(groups, betas=config.adam_betas, eps=config.adam_eps, fused=True))
     elif unused := config.stated("adam_betas", "adam_eps"):
-        notify(f"muon updates all that this run trains, so {' and '.join(unused)} will have no effect")
+        require(config.run_format == 1, f"muon updates all that this run trains: remove {' and '.join(unused)}")
     return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
+
+
+def _matrices(model: nn.Module, by_shape_alone: bool) -> set[nn.Parameter]:
+    """All weights but the norms and biases, which have several dimensions where each expert or head has its own."""
+    matrices = set()
+    for module in model.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            is_norm_or_bias = "bias" in name or type(module).__name__.endswith("Norm")
+            if weight.ndim > 1 and (by_shape_alone or not is_norm_or_bias):
+                matrices.add(weight)
+    return matrices
 
 
 def _groups(weights: list[nn.Parameter], lr: float | None, weight_decay: float) -> list[dict[str, Any]]:

@@ -21,9 +21,9 @@ _TYPICAL_REPLY = 0.5  # of the longest allowed
 
 
 def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Compile:
-    """As --compile says, or else those steps that should win back their compile time within the run.
+    """As --compile says, or else those steps that should win back their compile time in the `steps` that are left.
 
-    The estimate reads no clock, so a run that is repeated or resumed makes the same choice.
+    The estimate reads no clock, so a run that is repeated makes the same choice.
     """
     if (choice := config.choice("compile")) is not None:
         return Compile(choice, choice)
@@ -31,10 +31,12 @@ def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps:
         return Compile()
 
     size = ModelSize.of(inputs.model.skeleton())
-    tokens = config.batch_size * fmean(method.source.data.lengths)
+    records, record_length = min(config.batch_size, len(method.source.data)), fmean(method.source.data.lengths)
+    tokens = records * record_length
     decoding_steps = 0.0
     if isinstance(config, SamplingConfig):
-        rows, reply = config.batch_size * config.group_size, _TYPICAL_REPLY * config.max_new_tokens
+        longest_reply = min(config.max_new_tokens, max(inputs.encoder.max_length - record_length, 0))
+        rows, reply = records * config.group_size, _TYPICAL_REPLY * longest_reply
         tokens += rows * reply
         if method.uses_builtin_sampler:
             batches = math.ceil(rows / inputs.ranks.size / config.sampler_rows)

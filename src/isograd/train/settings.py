@@ -8,19 +8,23 @@ import torch
 
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
+from isograd.core.addresses import without_login
 from isograd.data.sources import on_hub
 from isograd.inputs import is_placeholder
 from isograd.rollout.reward_model import names_model
 
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
+_NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # each is the choice of one call
 _MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "reference", "teacher")
 
 
 def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> dict[str, Any]:
     """For config.yaml, which repeats the run from any directory."""
     stated = config.without_defaults().keys() | {*_ALWAYS_STATED, "output", "dtype"}
-    options = with_absolute_paths(config.model_dump(mode="json", exclude={"overwrite", "resume", "dry_run"}))
+    options = with_absolute_paths(config.model_dump(mode="json", exclude=_NEVER_STORED))
+    if options.get("sampler_url"):
+        options["sampler_url"] = without_login(options["sampler_url"])
     for switch in ("activation_checkpointing", "compile"):
         options[switch] = config.choice(switch)  # a stored "false" would mean never
     options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}

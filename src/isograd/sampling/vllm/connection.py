@@ -10,6 +10,7 @@ from typing import Any
 import httpx
 import tenacity
 
+from isograd.core.addresses import login_of, without_login
 from isograd.core.errors import InputError, require
 from isograd.runtime.event_loop import run_async
 
@@ -58,7 +59,8 @@ class Connection:
     """
 
     def __init__(self, url: str, timeout: float) -> None:
-        self.url = url.rstrip("/").removesuffix("/v1")
+        self.url = without_login(url).rstrip("/").removesuffix("/v1")
+        self._login = login_of(url)  # kept apart, since messages quote the address
         self._timeout = timeout
         self._certificates = ssl.create_default_context()  # the system's
         self._slots = asyncio.Semaphore(_CONCURRENT_REQUESTS)
@@ -103,7 +105,9 @@ class Connection:
         """Every route that the sampler uses can safely be repeated."""
         key = os.environ.get("VLLM_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
-        client = httpx.AsyncClient(headers=headers, timeout=None, follow_redirects=True, verify=self._certificates)
+        client = httpx.AsyncClient(
+            auth=self._login, headers=headers, timeout=None, follow_redirects=True, verify=self._certificates
+        )
         events = []
         try:
             async with (
