@@ -25,7 +25,18 @@ def reset_after_failure(root: nn.Module) -> None:
     for parameter in root.parameters():
         if not isinstance(parameter, DTensor):
             parameter.grad = None  # of a gathered weight. FSDP would add the next pass's gradient to it
+    # From torch 2.15 on, the reset also clears the shards' gradients, which may be those of earlier passes.
+    gradients = {shard: shard.grad for shard in _shards(root)}
     root.reset_iter_state()
+    for shard, gradient in gradients.items():
+        shard.grad = gradient
+
+
+def _shards(root: nn.Module) -> list[nn.Parameter]:
+    """Also those of the layers whose weights are gathered, which `parameters()` does not show."""
+    states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
+    groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
+    return [weight.sharded_param for group in groups for weight in group.fsdp_params]
 
 
 class _AllGather(DefaultAllGather):
