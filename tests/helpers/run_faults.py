@@ -12,6 +12,7 @@ from pathlib import Path
 
 import runs
 import tiny
+from command_lines import with_overrides
 from file_faults import Fault, Operation, Watched
 
 from isograd.cli import main
@@ -44,7 +45,7 @@ SCENARIOS = {
     "lora": Scenario(_LORA),
     "grpo": Scenario(_GRPO),
     "overwrite": Scenario(f"{_SFT} --seed 2 --save-every 2", "--overwrite", f"{_LORA} --steps {STEPS} --seed 1"),
-    "resume after a kill": Scenario(_GRPO, "--resume", f"{_GRPO} --steps {STEPS}", "curves.draft"),
+    "resume after a kill": Scenario(_GRPO, "--resume", f"{_GRPO} --steps {STEPS}", ".isograd-curves.svg.draft"),
     "resume for longer": Scenario(_LORA, "--resume", f"{_LORA} --steps 1"),
 }
 
@@ -165,7 +166,7 @@ def _write_inputs():
 
 
 def _command(line):
-    return main([*line.split(), "--model", "base", "--output", "run"])
+    return main(with_overrides([*line.split(), "--model", "base", "--output", "run"]))
 
 
 def _run_here(line):

@@ -48,9 +48,7 @@ def test_a_run_never_replaces_what_it_reads(cli, line):
 
 
 @pytest.mark.parametrize("flag", ["", "--resume", "--overwrite"])
-@pytest.mark.parametrize(
-    "file", ["checkpoints/epoch1/a", "merged/a", "model/config.json", "model.draft", "speed.jsonl"]
-)
+@pytest.mark.parametrize("file", ["checkpoints/epoch1/a", "merged/a", "model/config.json", "speed.jsonl"])
 def test_a_folder_that_is_not_a_runs_is_refused(cli, file, flag):
     put(f"run/{file}")
     error = cli.error(f"{SFT} --output run {flag}")

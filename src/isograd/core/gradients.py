@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from isograd.core.errors import require
+from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 
 
@@ -111,9 +112,10 @@ class Gradients:
         return [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
 
     def _all_reduce(self, tensors: list[Tensor]) -> None:
-        pending = [dist.all_reduce(tensor, group=self._ranks.group, async_op=True) for tensor in tensors]
-        for work in pending:
-            work.wait()
+        with collective():
+            pending = [dist.all_reduce(tensor, group=self._ranks.group, async_op=True) for tensor in tensors]
+            for work in pending:
+                work.wait()
 
 
 class FixedPointGradients(Gradients):

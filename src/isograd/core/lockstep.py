@@ -5,15 +5,13 @@ at the end. One that has failed casts a single vote, which meets the others' nex
 ranks or on none. Votes go between CPUs, and do not wait for a GPU.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
-
-T = TypeVar("T")
 
 # No context variable: on a GPU, the backward pass has a thread of its own.
 _running: "Lockstep | None" = None
@@ -34,22 +32,32 @@ class Lockstep:
         self._group = _cpu_group(group or dist.group.WORLD) if size > 1 else None
         self._someone_failed = torch.zeros((), dtype=torch.int32, device="cpu")
 
-    def run(self, work: Callable[[], T]) -> T:
-        """The result, on all ranks or on none. Each of those that had no error raises `OtherRankFailedError`."""
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """The block ends well on all ranks or on none. Each of those that had no error raises `OtherRankFailedError`.
+
+        Blocks may be nested. To the outer one, the inner one is a single collective.
+        """
         global _running
         if self._group is None:
-            return work()
+            yield
+            return
+        outer = _running
+        if outer:
+            outer._wait_for_all()
         _running = self
         try:
-            result = work()
+            yield
         except Exception:
             if not self.is_broken:
                 self._vote(failed=True)
             raise
+        else:
+            self._wait_for_all()
         finally:
-            _running = None
-        self._wait_for_all()
-        return result
+            _running = outer
+            if outer:
+                outer.is_broken = self.is_broken
 
     def _wait_for_all(self) -> None:
         self._vote(failed=False)
@@ -66,7 +74,7 @@ class Lockstep:
 
 @contextmanager
 def collective() -> Iterator[None]:
-    """Goes round a collective, once its buffers are allocated. Outside `Lockstep.run` it does nothing."""
+    """Goes round a collective, once its buffers are allocated. Outside `Lockstep.running` it does nothing."""
     lockstep = _running
     if lockstep is None:
         yield

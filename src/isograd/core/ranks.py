@@ -55,7 +55,8 @@ class Ranks:
         """Broadcast rank 0's `value`. All ranks must call this."""
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, group=self.group, group_src=0)
+            with collective():
+                dist.broadcast_object_list(values, group=self.group, group_src=0)
         return values[0]
 
     def assemble(self, own: Tensor, places: Tensor, count: int) -> Tensor:

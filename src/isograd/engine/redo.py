@@ -87,8 +87,8 @@ class Redo:
             raise _OutOfMemoryError
 
         try:
-            with ExitStack() as undo:
-                return lockstep.run(undoable_work)
+            with ExitStack() as undo, lockstep.running():
+                return undoable_work()
         except OtherRankFailedError:
             pass
         except _OutOfMemoryError:

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,6 +13,8 @@ import torch.distributed as dist
 
 from isograd.config.training import ModelOptions
 from isograd.core.errors import InputError, require
+from isograd.core.lockstep import Lockstep, OtherRankFailedError
+from isograd.core.out_of_memory import is_out_of_memory
 from isograd.core.ranks import Ranks
 from isograd.runtime.interrupted import Interrupted
 
@@ -64,6 +67,35 @@ def leaving_alone_on_error() -> Iterator[None]:
         if not is_on_every_rank(error) and dist.is_initialized() and "nccl" in dist.get_backend():
             atexit.unregister(_leave_ranks)
         raise
+
+
+class LostRankError(InputError):
+    """Another rank has died or hangs, so no collective can be used any more."""
+
+
+@contextmanager
+def failing_together(ranks: Ranks) -> Iterator[None]:
+    """An error on any rank in this block is raised on all of them, which can then still work together.
+
+    Only an error inside a collective cannot be passed on. The ranks that waited there raise `LostRankError`.
+    """
+    lockstep, own_error = Lockstep(ranks.group, ranks.size), None
+    try:
+        with lockstep.running():
+            yield
+        return
+    except OtherRankFailedError:
+        pass
+    except Exception as error:
+        if lockstep.is_broken and isinstance(error, RuntimeError) and not is_out_of_memory(error):
+            cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])  # gloo begins with its source file
+            raise LostRankError(f"another rank has died or does not answer ({cause:.100})") from error
+        if lockstep.is_broken or ranks.size == 1:
+            raise
+        own_error = error
+    cause = str(own_error) if isinstance(own_error, InputError) else repr(own_error)
+    messages = ranks.gather(own_error and f"rank {ranks.rank} failed: {cause}")
+    raise mark_on_every_rank(own_error or InputError(next(filter(None, messages))))
 
 
 def on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:

@@ -12,6 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from isograd.core.lockstep import collective
+
 _ALIGNMENT = 64  # bytes, as torch allocates
 
 
@@ -128,4 +130,7 @@ def gathered(root: nn.Module) -> Iterator[None]:
 
 def whole(tensor: Tensor) -> Tensor:
     """The full tensor, detached. For a sharded one this is a collective, so every rank must call it."""
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+    if not isinstance(tensor, DTensor):
+        return tensor.detach()
+    with collective():
+        return tensor.full_tensor().detach()

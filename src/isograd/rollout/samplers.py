@@ -19,7 +19,7 @@ from isograd.parallel.placement import gathered, whole
 from isograd.rollout.episode import Episode
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.versions import Version, copied_in, swapped_in
-from isograd.runtime.atomic import atomic_write, write_errors
+from isograd.runtime.atomic import atomic_write, draft_of, write_errors
 from isograd.sampling.generator import LocalGenerator
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
@@ -194,7 +194,7 @@ class RemoteSampler:
         (expected,) = policy.engine.forward([Example.from_labels(probe, probe)])
 
         def reload() -> None:
-            with write_errors(self._folder), atomic_write(self._folder.with_suffix(".draft"), self._folder) as draft:
+            with write_errors(self._folder), atomic_write(draft_of(self._folder), self._folder) as draft:
                 policy.export(draft, snapshot, self._encoder.tokenizer)
                 (draft / "value_head.safetensors").unlink(missing_ok=True)  # vLLM reads every such file as the model's
             self._server.reload(self._folder, lora=policy.is_adapter)

@@ -34,6 +34,11 @@ def _file_errors(failure: str) -> Iterator[None]:
         raise InputError(f"{failure}: {error}") from None
 
 
+def draft_of(path: Path) -> Path:
+    """Where a file or a folder is written until it is whole. The name is hidden, and none that a user would choose."""
+    return path.with_name(f".isograd-{path.name}.draft")
+
+
 @contextmanager
 def atomic_write(draft: Path, path: Path) -> Iterator[Path]:
     """Write a file or a folder to `draft` in this block. It becomes `path` if the block ends well, and goes if not."""

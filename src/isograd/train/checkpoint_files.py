@@ -2,14 +2,15 @@
 
 import json
 import re
+from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 from isograd.core.errors import InputError, require
-from isograd.runtime.atomic import ABSENT, discard, read_errors, remove
+from isograd.runtime.atomic import ABSENT, discard, draft_of, read_errors, remove
 
-DRAFT = "draft"
+DRAFT = draft_of(Path("step")).name
 STATE = "state.json"
 ROUND = "round.pt"
 _FILES = (STATE, ROUND, ".metadata", "*.distcp")
@@ -33,11 +34,28 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
     return state
 
 
-def remove_checkpoints(root: Path, keep: int = 0) -> None:
-    """All but the latest so many, oldest first. One to which the user has added a file stays."""
+def lasting_checkpoints(root: Path) -> list[Path]:
+    """All but the temporary ones, which only the clock asked for. Oldest first."""
+    return [checkpoint for checkpoint in stored_checkpoints(root) if not _is_temporary(checkpoint)]
+
+
+def _is_temporary(checkpoint: Path) -> bool:
+    try:
+        return read_state(checkpoint).get("temporary", False)
+    except InputError:
+        return False
+
+
+def remove_older_checkpoints(root: Path, keep: int) -> None:
+    """The latest one stays, and so do the latest `keep` of the lasting ones."""
+    remove_checkpoints(root, but=[*stored_checkpoints(root)[-1:], *lasting_checkpoints(root)[-keep:]])
+
+
+def remove_checkpoints(root: Path, but: Collection[Path] = ()) -> None:
+    """Oldest first. One to which the user has added a file stays."""
     remove(root / DRAFT)
-    for checkpoint in stored_checkpoints(root)[: -keep or None]:
-        if _is_only_ours(checkpoint):
+    for checkpoint in stored_checkpoints(root):
+        if checkpoint not in but and _is_only_ours(checkpoint):
             discard(checkpoint, root / DRAFT)
 
 

@@ -3,7 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +13,25 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
 from isograd.core.errors import InputError, require
+from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
 from isograd.parallel.launch import on_every_rank, on_first_rank
 from isograd.rollout.versions import copy_weights
 from isograd.runtime.atomic import ABSENT, make_folder, publish, read_errors, remove, sync, write_errors
 from isograd.runtime.json_values import to_json
-from isograd.train.checkpoint_files import DRAFT, ROUND, STATE, read_state, remove_checkpoints, stored_checkpoints
+from isograd.runtime.save_clock import SaveClock
+from isograd.train.checkpoint_files import (
+    DRAFT,
+    ROUND,
+    STATE,
+    lasting_checkpoints,
+    read_state,
+    remove_checkpoints,
+    remove_older_checkpoints,
+    stored_checkpoints,
+)
+from isograd.train.checkpoint_index import read_index
 from isograd.train.folder import LOGS
 from isograd.train.position import Position, batches_from_bytes, batches_to_bytes
 
@@ -35,6 +47,7 @@ class Checkpoints:
     def __init__(self, folder: Path, ranks: Ranks, resume: bool, keep: int = 1) -> None:
         self._folder, self._root, self._ranks = folder, folder / "checkpoints", ranks
         self._keep = keep
+        self._clock = SaveClock()
         self.state = on_first_rank(ranks, self._read_latest) if resume else None
         self.saved_step = self.state["step"] if self.state else 0
 
@@ -48,10 +61,32 @@ class Checkpoints:
         self.saved_step = state["step"]
         return state
 
-    def save(self, policy: Policy, position: Position, recipe: dict[str, Any]) -> None:
-        """In place of the oldest that is kept, which stays until this one is whole."""
+    def go_on_alone(self) -> None:
+        """From now on the first rank saves by itself, which it can if it holds all the weights."""
+        self._ranks = Ranks()
+
+    def is_due(self) -> bool:
+        """Whether the clock asks for a save."""
+        return self._ranks.from_first(self._clock.is_due())
+
+    def has_lasting(self) -> bool:
+        """Whether the run has a checkpoint that is not temporary."""
+        with read_errors(self._root):
+            return on_first_rank(self._ranks, lambda: bool(lasting_checkpoints(self._root)))
+
+    def remove_temporary(self) -> None:
+        """Once the run's model is whole, nothing needs those that only the clock asked for."""
+        with write_errors(self._root):
+            on_first_rank(self._ranks, lambda: remove_checkpoints(self._root, but=lasting_checkpoints(self._root)))
+
+    def save(self, policy: Policy, position: Position, recipe: dict[str, Any], temporary: bool = False) -> None:
+        """In place of the oldest that is kept, which stays until this one is whole.
+
+        A temporary checkpoint replaces only a temporary one, and any later checkpoint replaces it.
+        """
         draft, path = self._root / DRAFT, self._root / f"step-{position.step}"
-        state = {"format_version": FORMAT_VERSION, "step": position.step, "unlogged": position.unlogged, **recipe}
+        state = {"format_version": FORMAT_VERSION, "step": position.step, "unlogged": position.unlogged}
+        state |= {"temporary": temporary, **recipe}
         if on_first_rank(self._ranks, path.exists):
             return
 
@@ -69,13 +104,14 @@ class Checkpoints:
                     if (self._folder / log).exists():
                         sync(self._folder / log)
                 publish(draft, path)
-                remove_checkpoints(self._root, self._keep)
+                remove_older_checkpoints(self._root, self._keep)
 
         on_first_rank(self._ranks, start)
         try:
-            tensors = policy.state_dict() | _as_stored(position.versions)
-            on_every_rank(self._ranks, lambda: self._write(tensors, draft))
-            on_first_rank(self._ranks, finish)
+            with self._clock.saving():
+                tensors = policy.state_dict() | _as_stored(position.versions)
+                on_every_rank(self._ranks, lambda: self._write(tensors, draft))
+                on_first_rank(self._ranks, finish)
         except InputError:
             with suppress(InputError):
                 on_first_rank(self._ranks, start)
@@ -94,19 +130,22 @@ class Checkpoints:
             except (*ABSENT, EOFError, RuntimeError, pickle.UnpicklingError) as error:
                 raise InputError(f"the checkpoint {path} is damaged: {error}") from None
         stored = reader.index.state_dict_metadata
-        shapes = {key: _shape_of(entry) for key, entry in stored.items() if hasattr(entry, "size")}
+        shapes = {key: _shape_of(entry) for key, entry in stored.items()}
         tensors = policy.state_to_fill({key: like for key, like in shapes.items() if not key.startswith(_VERSIONS)})
         steps = {int(key.split("/")[1]) for key in shapes if key.startswith(_VERSIONS)}
         versions = {step: copy_weights(policy) for step in sorted(steps)}
         on_every_rank(self._ranks, lambda: self._read(tensors | _as_stored(versions), reader))
         policy.load_state_dict(tensors)
-        return Position(self.saved_step, batches, self.state["unlogged"], versions)
+        return Position(self.saved_step, batches, self.state["unlogged"], versions, has_trained=True)
+
+    def _collective(self) -> AbstractContextManager[None]:
+        return collective() if self._ranks.size > 1 else nullcontext()
 
     def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
         def explain(reason: BaseException) -> str:
             return f"cannot save the checkpoint {path}: {reason}. Make room, then --resume"
 
-        with _distributed_errors(explain):
+        with _distributed_errors(explain), self._collective():
             dcp.save(tensors, checkpoint_id=path, no_dist=self._ranks.size == 1)
 
     def _read(self, tensors: dict[str, Tensor], reader: "_Reader") -> None:
@@ -114,7 +153,7 @@ class Checkpoints:
             is_disk_error = isinstance(reason, OSError) and not isinstance(reason, ABSENT)
             return f"cannot load the checkpoint {reader.path}: {reason}" + ("" if is_disk_error else ". It is damaged")
 
-        with _distributed_errors(explain):
+        with _distributed_errors(explain), self._collective():
             dcp.load(tensors, storage_reader=reader, no_dist=self._ranks.size == 1)
 
 
@@ -136,11 +175,11 @@ def _as_stored(versions: dict[int, Weights]) -> Weights:
 
 
 class _Reader(dcp.FileSystemReader):
-    """Reads the index at once, and only once: `dcp.load` answers a failure to read it with tracebacks."""
+    """Reads the index itself, since `dcp.load` would run any code in it, and answer a damaged one with tracebacks."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self.index = super().read_metadata()
+        self.index = read_index(path)
 
     def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
         return self.index

@@ -12,9 +12,14 @@ from filelock import FileLock, Timeout
 
 from isograd.config.stages import MODEL_FILES, holds_model
 from isograd.core.errors import InputError, require
-from isograd.runtime.atomic import atomic_write, discard, make_folder, recover, remove, sync, write_errors
+from isograd.runtime.atomic import atomic_write, discard, draft_of, make_folder, recover, remove, sync, write_errors
 from isograd.train import manifest
-from isograd.train.checkpoint_files import check_removable, remove_checkpoints, stored_checkpoints
+from isograd.train.checkpoint_files import (
+    check_removable,
+    remove_checkpoints,
+    remove_older_checkpoints,
+    stored_checkpoints,
+)
 from isograd.train.manifest import EXPORTS, Manifest
 
 LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
@@ -53,12 +58,13 @@ class RunFolder:
         if self.manifest.written:
             self._acquire()
             self.manifest = Manifest(path)  # the run that held the lock may have written more
-        results = [name for name in _RESULTS if name in self.manifest.written and self._holds(name)]
-        if results and not reuse:
+        self.earlier_results = [name for name in _RESULTS if name in self.manifest.written and self._holds(name)]
+        self._earlier_events = list(path.glob("tensorboard/events.out.tfevents.*"))
+        if self.earlier_results and not reuse:
             self.close()
             raise InputError(
-                f"{path} already holds a run ({', '.join(results)}). Choose another --output, or pass --resume or "
-                "--overwrite"
+                f"{path} already holds a run ({', '.join(self.earlier_results)}). Choose another --output, or pass "
+                "--resume or --overwrite"
             )
 
     def _holds(self, name: str) -> bool:
@@ -74,8 +80,7 @@ class RunFolder:
         written = self.manifest.written
         # A folder that is not a run's, but looks like one, is some other program's.
         at_risk = self._names if written - {"config.yaml"} else self._names | (set(_RESULTS) - {"best"})
-        drafts = {self._draft(name).name for name in self._names - written}
-        foreign = {name for name in (at_risk - written) | drafts if os.path.lexists(self.path / name)}
+        foreign = {name for name in at_risk - written if os.path.lexists(self.path / name)}
         for name in (self._names | written) - {"checkpoints"}:
             if "/" not in name and (self.path / name).is_symlink():
                 foreign.add(name)
@@ -142,8 +147,8 @@ class RunFolder:
                 elif name in EXPORTS:
                     self.remove_export(name)
                 elif name == "tensorboard":
-                    for events in (self.path / name).glob("events.out.tfevents.*"):
-                        events.unlink()
+                    for events in self._earlier_events:
+                        events.unlink(missing_ok=True)
                 else:
                     remove(self.path / name)
         self.manifest.update(drop=self.manifest.written.intersection(_RESULTS) - self._names)
@@ -152,7 +157,7 @@ class RunFolder:
         """What a crash kept the last save from removing."""
         root = self.path / "checkpoints"
         with write_errors(root):
-            remove_checkpoints(root, keep)
+            remove_older_checkpoints(root, keep)
 
     def export(self, name: str, write: Callable[[Path], object]) -> None:
         """Replace one of the `EXPORTS` by what `write` puts in a new folder, and by the user's files from the old."""
@@ -193,7 +198,7 @@ class RunFolder:
             draft.write_text(text, encoding="utf-8")
 
     def _draft(self, name: str) -> Path:
-        return (self.path / name).with_suffix(".draft")
+        return draft_of(self.path / name)
 
     def close(self) -> None:
         """Let other runs use the folder."""

@@ -3,15 +3,14 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from isograd.config.methods import MethodConfig
-from isograd.core.errors import InputError, notify
+from isograd.core.errors import InputError
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
-from isograd.parallel.launch import is_on_every_rank, mark_on_every_rank, on_first_rank
+from isograd.parallel.launch import mark_on_every_rank
 from isograd.rollout.source import Batch, Metrics, Round, TrainerState
 from isograd.rollout.versions import Version, copy_weights
 from isograd.runtime.interrupted import Interrupted
@@ -19,14 +18,15 @@ from isograd.runtime.signals import StopRequest
 from isograd.train.best import Best
 from isograd.train.callbacks import Callback, run_callbacks
 from isograd.train.checkpoints import Checkpoints
-from isograd.train.logs import append_rows
 from isograd.train.method import Method
+from isograd.train.output import Output
 from isograd.train.position import Position
 from isograd.train.process import seed_generators
 from isograd.train.recipe import Recipe
 from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.speed import speed_of
 from isograd.train.schedule import Schedule
+from isograd.train.skipped import SkippedSteps
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Run:
     method: Method
     policy: Policy
     schedule: Schedule
-    output: Path
+    output: Output
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     stop: StopRequest
@@ -50,6 +50,7 @@ class Run:
 def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Reporter) -> None:
     """Take steps from `position` on, until the schedule ends or a callback or a signal stops the run."""
     config, method, policy, schedule = run.config, run.method, run.policy, run.schedule
+    skipped = SkippedSteps(config.passes_per_round)
     if position.unlogged:
         _evaluate_and_log(run, position)
 
@@ -72,25 +73,39 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
             if step == 1:
                 row |= {f"initial_eval_{name}": value for name, value in initial_eval.items()}
             position.step, position.batches, position.unlogged = step, later, row
+            position.has_trained |= "skipped" not in row
             needed = set(map(schedule.version_of, schedule.rounds_under_way(step)))
             position.versions = {done: weights for done, weights in position.versions.items() if done in needed}
+            if position.has_trained:
+                run.output.replace_earlier_run()
 
-        if "skipped" in row:
-            notify(f"step {step} is skipped: its gradient is not finite, so the weights stay as they were")
         speed = speed_of(row, ended - update_started, policy.engine)
-        _log(run, "speed.jsonl", [speed])
+        run.output.log("speed.jsonl", [speed])
         row = _evaluate_and_log(run, position)
         reporter.step(row | speed)
+        skipped.note(row, is_sampled=bool(batch.episodes))
 
         requests = run_callbacks(run.callbacks, row, run.ranks)
         signal = max(run.ranks.gather(run.stop.number))
         if signal and step < schedule.steps:
             raise mark_on_every_rank(Interrupted(signal))
-        if requests or schedule.saves_after(step, run.checkpoints.saved_step):
-            with run.stop.interruptible(False):
-                run.checkpoints.save(policy, position, run.recipe)
+        if position.has_trained:
+            _save_if_due(run, position, is_requested=bool(requests))
         if "stop" in requests:
-            return
+            break
+    if not position.has_trained:
+        raise skipped.nothing_trained()
+
+
+def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:
+    """Save a checkpoint that lasts if the user asked for one, or else a temporary one if the clock does."""
+    checkpoints, is_last = run.checkpoints, position.step == run.schedule.steps
+    # A run that keeps any checkpoint also gets one at its end, so that the latest is never older than the model.
+    lasts = is_requested or run.schedule.saves_after(position.step) or (is_last and checkpoints.has_lasting())
+    if lasts or (not is_last and checkpoints.is_due()):
+        keeps_those_of_the_clock = run.config.keep_checkpoints > 1 and not run.config.save_every
+        with run.stop.interruptible(False):
+            checkpoints.save(run.policy, position, run.recipe, temporary=not (lasts or keeps_those_of_the_clock))
 
 
 def _start_rounds(run: Run, position: Position) -> None:
@@ -128,13 +143,10 @@ def _evaluate_and_log(run: Run, position: Position) -> dict[str, Any]:
         if run.schedule.evaluates_after(position.step):
             metrics = evaluate(run, position.step)
             row |= {f"eval_{name}": value for name, value in metrics.items()}
-            if run.best:
+            if run.best and position.has_trained:
                 run.best.offer(position.step, metrics)
-    except BaseException as error:
-        if run.ranks.size == 1 or is_on_every_rank(error):
-            _log(run, "metrics.jsonl", [row])
-        raise
-    _log(run, "metrics.jsonl", [row])
+    finally:
+        run.output.log("metrics.jsonl", [row])
     position.unlogged = None
     return row
 
@@ -157,8 +169,4 @@ def _raise_loss_errors(run: Run) -> None:
 
 def _log_samples(run: Run, step: int, split: str, batch: Batch) -> None:
     if batch.episodes:
-        _log(run, "samples.jsonl", [{"step": step, "split": split, **e.as_row()} for e in batch.episodes])
-
-
-def _log(run: Run, name: str, rows: list[dict[str, Any]]) -> None:
-    on_first_rank(run.ranks, lambda: append_rows(run.output / name, rows))
+        run.output.log("samples.jsonl", [{"step": step, "split": split, **e.as_row()} for e in batch.episodes])

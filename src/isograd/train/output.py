@@ -1,5 +1,6 @@
 """The run folder as all ranks see it. Every rank calls these, the first one acts, and all get its result or error."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +17,7 @@ from isograd.parallel.launch import on_first_rank
 from isograd.runtime.atomic import read_errors, write_errors
 from isograd.train.best import read_record
 from isograd.train.folder import RunFolder, new_output
-from isograd.train.logs import keep_rows_while, read_rows
+from isograd.train.logs import Row, append_rows, keep_rows_while, read_rows
 from isograd.train.manifest import names_written
 from isograd.train.position import Position
 from isograd.train.recipe import History, Recipe
@@ -33,6 +34,10 @@ class Output:
         path = Path(config.output) if config.output else on_first_rank(ranks, lambda: new_output(config.method))
         self.path = path.expanduser().absolute()  # user code may change the working directory
         self.folder: RunFolder | None = None
+        self._is_new = not config.output or not os.path.lexists(self.path)
+        # While the folder still holds an earlier run: how to start this one, and the rows that it has logged so far.
+        self._deferred_start: Callable[[RunFolder], None] | None = None
+        self._deferred_rows: list[tuple[str, list[Row]]] = []
         on_first_rank(ranks, self._open)
 
     def _open(self) -> None:
@@ -47,6 +52,10 @@ class Output:
                 return work(self.folder)
 
         return on_first_rank(self._ranks, act)
+
+    def go_on_alone(self) -> None:
+        """From now on the first rank acts by itself, which it can if it holds all the weights."""
+        self._ranks = Ranks()
 
     def check_inputs(self, paths: Mapping[Path, str]) -> None:
         """Refuse a run that would remove what it reads, or that could not remove the run that it overwrites."""
@@ -112,7 +121,7 @@ class Output:
 
     def note_failure(self, step: int) -> None:
         """See `history_since`. This one call involves no other rank."""
-        if self.folder is not None:
+        if self.folder is not None and not self._deferred_start:
             self.folder.manifest.failed_after = step
             with suppress(InputError):
                 self.folder.manifest.update()
@@ -127,12 +136,16 @@ class Output:
         self._on_folder(RunFolder.recover)
 
     def start(self, config_text: str, recipe: Recipe, position: Position) -> None:
-        """Remove the earlier run or, on resuming, what it logged after its checkpoint."""
+        """Store the options and, on resuming, cut the logs back to the checkpoint.
+
+        A run that starts afresh in the folder of an earlier one changes nothing there before `replace_earlier_run`.
+        """
+        starts_afresh = position.step == 0
 
         def start(folder: RunFolder) -> None:
             # First, or --resume after a crash could start afresh with the options of the run that was overwritten.
             folder.replace("config.yaml", config_text)
-            if position.step:
+            if not starts_afresh:
                 with write_errors(folder.path):
                     _cut_logs(folder, position)
                 folder.remove_older_checkpoints(self._config.keep_checkpoints)
@@ -142,7 +155,29 @@ class Output:
             folder.manifest.recipe = recipe
             folder.manifest.update()
 
-        self._on_folder(start)
+        def start_or_defer(folder: RunFolder) -> None:
+            if folder.earlier_results and starts_afresh:
+                self._deferred_start = start
+            else:
+                start(folder)
+
+        self._on_folder(start_or_defer)
+
+    def replace_earlier_run(self) -> None:
+        """Call this once the run has trained. It involves no other rank."""
+        if self.folder is not None and self._deferred_start:
+            with read_errors(self.path):
+                self._deferred_start(self.folder)
+            for name, rows in self._deferred_rows:
+                append_rows(self.path / name, rows)
+            self._deferred_start, self._deferred_rows = None, []
+
+    def log(self, name: str, rows: list[Row]) -> None:
+        """Add rows to one of the logs. It involves no other rank."""
+        if self._deferred_start:
+            self._deferred_rows.append((name, rows))
+        elif self.folder is not None:
+            append_rows(self.path / name, rows)
 
     def export(self, policy: Policy, inputs: Inputs) -> None:
         """Write `model`, and `merged` if it was asked for."""
@@ -182,10 +217,10 @@ class Output:
             self._on_folder(lambda folder: export_merged(folder, self._config, inputs))
 
     def close(self) -> None:
-        """Unlock the folder. One that got a default name and was never used goes again."""
+        """Unlock the folder. One that this run made and never used goes again."""
         if self.folder is not None:
             self.folder.close()
-            if not self._config.output:
+            if self._is_new:
                 with suppress(OSError):
                     self.path.rmdir()
 

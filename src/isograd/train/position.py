@@ -21,12 +21,14 @@ class Position:
     batches: for the rest of the current round. Weights that are gone sampled them, so they cannot be made again.
     unlogged: the last step's metrics, until they are in the log together with the evaluation that is due.
     versions: with a lag, the trained weights after earlier steps, by step, from which coming rounds are sampled.
+    has_trained: a step has updated the weights. Until then the run has nothing to save, and replaces no earlier run.
     """
 
     step: int = 0
     batches: list[Batch] = field(default_factory=list)
     unlogged: dict[str, Any] | None = None
     versions: dict[int, Weights] = field(default_factory=dict)
+    has_trained: bool = False
 
 
 def batches_to_bytes(batches: list[Batch]) -> bytes:

@@ -30,16 +30,16 @@ _FREE = {
     *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
     *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
-    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl"),
+    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward"),
 }
 _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 _MODELS = ("model", "reference", "teacher")
 _BY_CONTENTS = {*_MODELS, "tokenizer", "chat_template", "response_template", "data", *CODE_OPTIONS, "reward_weights"}
 # What a run had for the options that its checkpoint does not know.
 _WHEN_ABSENT = {"lag": 0, "dynamic_sampling": False} | dict.fromkeys(
-    ("max_turns", "quantize", "lora_tokens", "eval_split", "data_weights", "overlong_buffer")
+    ("max_turns", "quantize", "lora_tokens", "eval_split", "data_weights", "overlong_buffer", "ignore_keys")
 )
-_UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens")
+_UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens", "ignore_keys")
 _NEW_RUN = "Restore it, or start a new run"
 
 

@@ -19,8 +19,18 @@ from isograd.engine.policy import Policy
 from isograd.engine.redo import explaining_out_of_memory
 from isograd.inputs import Inputs
 from isograd.models.loaded import LoadedModel
-from isograd.parallel.launch import is_on_every_rank, join_ranks, leaving_alone_on_error, on_first_rank, own_device
+from isograd.parallel.agreement import require_shared_folder
+from isograd.parallel.launch import (
+    LostRankError,
+    failing_together,
+    is_on_every_rank,
+    join_ranks,
+    leaving_alone_on_error,
+    on_first_rank,
+    own_device,
+)
 from isograd.runtime.interrupted import Interrupted
+from isograd.train.agreement import agreed_recipe, check_same_options
 from isograd.train.best import Best
 from isograd.train.callbacks import Callback
 from isograd.train.checkpoints import Checkpoints
@@ -33,7 +43,7 @@ from isograd.train.output import Output
 from isograd.train.planning import plan_run
 from isograd.train.position import Position
 from isograd.train.process import process_settings, seed_generators
-from isograd.train.recipe import Recipe, check_same_recipe, recipe_of
+from isograd.train.recipe import Recipe, check_same_recipe
 from isograd.train.reporting.progress import Display
 from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
@@ -56,24 +66,26 @@ def train(
     """Every command and every Python call comes through here. `objects` are those of `Inputs`."""
     with ExitStack() as cleanup:
         # All that is quick comes first, so that bad input is found before the weights load.
-        refuse(missing_files(config.model_dump()))
         cleanup.enter_context(process_settings(config, config.threads, config.bitwise))
         cleanup.enter_context(leaving_alone_on_error())
         cleanup.enter_context(explaining_out_of_memory())
+        world = join_ranks(config)
+        cleanup.enter_context(failing_together(world))
+        refuse(missing_files(config.model_dump()))
+        check_same_options(config, world)
         ranks = join_ranks(config, config.context_parallel)
         if config.dry_run:
             return _dry_run(method_type, config, objects or {}, ranks)
         output = cleanup.enter_context(closing(Output(config, ranks)))
+        require_shared_folder(ranks, output.path, "--output")
         check_installed(config)
-        if config.keep_checkpoints > 1 and not (config.save_every or callbacks):
-            notify("without --save-every only a run that ends early saves a checkpoint for --keep-checkpoints to keep")
         inputs = Inputs(config, objects or {}, ranks, output.path)
         method = method_type(config, inputs)
         cleanup.callback(method.source.close)
         output.check_inputs(inputs.paths(method.source.data_sets))
         schedule = _schedule_and_tokenise(config, inputs, method)
 
-        recipe = on_first_rank(ranks, lambda: recipe_of(config, inputs, method, schedule.steps))
+        recipe = agreed_recipe(config, inputs, method, schedule.steps)
         checkpoints = Checkpoints(output.path, ranks, config.resume, config.keep_checkpoints)
         if config.resume:
             finished = checkpoints.state is None and output.is_finished(schedule.steps)
@@ -97,7 +109,7 @@ def train(
         if policy.model.is_large and is_tuned(policy.model.device) and not plan.lean_activations:
             cleanup.enter_context(keeping_freed_memory())
         recipe["settings"]["dtype"] = dtype_name(policy.model.dtype)
-        method.before_training(policy, schedule)
+        method.before_training(policy, schedule.after(checkpoints.saved_step))
         position = checkpoints.restore(policy)
         best = None
         if config.keep_best:
@@ -110,14 +122,14 @@ def train(
             method=method,
             policy=policy,
             schedule=schedule,
-            output=output.path,
+            output=output,
             checkpoints=checkpoints,
             callbacks=callbacks,
             stop=inputs.stop,
             loss_errors=inputs.loss_errors,
             best=best,
         )
-        _train_and_export(run, position, output, inputs)
+        _train_and_export(run, position, inputs)
         if signal := max(ranks.gather(run.stop.number)):
             raise Interrupted(signal, finished=position.step == schedule.steps)
         return replace(_result(config, inputs, output, policy), plan=plan)
@@ -142,7 +154,8 @@ def _load_policy(
         recipe["lora_tokens"] = resumed.get("lora_tokens", []) if resumed else choose_lora_tokens(config, inputs, stock)
         return recipe["lora_tokens"]
 
-    compiled = choose_compiled(config, inputs, method, schedule.steps)
+    steps_left = schedule.steps - (resumed["step"] if resumed else 0)
+    compiled = choose_compiled(config, inputs, method, steps_left)
     return inputs.loader.policy(inputs.model, config, method.value_lr, recipe["peft_matches"], compiled, lora_tokens)
 
 
@@ -169,14 +182,18 @@ def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[s
     return Result(inputs.output, [], plan=plan)
 
 
-def _train_and_export(run: Run, position: Position, output: Output, inputs: Inputs) -> None:
-    config, first = run.config, position.step
+def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
+    config, output, first = run.config, run.output, position.step
     with closing(Display(run.schedule.steps, first, quiet=run.ranks.rank > 0)) as display:
         for data in run.method.source.data_sets:
             display.say(str(data))
+        display.say(
+            f"Steps: {run.schedule.steps:,}. Batch size: {config.batch_size:,}. Learning rate: {config.lr:g}. "
+            f"Run folder: {output.path}"
+        )
         output.claim()
         initial_eval = {}
-        if config.has_held_out and first == 0:  # before an earlier run is removed, since a reward may fail here
+        if config.has_held_out and first == 0:
             seed_generators(config.seed, 0, run.ranks.rank, run.policy.model.device)
             initial_eval = evaluate(run, 0)
             display.evaluation(0, initial_eval)
@@ -189,18 +206,22 @@ def _train_and_export(run: Run, position: Position, output: Output, inputs: Inpu
         with run.stop.listening():
             output.start(to_yaml(options, config.method, config.run_format), run.recipe, position)
             try:
-                with (
-                    closing(Reporter(config, options, output.folder, display, first)) as reporter,
-                    run.stop.interruptible(),
-                ):
-                    train_loop(run, position, initial_eval, reporter)
-                output.export(run.policy, inputs)
+                with failing_together(run.ranks):
+                    with (
+                        closing(Reporter(config, options, output.folder, display, first)) as reporter,
+                        run.stop.interruptible(),
+                    ):
+                        train_loop(run, position, initial_eval, reporter)
+                    output.export(run.policy, inputs)
             except BaseException as error:
                 if not isinstance(error, KeyboardInterrupt):
                     output.note_failure(position.step)
-                if position.step > first:
-                    _keep_the_work(run, position, output, inputs, error, display)
+                _keep_the_work(run, position, first, inputs, error, display)
+                if isinstance(error, LostRankError):
+                    raise LostRankError(f"{error}. {_how_to_go_on(run)}") from error.__cause__
                 raise
+            if not config.save_every:
+                run.checkpoints.remove_temporary()
         display.say(f"The model after {position.step} steps is in {output.path / 'model'}")
         if run.best and (record := run.best.record):
             value = f"{record['metric']} {record['value']:.4g}"
@@ -209,12 +230,18 @@ def _train_and_export(run: Run, position: Position, output: Output, inputs: Inpu
 
 
 def _keep_the_work(
-    run: Run, position: Position, output: Output, inputs: Inputs, error: BaseException, display: Display
+    run: Run, position: Position, first_step: int, inputs: Inputs, error: BaseException, display: Display
 ) -> None:
     """The run is ending early. Save a checkpoint and, unless a signal says that time is short, the model."""
-    if not run.policy.is_intact or (run.ranks.size > 1 and not is_on_every_rank(error)):
-        return  # the update broke off halfway, or the other ranks are elsewhere and would never join a save
+    if not _all_ranks_can_save(run, position, error):
+        if run.ranks.rank > 0 or run.policy.model.sharded or not run.policy.is_intact:
+            return
+        run.checkpoints.go_on_alone()
+        run.output.go_on_alone()
+    if position.step == first_step or not position.has_trained:
+        return
     failed = not isinstance(error, KeyboardInterrupt)
+    run.output.replace_earlier_run()  # in case it was this that failed
     try:
         run.checkpoints.save(run.policy, position, run.recipe)
         display.say(f"Stopped and saved after step {position.step}. Continue with --resume.")
@@ -223,6 +250,20 @@ def _keep_the_work(
         failed = True
     if failed:
         try:
-            output.export(run.policy, inputs)
+            run.output.export(run.policy, inputs)
         except InputError as failure:
             notify(f"the model of step {position.step} was not written: {failure}")
+
+
+def _all_ranks_can_save(run: Run, position: Position, error: BaseException) -> bool:
+    """They can if all are handling this error, have come equally far, and no update has broken off halfway."""
+    if run.ranks.size > 1 and not is_on_every_rank(error):
+        return False
+    own = (run.policy.is_intact, position.step, sorted(position.versions))
+    return all(other == own for other in run.ranks.gather(own)) and run.policy.is_intact
+
+
+def _how_to_go_on(run: Run) -> str:
+    step = run.checkpoints.saved_step
+    kept = f"{run.output.path} keeps the checkpoint of step {step}" if step else "The run had saved no checkpoint yet"
+    return f"That rank's own output says why. {kept}: start the job again with --resume"

@@ -81,14 +81,13 @@ class Schedule:
         every = self._config.eval_every or math.ceil(self.steps / evaluations)
         return self._config.has_held_out and (step % every == 0 or step == self.steps)
 
-    def saves_after(self, step: int, saved_step: int) -> bool:
-        """At the end of each round that passes a multiple of --save-every, and of the last if there is a checkpoint."""
+    def saves_after(self, step: int) -> bool:
+        """With --save-every: at the end of each round that passes a multiple of it, and after the last step."""
         every = self._config.save_every
-        if step != self.round_start(step):
+        if every is None:
             return False
-        if step == self.steps:
-            return bool(every or saved_step)
-        return every is not None and step // every > saved_step // every
+        passes_a_multiple = step // every > (step - self._steps_per_round) // every
+        return step == self.steps or (step == self.round_start(step) and passes_a_multiple)
 
     def lr_factor(self, step: int) -> float:
         """For step 1, 2, ... No step gets the rate 0, which would waste its batch."""

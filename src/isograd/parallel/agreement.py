@@ -1,0 +1,64 @@
+"""Proving that the ranks of a job were given the same things. Each host has its own files and its own command line."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import tenacity
+
+from isograd.core.errors import InputError
+from isograd.core.ranks import Ranks
+from isograd.parallel.launch import mark_on_every_rank, on_first_rank
+from isograd.runtime.atomic import make_folder, write_errors
+
+_SECONDS_TO_APPEAR = 5  # a network file system may take a moment to show one host's file to another
+
+
+def require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
+    """Refuse, on every rank, unless all have the same facts. Each key says in words what its value is."""
+    first = ranks.from_first(facts)
+    differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
+    for rank, names in enumerate(ranks.gather(differing)):
+        if names:
+            raise mark_on_every_rank(
+                InputError(
+                    f"rank {rank} differs from rank 0 in {', '.join(names)}. "
+                    "Give every host the same command, and the same copy of each file"
+                )
+            )
+
+
+def require_shared_folder(ranks: Ranks, folder: Path, flag: str) -> None:
+    """Refuse, on every rank, unless all see the first rank's folder and may write there. It is made if need be."""
+    if ranks.size == 1:
+        return
+    with ExitStack() as cleanup:
+
+        def leave_a_mark() -> str:
+            with write_errors(folder):
+                make_folder(folder)
+                file = cleanup.enter_context(tempfile.NamedTemporaryFile(dir=folder, prefix=".isograd-"))
+            return Path(file.name).name
+
+        mark = folder / on_first_rank(ranks, leave_a_mark)
+        shared = ranks.gather(_appears(mark) and os.access(folder, os.W_OK))
+    if not all(shared):
+        raise mark_on_every_rank(
+            InputError(
+                f"rank {shared.index(False)} cannot see or write the folder that rank 0 has for {flag}, so no "
+                f"checkpoint would be whole. Put {flag} on a file system that all hosts share"
+            )
+        )
+
+
+@tenacity.retry(
+    retry=tenacity.retry_if_result(lambda exists: not exists),
+    wait=tenacity.wait_fixed(0.2),
+    stop=tenacity.stop_after_delay(_SECONDS_TO_APPEAR),
+    retry_error_callback=lambda _: False,
+)
+def _appears(file: Path) -> bool:
+    return os.path.exists(file)

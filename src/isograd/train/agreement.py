@@ -1,0 +1,65 @@
+"""What the ranks of a run must agree on before its first step: options, data, models, tokenizer and code."""
+
+from typing import Any
+
+from isograd import __version__
+from isograd.config.fields import flag
+from isograd.config.methods import MethodConfig
+from isograd.config.mistakes import CODE_OPTIONS
+from isograd.core.ranks import Ranks
+from isograd.inputs import Inputs, is_placeholder
+from isograd.parallel.agreement import require_agreement
+from isograd.parallel.launch import own_device
+from isograd.train.method import Method
+from isograd.train.recipe import Recipe, recipe_of
+
+_OF_ONE_RANK = ("device", "threads", "rank_timeout")
+# These may lie elsewhere on another host, so their contents are compared in place of their names.
+_PATHS = (
+    *("model", "reference", "teacher", "tokenizer", "chat_template", "response_template"),
+    *("data", "eval_data", "output", *CODE_OPTIONS),
+)
+
+
+def check_same_options(config: MethodConfig, ranks: Ranks) -> None:
+    """This comes first, since the options decide which collectives a rank calls."""
+    if ranks.size == 1:
+        return
+    facts: dict[str, Any] = {
+        "the version of isograd": __version__,
+        "the command": config.method,
+        "the kind of device": own_device(config).type,
+    }
+    for name, value in config:
+        if name in _PATHS:
+            facts[flag(name)] = len(value) if isinstance(value, list) else bool(value)
+        elif name not in _OF_ONE_RANK or (name == "threads" and config.bitwise):
+            facts[flag(name)] = value
+    for switch in ("activation_checkpointing", "compile"):
+        facts[flag(switch)] = config.choice(switch)
+    require_agreement(ranks, facts)
+
+
+def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
+    """Every rank works the recipe out from its own files. If the contents agree, all get the first rank's."""
+    recipe = recipe_of(config, inputs, method, steps)
+    contents = recipe["contents"]
+    facts = {
+        "the contents of --data": method.source.data.digest,
+        "the held-out data": method.source.eval_data.digest,
+        "the tokenizer or its chat template": contents["tokenizer"],
+        "the tokens that end a reply": getattr(inputs.model.generation_config(), "eos_token_id", None),
+        "the reward models": contents["reward_models"],
+        # A reward or a tool that is passed as an object may have settings of its rank's own, such as a device.
+        "the code of your functions": [
+            fingerprint["definition" if is_placeholder(spec) else "code"]
+            for spec, fingerprint in contents["functions"].items()
+            if spec == config.loss or not is_placeholder(spec)
+        ],
+    }
+    for role, fingerprint in contents["models"].items():
+        facts["the version of transformers"] = fingerprint["transformers"]
+        facts[f"the configuration of {flag(role)}"] = fingerprint["config"]
+        facts[f"the weights of {flag(role)}"] = fingerprint["weights"]
+    require_agreement(inputs.ranks, facts)
+    return inputs.ranks.from_first(recipe)
