@@ -2,6 +2,7 @@
 
 import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-os.environ |= {"TINKER_BASE_URL": "http://127.0.0.1:1", "TINKER_TELEMETRY": "0", "TINKER_API_KEY": "tml-local"}
+os.environ |= {"TINKER_BASE_URL": "http://127.0.0.1:1", "TINKER_TELEMETRY": "0"}
+os.environ |= dict.fromkeys(("TINKER_API_KEY", "ISOGRAD_API_KEY"), f"tml-{secrets.token_hex(32)}")
 
 import harness
 import psutil

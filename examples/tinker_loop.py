@@ -1,6 +1,6 @@
-"""An RL loop on the Tinker SDK that learns to add. Start `isograd serve` first, then:
+"""An RL loop on the Tinker SDK that learns to add. Start `isograd serve`, run the `export` line that it prints, then:
 
-TINKER_BASE_URL=http://127.0.0.1:8000 TINKER_API_KEY=tml-local TINKER_TELEMETRY=0 python examples/tinker_loop.py [STEPS]
+python examples/tinker_loop.py [STEPS]
 """
 
 import os

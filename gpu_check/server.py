@@ -1,5 +1,6 @@
 """`isograd serve`, driven by the Tinker SDK over loopback."""
 
+import secrets
 import signal
 import socket
 import threading
@@ -28,18 +29,19 @@ def trains_and_samples(setting: Setting) -> Iterator[Result]:
     """In the default dtype."""
     model, batch = setting.saved_model("qwen3"), setting.batch()
     _, gradient = reference(setting.model("qwen3").to(setting.device), batch)
+    key = f"tml-{secrets.token_hex(32)}"  # the server runs in this process, so no process list shows it
     arguments = ["--model", model, "--device", setting.device.type, "--state-dir", str(setting.folder / "state")]
-    grad_norm, gap = _while_serving(arguments, partial(_client, model, batch))
+    grad_norm, gap = _while_serving([*arguments, "--api-key", key], partial(_client, model, batch, key))
     dtype = "bfloat16" if setting.on_gpu else "float32"
     yield scalar_error("the gradient's norm", grad_norm, float(gradient.norm()), dtype)
     yield Result.at_most("mean gap between the sampler's and the trainer's log-probabilities", gap, 0.05)
 
 
-def _client(model: str, batch: list[Example], url: str) -> tuple[float, float]:
+def _client(model: str, batch: list[Example], key: str, url: str) -> tuple[float, float]:
     """The gradient's norm in full training. Then, after a step of LoRA, how far sampler and trainer are apart."""
     from serving import datum, step, tinker  # it switches the SDK's telemetry off
 
-    service = tinker.ServiceClient(base_url=url)
+    service = tinker.ServiceClient(base_url=url, api_key=key)
     try:
         data = [datum(example, weights=1) for example in batch]
         options: dict[str, Any] = {"seed": 0, "user_metadata": {"normalization": "token_mean"}}

@@ -20,7 +20,7 @@ from isograd.cli import main
 
 SCENARIOS = {"serve an adapter": 2, "serve full weights": 0}  # the LoRA rank
 STEPS = 3
-_MODEL = "client"
+_MODEL, _KEY = "client", "tml-test"
 _CHECKPOINTS = Path("state/checkpoints", _MODEL)
 _AUTOSAVE = "weights/autosave"
 _SAVE_ROUTES = {
@@ -66,7 +66,7 @@ class _Client:
         self._connection.close()
 
     def request(self, method, route, body=None):
-        self._connection.request(method, f"/api/v1/{route}", body and json.dumps(body).encode())
+        self._connection.request(method, f"/api/v1/{route}", body and json.dumps(body).encode(), {"X-API-Key": _KEY})
         response = self._connection.getresponse()
         text = response.read().decode()
         assert response.status < 500, f"{route} was answered with {response.status}"
@@ -231,7 +231,7 @@ def _start(fault):
         import isograd.server.service.cleanup
 
         isograd.server.service.cleanup._SHUTDOWN_SECONDS = 0.5 if fault and fault.kind != "full" else 0  # for retries
-        return main(["serve", "--model", "base", "--state-dir", "state", "--port", "0"])
+        return main(["serve", "--model", "base", "--state-dir", "state", "--port", "0", "--api-key", _KEY])
 
     return Watched(serve, "state", fault)
 

@@ -10,7 +10,8 @@ import time
 from itertools import groupby
 from pathlib import Path
 
-os.environ |= {"TINKER_BASE_URL": "http://127.0.0.1:1", "TINKER_TELEMETRY": "0", "TINKER_API_KEY": "tml-test"}
+os.environ |= {"TINKER_BASE_URL": "http://127.0.0.1:1", "TINKER_TELEMETRY": "0"}
+os.environ |= dict.fromkeys(("TINKER_API_KEY", "ISOGRAD_API_KEY", "XORL_API_KEY"), "tml-test")
 
 import httpx
 import numpy as np
@@ -105,7 +106,7 @@ class Server:
 
     def close_clients(self):
         while self._services:
-            self._services.pop().close("success").result(timeout=60)
+            self._services.pop().close("interrupted").result(timeout=60)  # for which the server does not wait
 
     def client(self, rank=2, normalization=None, **options):
         metadata = normalization and {"normalization": normalization}

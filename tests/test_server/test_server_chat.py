@@ -3,7 +3,6 @@
 import anthropic
 import calculator
 import formulas
-import httpx
 import openai
 import pytest
 import tiny
@@ -122,10 +121,3 @@ def test_the_servers_key_and_limits_apply(server, key, changes, status, message)
         with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match=message) as caught:
             create(**request)
         assert caught.value.status_code == status
-
-
-def test_without_a_key_web_pages_are_refused(small_server):
-    assert httpx.get(f"{small_server.url}/v1/models").status_code == 200
-    for method, route in (("GET", "models"), ("POST", "chat/completions"), ("POST", "messages")):
-        response = httpx.request(method, f"{small_server.url}/v1/{route}", headers={"Origin": "http://localhost"})
-        assert response.status_code == 403

@@ -33,11 +33,6 @@ def raw(server):
     return client
 
 
-def test_an_open_address_needs_a_key(cli):
-    assert cli.call("serve --host 0.0.0.0") == 2
-    assert "needs --api-key" in cli.stderr
-
-
 def test_the_key_is_checked(server):
     for headers, status in [({}, 401), ({"X-API-Key": "tml-tes"}, 401), ({"Authorization": "Bearer tml-test"}, 200)]:
         assert httpx.post(f"{server.url}/api/v1/create_session", headers=headers).status_code == status
@@ -195,9 +190,6 @@ def test_mangled_protobuf_is_the_users_error(changes):
 def test_a_crash_loses_no_acknowledged_checkpoint_and_idle_clients_are_freed(model_dir, tmp_path):
     data = [datum(e, weights=1) for e in tiny.ragged()[:3]]
     with Server(model_dir, tmp_path / "state") as server:
-        assert (
-            httpx.post(f"{server.url}/api/v1/create_session", headers={"Origin": "http://localhost"}).status_code == 403
-        )
         client, raw = server.client(rank=0), Raw(server)
         step(client, [data], learning_rate=0.01, eps=1e-8)
         weights = flat(server.weights(client))

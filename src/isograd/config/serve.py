@@ -1,6 +1,5 @@
 """The options of `isograd serve`."""
 
-import ipaddress
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -10,14 +9,6 @@ from pydantic import Field, PositiveFloat, PositiveInt, field_validator
 from isograd.config.base import Names
 from isograd.config.data import TemplateOptions
 from isograd.config.training import ModelOptions
-
-
-def is_loopback(host: str) -> bool:
-    """Whether only this machine can reach the address."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class ServeConfig(ModelOptions):
@@ -34,13 +25,13 @@ class ServeConfig(ModelOptions):
     response_template: Annotated[str, Field(min_length=1)] | None = None
     """For those routes: a JSON file that says how to parse tool calls, in place of what the tokenizer says."""
     state_dir: str = "isograd-state"
-    """Where checkpoints are kept."""
+    """Where checkpoints are kept, and the key if the server makes one."""
     host: str = "127.0.0.1"
-    """The address to listen on. Any but loopback needs a key."""
+    """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on. 0 takes a free one."""
-    api_key: str | None = None
-    """The key that clients must send. Default: $ISOGRAD_API_KEY, which stays out of the process list."""
+    api_key: str | None = Field(default=None, repr=False)
+    """The key that clients must send. Default: $ISOGRAD_API_KEY, or else a random one, kept in STATE_DIR/api-key."""
     sampler_rows: PositiveInt = 160
     """Samples decoded at once. One request takes at most four fifths of them, so that others need not wait."""
     sampler_cache_gib: PositiveFloat | None = None
@@ -73,11 +64,13 @@ class ServeConfig(ModelOptions):
 
     @field_validator("api_key")
     @classmethod
-    def _empty_key_is_no_key(cls, key: str | None) -> str | None:
+    def _empty_key_is_not_given(cls, key: str | None) -> str | None:
         return key or None
 
     def mistakes(self) -> Iterator[str]:
         """See `Options.mistakes`."""
         yield from super().mistakes()
-        if not (self.api_key or self.defaults()["api_key"] or is_loopback(self.host)):
-            yield f"--host {self.host} is open to others, so it needs --api-key"
+        key = self.api_key or self.defaults()["api_key"]
+        if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+            source = "api_key" if self.api_key else "ISOGRAD_API_KEY"
+            yield f"{source} cannot be sent in an HTTP header: use printable ASCII, with no space at either end"

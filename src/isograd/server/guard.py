@@ -10,7 +10,6 @@ from typing import Annotated
 from fastapi import Depends, HTTPException, Request
 from starlette.requests import ClientDisconnect
 
-from isograd.config.serve import ServeConfig, is_loopback
 from isograd.endpoint.routes import api_key
 from isograd.server.jobs import BusyError
 from isograd.server.store import MissingError
@@ -22,15 +21,9 @@ _START_SECONDS = 1
 
 
 async def authorise(request: Request) -> None:
-    """Require the key or, on a server without one, a caller that is a local program."""
-    config: ServeConfig = request.app.state.config
-    if config.api_key is None:
-        # Otherwise any web page that the user opens could drive a server on their machine.
-        if "origin" in request.headers or not is_loopback(request.url.hostname or ""):
-            raise HTTPException(403, "without --api-key the server answers local programs only")
-        return
-    if not hmac.compare_digest(api_key(request).encode(), config.api_key.encode()):
-        raise HTTPException(401, "the API key is missing or wrong")
+    """Require the server's key."""
+    if not hmac.compare_digest(api_key(request).encode(), request.app.state.key.encode()):
+        raise HTTPException(401, "the API key is missing or wrong. The server says at its start which key to use")
 
 
 async def read_body(request: Request) -> bytes:

@@ -1,5 +1,6 @@
 """Starting the server."""
 
+import shlex
 import sys
 import threading
 import time
@@ -13,6 +14,7 @@ from isograd.engine.redo import explaining_out_of_memory
 from isograd.models.stages import open_model
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
 from isograd.runtime.open_files import raise_open_file_limit
+from isograd.server.key_file import TINKER_PREFIX, key_file, read_or_make_key
 from isograd.server.shutdown import exit_on_stop_signal
 
 _BACKLOG = 4096
@@ -48,15 +50,15 @@ def _serve(config: ServeConfig) -> None:
         with exit_on_stop_signal(_wait_for_first_rank):
             follow(backend)
         return
-    if config.api_key and not config.api_key.startswith("tml-"):
-        notify("the Tinker SDK sends only keys that start with tml-")
+    _notify_of_given_key(config.api_key)
     raise_open_file_limit()
     # Before the model loads, so that a port in use is reported at once.
     with Listener(config.host, config.port) as listener:
         sources = [open_model(name) for name in (config.model, config.teacher) if name]
         store = Store(config.state_dir, inputs=[folder for source in sources for folder in source.folders()])
+        key = config.api_key or read_or_make_key(key_file(config.state_dir))
         service = Service(config, store, SharedModel(config, loader))
-        app = close_when_crowded(create_app(service), listener)
+        app = close_when_crowded(create_app(service, key), listener)
         # Only asyncio's own loop accepts through the listener's method.
         server = uvicorn.Server(
             uvicorn.Config(app, loop="asyncio", backlog=_BACKLOG, log_level="warning", timeout_keep_alive=75)
@@ -64,11 +66,33 @@ def _serve(config: ServeConfig) -> None:
         listener.listen(_BACKLOG)
         threading.Thread(target=server.run, args=([listener],), daemon=True).start()
         threading.Thread(target=service.cleanup.sweep_forever, daemon=True).start()
-        host = f"[{config.host}]" if ":" in config.host else config.host
         with exit_on_stop_signal(service.cleanup.save_before_exit):
-            print(f"Serving {config.model} at http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
+            print(_greeting(config, port=listener.getsockname()[1]), file=sys.stderr, flush=True)
             # The model stays on the thread that loaded it: another would bring a second pool of compute threads.
             service.jobs.work_forever()
+
+
+def _notify_of_given_key(key: str | None) -> None:
+    if key is None:
+        return
+    if not key.startswith(TINKER_PREFIX):
+        notify(f"the Tinker SDK sends only keys that start with {TINKER_PREFIX}")
+    if key in sys.argv or f"--api-key={key}" in sys.argv:
+        notify("other accounts can read --api-key in the process list. Leave it out, or set ISOGRAD_API_KEY instead")
+
+
+def _greeting(config: ServeConfig, port: int) -> str:
+    """Where the server listens, and how a client gets in. It never holds the key, since it often goes to a log."""
+    host = f"[{config.host}]" if ":" in config.host else config.host
+    url = f"http://{host}:{port}"
+    serving = f"Serving {config.model} at {url}"
+    if config.api_key:
+        return f"{serving}\nClients must send the key that the server was given."
+    file = key_file(config.state_dir)
+    return (
+        f"{serving}\nClients must send the key in {file}. For the Tinker SDK:\n"
+        f'  export TINKER_BASE_URL={url} TINKER_API_KEY="$(cat {shlex.quote(str(file))})" TINKER_TELEMETRY=0'
+    )
 
 
 def _wait_for_first_rank() -> bool:

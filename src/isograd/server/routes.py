@@ -27,10 +27,13 @@ _SDK_CONCURRENT_SAMPLES = 2000  # its own default, for each sampling client
 _CHECKPOINT = "/training_runs/{model_id}/checkpoints/{kind}/{name}"
 
 
-def create_app(service: Service) -> FastAPI:
-    """The application, with every route of both training clients, and those of OpenAI and Anthropic."""
+def create_app(service: Service, key: str) -> FastAPI:
+    """The application, with every route of both training clients, and those of OpenAI and Anthropic.
+
+    Each route requires `key`, except the health checks and the signed download links.
+    """
     app = FastAPI(openapi_url=None)
-    app.state.config = service.config
+    app.state.config, app.state.key = service.config, key
     api = APIRouter(prefix="/api/v1", dependencies=[Depends(authorise)])
     _add_session_routes(api, service)
     _add_training_routes(api, service)

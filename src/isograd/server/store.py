@@ -4,6 +4,7 @@ checkpoints/MODEL/KIND/NAME.safetensors   one file, so that one rename publishes
 checkpoints/MODEL/KIND/NAME.expires       the time at which it is deleted, if any
 checkpoints/MODEL/KIND/NAME.files/        for external_weights, the exported folder
 scratch/                                  drafts and sampler snapshots, cleared at start
+api-key                                   the key, if the server has made one
 
 A checkpoint exists once its .safetensors file does, so that file is written last and deleted first. Files that the
 server did not write are left alone.
@@ -26,7 +27,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from isograd.core.errors import InputError, require, require_known
-from isograd.runtime.atomic import atomic_write, make_folder, publish, remove, write_errors
+from isograd.runtime.atomic import atomic_write, make_folder, publish, remove, sync, write_errors
 from isograd.server.checkpoint_file import MAX_TIME, read_header, write_checkpoint
 
 KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}
@@ -97,9 +98,12 @@ class Store:
             raise InputError(f"cannot use {folder} as --state-dir: {error.strerror}") from None
 
     def make_folders(self) -> None:
-        """Create the folders that the store writes to, if they are missing."""
-        make_folder(self._root)
-        make_folder(self._scratch)
+        """Create the folders that the store writes to, for this account alone. Those that exist keep their mode."""
+        for folder in (self._root.parent, self._root, self._scratch):
+            if not folder.is_dir():
+                make_folder(folder.parent)
+                folder.mkdir(mode=0o700, exist_ok=True)
+                sync(folder.parent)
 
     def file(self, key: CheckpointKey) -> Path:
         """The file of a checkpoint that exists and has not expired."""
