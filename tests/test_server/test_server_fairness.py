@@ -41,7 +41,7 @@ def test_a_departed_clients_queue_is_dropped_but_its_save_is_not(own_server):
     update = leaving.post("optim_step", adam_params={})
     save = leaving.post("save_weights", path="last")
     calls = [leaving.post("forward_backward", **call) for _ in range(30)]
-    leaving.http.post("sessions/leaving/finish", json={"reason": {"type": "success"}}).raise_for_status()
+    leaving.http.post("sessions/leaving/finish", json={"reason": {"type": "interrupted"}}).raise_for_status()
     assert all("closed" in leaving.fetch(call).get("error", "") for call in calls)
     assert leaving.fetch(update)["metrics"]["step"] == 1
     assert own_server.file(leaving.fetch(save)["path"]).exists()

@@ -104,35 +104,30 @@ def test_a_session_that_ends_in_an_error_is_saved_even_if_the_first_try_fails(im
     assert saved_steps(server, client.model_id) == 1
 
 
-def test_a_session_that_ends_well_leaves_no_autosave(small_server):
+def test_a_session_that_closes_loses_no_step_and_no_save_that_it_did_not_wait_for(small_server):
     with tinker.ServiceClient(base_url=small_server.url) as service:
-        client = service.create_lora_training_client(small_server.model, rank=2).result()
-        step(client, [DATA])
-    wait_until(lambda: not Raw(small_server, client.model_id).is_held())
-    assert saved_steps(small_server, client.model_id) is None
-
-
-@pytest.mark.parametrize("route", ["save_weights", "save_weights_for_sampler", "save_weights_external"])
-def test_a_session_that_ends_well_after_a_failed_save_is_saved(small_server, route):
-    client = trained(small_server, f"unheard-{route}")
-    assert "error" in client.result(route, path="run/final")
-    client.http.post(f"sessions/{client.model_id}/finish", json={"reason": {"type": "success"}}).raise_for_status()
-    wait_until(lambda: not client.is_held())
-    assert saved_steps(small_server, client.model_id) == 1
+        clients = [service.create_lora_training_client(small_server.model, rank=2).result() for _ in range(2)]
+        for client in clients * 5:
+            client.forward_backward(DATA, "cross_entropy")
+            client.optim_step(tinker.AdamParams())
+        clients[0].save_state("final")
+    wait_until(lambda: not any(Raw(small_server, client.model_id).is_held() for client in clients), seconds=20)
+    steps = [{name: saved_steps(small_server, c.model_id, name) for name in ("final", "autosave")} for c in clients]
+    assert steps == [{"final": 5, "autosave": None}, {"final": None, "autosave": 5}]
 
 
 def test_a_session_that_closes_in_the_middle_of_a_batch_keeps_its_whole_steps_and_takes_no_other(small_server):
     client = trained(small_server, "hasty")
     client.backward(None)
     client.keep_busy()
-    time.sleep(0.1)  # until that job runs
+    client.post("optim_step", adam_params={})
     dropped = client.post("forward_backward", forward_backward_input={"data": [DATUM]})
-    client.http.post("sessions/hasty/finish", json={"reason": {"type": "success"}}).raise_for_status()
+    client.http.post("sessions/hasty/finish", json={"reason": {"type": "interrupted"}}).raise_for_status()
     late = client.post("optim_step", adam_params={})
     assert "closed" in client.fetch(dropped)["error"]
     assert late.status_code == 400 or "error" in client.fetch(late)
     wait_until(lambda: not client.is_held())
-    assert saved_steps(small_server, "hasty") == 1
+    assert saved_steps(small_server, "hasty") == 2
 
 
 def test_sigterm_ends_a_server_that_is_still_loading(model_dir, tmp_path):
@@ -152,14 +147,14 @@ def test_sigterm_ends_a_server_that_is_still_loading(model_dir, tmp_path):
     assert process.exitcode == 128 + signal.SIGTERM
 
 
-def test_an_autosave_replaces_only_an_autosave(small_server):
+def test_models_that_share_an_id_each_keep_their_autosave(small_server):
     client = trained(small_server, "named")
     client.result("save_weights", path="autosave")
-    for steps in (2, 3):
+    for steps in (3, 2):
         while client.take_step() < steps:
             pass
         client.create()
-        assert [saved_steps(small_server, "named", name) for name in ("autosave", "autosave-2")] == [1, steps]
+    assert [saved_steps(small_server, "named", name) for name in ("autosave", "autosave-2", "autosave-3")] == [1, 3, 2]
 
 
 def test_stray_and_damaged_files_do_not_end_a_listing(small_server):

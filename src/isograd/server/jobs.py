@@ -87,16 +87,14 @@ class Jobs:
         with self._changed:
             return self._open.get(request_id) or self._results.get(request_id)
 
-    def cancel(self, owner: str) -> bool:
-        """Fail a session's waiting and held jobs, except as `Job.must_run` says. Returns whether it had any open."""
+    def cancel(self, owner: str) -> None:
+        """Fail a session's waiting and held jobs, except as `Job.must_run` says."""
         reason = "the session was closed before this request was done"
         with self._changed:
-            had_open_jobs = owner in self._open_counts
             for job in self._queue.drop(owner):
                 self._finish(job, Reply.of_error(reason, "user"))
             for job in [job for job in self._held.values() if job.owner == owner]:
                 self.cancel_held(job.id, reason)
-            return had_open_jobs
 
     def mark_departed(self, owner: str) -> None:
         """See `Results.mark_departed`."""

@@ -70,9 +70,9 @@ class Finish(BaseModel):
     reason: dict[str, Any] | None = None
 
     @property
-    def succeeded(self) -> bool:
-        """Whether the client says that it did all that it meant to."""
-        return (self.reason or {}).get("type") == "success"
+    def was_interrupted(self) -> bool:
+        """Whether the client's user has stopped it, with Ctrl-C say."""
+        return (self.reason or {}).get("type") == "interrupted"
 
 
 class Poll(BaseModel):

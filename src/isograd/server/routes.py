@@ -90,8 +90,10 @@ def _add_session_routes(api: APIRouter, service: Service) -> None:
         return {}
 
     @api.post("/sessions/{session_id}/finish")
-    def finish(session_id: str, body: Body) -> Json:
-        service.cleanup.close_session(session_id, parse(Finish, body or b"{}").succeeded)
+    async def finish(session_id: str, body: Body) -> Json:
+        if not parse(Finish, body or b"{}").was_interrupted:
+            await service.cleanup.wait_for_last_requests(session_id)
+        await run_in_threadpool(service.cleanup.close_session, session_id)
         return {}
 
     @api.post("/retrieve_future")

@@ -155,13 +155,16 @@ class Store:
                 with suppress(OSError):  # the next change to it, or the next start, tries again
                     self._settle(key)
 
-    def autosave(self, model_id: str, tensors: dict[str, Tensor], header: dict[str, Any]) -> CheckpointKey:
-        """Write the checkpoint `autosave`. It replaces only an earlier autosave: if need be, its name gets a number."""
-        key = CheckpointKey(model_id, "weights", "autosave")
-        numbers = count(2)
-        while self._exists(key) and not self._is_autosave(key):
-            key = CheckpointKey(model_id, "weights", f"autosave-{next(numbers)}")
-        self.save(key, tensors, header | {"autosave": True}, overwrite=True)
+    def autosave(
+        self, model_id: str, instance: str, tensors: dict[str, Tensor], header: dict[str, Any]
+    ) -> CheckpointKey:
+        """Write the checkpoint `autosave` or, if that name is taken, `autosave-2` and so on.
+
+        instance: tells this model from the earlier ones with its id. Only its own autosave is ever replaced.
+        """
+        with self._changing:
+            key = self._own_autosave(model_id, instance) or self._unused_autosave(model_id)
+            self.save(key, tensors, header | {"autosave": instance}, overwrite=True)
         return key
 
     def write_snapshot(self, tensors: dict[str, Tensor], header: dict[str, Any]) -> Path:
@@ -279,10 +282,13 @@ class Store:
         expiry = self.expiry(key)
         return expiry is not None and expiry <= time.time() and not self._is_input(key)
 
-    def _is_autosave(self, key: CheckpointKey) -> bool:
-        with suppress(InputError):
-            return read_header(self._path(key)).get("autosave", False)
-        return False
+    def _own_autosave(self, model_id: str, instance: str) -> CheckpointKey | None:
+        return next((key for key, header in self.listing(model_id) if header.get("autosave") == instance), None)
+
+    def _unused_autosave(self, model_id: str) -> CheckpointKey:
+        names = ("autosave" if number == 1 else f"autosave-{number}" for number in count(1))
+        keys = (CheckpointKey(model_id, "weights", name) for name in names)
+        return next(key for key in keys if not self._exists(key))
 
     def _remove(self, key: CheckpointKey) -> None:
         self._settle(key)

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from isograd.config.serve import ServeConfig
-from isograd.core.errors import require, require_known
+from isograd.core.errors import InputError, require, require_known
 from isograd.models.stages import open_model
 from isograd.models.vocabulary import with_vocabulary_of
 from isograd.server.backend.adapters import AdapterSpec, adapter_spec
@@ -59,7 +59,9 @@ class TrainingBackend:
             seed = request.lora_config.seed
         self.learners.pop(request.id, None)  # first, so that the two never take memory together
         self._shared.make_room()
-        self.learners[request.id] = Learner(self._shared, spec, self._shared.new_weights(spec, seed), normalization)
+        self.learners[request.id] = run_on_all_or_fail(
+            self.ranks, lambda: Learner(self._shared, spec, self._shared.new_weights(spec, seed), normalization)
+        )
 
     @on_every_rank
     def load(self, request: LoadWeights) -> None:
@@ -81,18 +83,22 @@ class TrainingBackend:
         self.learner(model_id).policy.engine.fail_step(reason)
 
     def optim_step(self, model_id: str, adam: AdamParams) -> dict[str, float]:
-        """See `Learner.optim_step`. A model whose update broke off halfway is freed, so that it is never saved."""
-        policy = self.learner(model_id).policy
+        """See `Learner.optim_step`. If it breaks off on any rank, the ranks may differ, so the model is freed."""
         try:
             return self._optim_step(model_id, adam)
-        finally:
-            if not policy.is_intact:
+        except InputError:  # a refusal, which comes before the update
+            raise
+        except Exception:
+            try:
+                self.autosave(model_id)
+            finally:
                 self.free(model_id)
+            raise
 
     @on_every_rank
     def _optim_step(self, model_id: str, adam: AdamParams) -> dict[str, float]:
         self._shared.make_room()
-        return self.learner(model_id).optim_step(adam)
+        return run_on_all_or_fail(self.ranks, lambda: self.learner(model_id).optim_step(adam))
 
     @on_every_rank
     def drop_step(self, model_id: str) -> None:
@@ -120,17 +126,17 @@ class TrainingBackend:
             self._store.save(key, learner.policy.state_dict(with_optimizer=False), header, overwrite=True)
         else:
             self._store.save(key, learner.policy.state_dict(), header, request.overwrite)
-            learner.saved_version = learner.policy.version
+            learner.mark_saved()
         self._store.expire_in(key, request.ttl_seconds)
         return key
 
     def autosave(self, model_id: str) -> None:
         """Save a model's unsaved steps, if the server holds it and it has any."""
         learner = self.learners.get(model_id)
-        if learner is None or not learner.has_unsaved_steps:
+        if learner is None or not learner.has_unsaved_steps or learner.is_half_updated:
             return
-        key = self._store.autosave(model_id, learner.policy.state_dict(), self._header(learner))
-        learner.saved_version = learner.policy.version
+        key = self._store.autosave(model_id, learner.instance, learner.policy.state_dict(), self._header(learner))
+        learner.mark_saved()
         logging.getLogger("isograd").warning("unsaved steps went to %s", key.path())
 
     def snapshot(self, model_id: str) -> Snapshot:

@@ -1,5 +1,6 @@
-"""Saving and freeing what clients leave behind: when they close, when they fall silent, and when the server stops."""
+"""Saving the steps that clients have not saved: by the clock, when they close or fall silent, and at the exit."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Iterable
@@ -14,34 +15,49 @@ from isograd.server.store import Store
 
 _SERVER = "(server)"  # owns the server's own jobs. No session can have this name
 _SHUTDOWN_SECONDS = 20  # torchrun and Kubernetes kill a process 30 s after SIGTERM
+_SAVE_SECONDS = 600
+_PAUSE_PER_SAVING_SECOND = 20  # so that saving by the clock takes under 5% of the time
+_QUIET_SECONDS = 1  # a closing client that has sent nothing for this long has nothing left to send
+_MAX_CLOSING_SECONDS = 30  # the SDK gives a request 60
 _logger = logging.getLogger("isograd")
 
 
 class Cleanup:
-    """A model with unsaved steps is freed only once they are saved, or its client has said that it is done."""
+    """A model with unsaved steps is freed only once they are saved."""
 
     def __init__(
         self, config: ServeConfig, backend: TrainingBackend, sessions: Sessions, jobs: Jobs, store: Store
     ) -> None:
         self._config, self._backend, self._sessions = config, backend, sessions
         self._jobs, self._store = jobs, store
-        self._last_freeing: Job | None = None
+        self._last_round: Job | None = None
+        self._pause_until = 0.0
 
-    def close_session(self, name: str, succeeded: bool) -> None:
-        """Drop a session's waiting requests, except its saves and what leads up to them, and then free it."""
+    async def wait_for_last_requests(self, name: str) -> None:
+        """The SDK asks to close while it is still sending its last calls, and gives them up once it is answered."""
+        session = self._sessions.find(name)
+        if session is None or session.closed or not session.models:
+            return
+        deadline = time.monotonic() + _MAX_CLOSING_SECONDS
+        requests_seen = None
+        while session.model_requests != requests_seen and time.monotonic() < deadline:
+            requests_seen = session.model_requests
+            await asyncio.sleep(_QUIET_SECONDS)
+
+    def close_session(self, name: str) -> None:
+        """Finish a session's steps and saves, drop its other waiting requests, and then save and free it."""
         with self._sessions.lock:
             session = self._sessions.by_name.get(name)
             if session is None or session.closed:
                 return
-            had_open_jobs = self._jobs.cancel(name)
+            self._jobs.cancel(name)
             session.closed = True
-            # A client that does not wait for its results may not know that its save has failed, or was never sent.
-            has_failed_save = any(model.save_failed for model in session.models.values())
-            session.needs_autosave = had_open_jobs or has_failed_save or not succeeded
-        self._queue_freeing()
+            # One job at the end of each model's lane. The last of them finds the session with no request open.
+            for lane in session.models or [name]:
+                self._jobs.submit(Job(self._free_abandoned_sessions, name, lane, internal=True))
 
     def sweep_forever(self) -> None:
-        """The loop of the thread that looks for idle sessions and expired checkpoints."""
+        """The loop of the thread that looks for unsaved steps, idle sessions and expired checkpoints."""
         while True:
             time.sleep(min(30, self._config.idle_seconds / 4, self._config.rank_timeout / 4))
             try:
@@ -52,9 +68,7 @@ class Cleanup:
     def save_before_exit(self) -> bool:
         """Stop all work, and save every model's unsaved steps. Returns whether all are saved."""
         self._jobs.stop()
-        with self._sessions.lock:
-            sessions = [session for session in self._sessions.by_name.values() if session.needs_autosave]
-            model_ids = [model_id for session in sessions for model_id in session.models]
+        model_ids = list(self._backend.learners)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
         while not self._autosave(model_ids):
             if time.monotonic() > deadline:
@@ -68,22 +82,33 @@ class Cleanup:
     def _sweep(self) -> None:
         for name in self._jobs.owners():
             self._sessions.find(name)  # a client that waits for a job is not idle
-        if self._last_freeing is None or self._last_freeing.reply.done():
-            self._queue_freeing()
+        if self._last_round is None or self._last_round.reply.done():
+            self._last_round = Job(self._save_and_free, _SERVER, internal=True)
+            self._jobs.submit(self._last_round)
         self._store.delete_expired()
 
-    def _queue_freeing(self) -> None:
-        self._last_freeing = Job(self._free_abandoned_sessions, _SERVER, internal=True)
-        self._jobs.submit(self._last_freeing)
+    def _save_and_free(self) -> None:
+        self._save_by_the_clock()  # first, since it needs no other rank, and one may be lost
+        self._backend.keep_alive()
+        self._free_abandoned_sessions()
+
+    def _save_by_the_clock(self) -> None:
+        """Save the models that have gone ten minutes without a save, unless the last saves were too slow for that."""
+        start = time.monotonic()
+        if start < self._pause_until:
+            return
+        learners = self._backend.learners
+        self._autosave([model_id for model_id in learners if start - learners[model_id].saved_at >= _SAVE_SECONDS])
+        end = time.monotonic()
+        self._pause_until = end + _PAUSE_PER_SAVING_SECOND * (end - start)
 
     def _free_abandoned_sessions(self) -> None:
-        self._backend.keep_alive()
         with self._sessions.lock:
             sessions = list(self._sessions.by_name.items())
         for name, session in sessions:
             if not self._is_abandoned(name, session):
                 continue
-            if session.needs_autosave and not self._autosave(list(session.models)):
+            if not self._autosave(list(session.models)):
                 continue  # until the next sweep
             with self._sessions.lock:
                 if not self._is_abandoned(name, session):

@@ -34,27 +34,24 @@ class SamplingSession:
 
 @dataclass
 class ModelSession:
-    """One training client's requests. They run in the order of arrival, and a gap is never waited for.
-
-    save_failed: one of its saves has failed.
-    """
+    """One training client's requests. They run in the order of arrival, and a gap is never waited for."""
 
     log: RequestLog = field(default_factory=RequestLog)
     step: StepTracker = field(default_factory=StepTracker)
-    save_failed: bool = False
 
 
 @dataclass
 class Session:
     """A Tinker session, or one xorl model.
 
+    model_requests: how many requests its models have been sent.
     samplers: the one unused for longest comes first.
     inflight: by model id, the weights that it has last published to its in-flight samplers.
     """
 
     last_seen: float = field(default_factory=time.monotonic)
     closed: bool = False
-    needs_autosave: bool = True
+    model_requests: int = 0
     creations: RequestLog = field(default_factory=RequestLog)
     models: dict[str, ModelSession] = field(default_factory=dict)
     samplers: OrderedDict[str, SamplingSession] = field(default_factory=OrderedDict)

@@ -81,21 +81,13 @@ class TrainingService:
         def work() -> Result:
             return {"metrics": self._backend.optim_step(address.model_id, adam)}
 
-        return self._submit(address, body, work, ends_step=True)
+        return self._submit(address, body, work, ends_step=True, must_run=True)
 
     def save(self, body: bytes, kind: str) -> Json:
         """A checkpoint of this kind or, for sampler weights without a name, a new sampler."""
         address = parse(Address, body)
 
         def work() -> Result:
-            try:
-                return write()
-            except Exception:
-                if model := self._sessions.find_model(address.model_id):
-                    model.save_failed = True
-                raise
-
-        def write() -> Result:
             request = parse(Save, body)
             sampler_number = request.sampling_session_seq_id
             if kind == "sampler_weights" and request.path is None and sampler_number is not None:
@@ -197,10 +189,9 @@ class TrainingService:
 
         def submit(step: StepTracker) -> str:
             session = self._sessions.by_name[owner]
-            if session.closed:
-                # Calls before this one may have been dropped, so a step would take part of its batch.
-                session.needs_autosave = True
-                raise InputError("the session was closed before this request arrived")
+            # Calls before this one may have been dropped, so a step would take part of its batch.
+            require(not session.closed, "the session was closed before this request arrived")
+            session.model_requests += 1
             step.check_not_late(address.seq_id)
             self._jobs.check_room(owner, len(body))
             step_failure = step.end_step(address.seq_id) if ends_step else None
