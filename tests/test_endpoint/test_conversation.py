@@ -12,7 +12,7 @@ from tokenizers import AddedToken, normalizers
 from tool_template_counts import TOOLS, calling, functions_of, judge
 from transformers import AutoTokenizer
 
-from isograd import InputError, Notice
+from isograd import InputError
 from isograd.data.encoder import Encoder
 from isograd.endpoint.conversation import LimitReached, check_tool_support
 
@@ -247,8 +247,12 @@ def test_the_users_response_template_wins_over_the_tokenizers_and_that_over_ours
     assert parsed(Encoder(chats.TokenizerOnly(tokenizer), response_template=str(file))) == ("", None)
 
     file.write_text(json.dumps(renaming("content")).replace("<tool_call>", "<call>"))
-    with pytest.warns(Notice, match="does not find a tool call"):
+    with pytest.raises(InputError, match="does not read back a tool call"):
         check_tool_support(Encoder(chats.TokenizerOnly(tokenizer), response_template=str(file)))
+    unknown = tokenizer_for(bundled_templates()["inkling"])
+    unknown.response_template = renaming("content")
+    with pytest.raises(InputError, match="no response template that reads them"):
+        check_tool_support(chats.encoder(unknown))
     for text in ("{", "[]", "[" * 10**5, '{"fields": {}}'):
         file.write_text(text)
         with pytest.raises(InputError, match=r"response\.json is no response template"):

@@ -54,11 +54,11 @@ class Gated(Scripted):
 
 
 class Episode:
-    def __init__(self, loop, endpoint, http, replies, max_turns):
+    def __init__(self, loop, endpoint, http, replies, max_turns=None, encoder=ENCODER):
         self._loop, self._http, self._stack, self.url = loop, http, AsyncExitStack(), endpoint.base_url
-        self.model = Gated(ENCODER.tokenizer, *replies)
-        self.conversation = Conversation(ENCODER, self.model, Sampling(200, 0.7), (1,), max_turns)
-        self.calls = EpisodeCalls(self.conversation, ENCODER.tokenizer, {"temperature": 0.7, "top_k": None, "top_p": 1})
+        self._tokenizer, self.model = encoder.tokenizer, Gated(encoder.tokenizer, *replies)
+        self.conversation = Conversation(encoder, self.model, Sampling(200, 0.7), (1,), max_turns)
+        self.calls = EpisodeCalls(self.conversation, encoder.tokenizer, {"temperature": 0.7, "top_k": None, "top_p": 1})
         self.key = loop.submit(self._stack.enter_async_context(endpoint.key_for(self.calls))).result()
 
     def client(self, kind=openai.OpenAI, **options):
@@ -83,7 +83,7 @@ class Episode:
     def end(self):
         """The text of each scored call's prompt and reply."""
         self._loop.submit(self._stack.aclose()).result()
-        decode = ENCODER.tokenizer.decode
+        decode = self._tokenizer.decode
         return [(decode(call.prompt_ids), decode(call.sample.tokens)) for call in self.conversation.calls]
 
 
@@ -95,7 +95,7 @@ def episode():
     loop = BackgroundLoop()
     endpoint = loop.submit(start()).result()
     with httpx.Client(trust_env=False) as http:
-        yield lambda *replies, max_turns=None: Episode(loop, endpoint, http, replies, max_turns)
+        yield lambda *replies, **options: Episode(loop, endpoint, http, replies, **options)
     loop.close(endpoint.close)
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", httpx.URL(endpoint.base_url).port))
@@ -215,10 +215,135 @@ def test_limits_and_stop_strings_are_honoured(episode):
     assert {settings.temperature for settings in episode.model.settings} == {0.7}
 
 
+@pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+def test_anthropics_tool_runner_finishes_its_loop(episode, stream):
+    @anthropic.beta_tool
+    def add(a: int, b: int) -> str:
+        """Add two numbers."""
+        return str(a + b)
+
+    episode = episode(CALL + "<|end|>", "5<|end|>", max_turns=2)
+    messages = episode.client(anthropic.Anthropic).beta.messages
+    assert messages.tool_runner(**BODIES["messages"], tools=[add], stream=stream).until_done().content[0].text == "5"
+    assert episode.end() == [(FIRST_PROMPT, CALL + "<|end|>"), (f"{FIRST_PROMPT}{CALL}<|end|>{AFTER_CALL}", "5<|end|>")]
+
+
+def test_values_that_change_nothing_are_accepted_and_leave_the_prompt_alone(episode):
+    episode = episode("a", "b", "c")
+    direct, unloaded = {"caller": {"type": "direct"}}, {"defer_loading": False, "allowed_callers": ["direct"]}
+    call = {"type": "tool_use", "id": "1", "name": "add", "input": {"a": 2, "b": 3}} | direct
+    result = {"type": "tool_result", "tool_use_id": "1", "content": "5", "status": "completed"}
+    episode.client(anthropic.Anthropic).messages.create(
+        **BODIES["messages"] | {"messages": [QUESTION, {"role": "assistant", "content": [call]}, *with_part(result)]},
+        tools=[{"name": "add", "input_schema": {"type": "object"}} | unloaded],
+        speed="standard",
+        thinking={"type": "adaptive", "display": "summarized"},
+    )
+    call = {"type": "function_call", "call_id": "1", "name": "add", "arguments": '{"a": 2, "b": 3}'} | direct
+    result = {"type": "function_call_output", "call_id": "1", "name": "add", "output": "5"} | direct
+    episode.client().responses.create(
+        model="m",
+        input=[QUESTION, call, result],
+        tools=[{"type": "function"} | ADD | unloaded],
+        text={"verbosity": "medium"},
+        reasoning={"context": "auto", "mode": "standard"},
+    )
+    cached = {"type": "text", "text": "2 + 3?", "prompt_cache_breakpoint": {"mode": "explicit"}}
+    tools = [{"type": "function", "function": ADD}]
+    episode.client().chat.completions.create(model="m", messages=with_part(cached), tools=tools, verbosity="medium")
+    after_call = f"{FIRST_PROMPT}{CALL}<|end|>{AFTER_CALL}"
+    assert [prompt for prompt, _ in episode.end()] == [after_call, after_call, FIRST_PROMPT]
+
+
+def requests_without_reasoning(episode):
+    claude, client = episode.client(anthropic.Anthropic), episode.client()
+    return [
+        lambda: claude.messages.create(**BODIES["messages"], thinking={"type": "disabled"}),
+        lambda: client.chat.completions.create(**BODIES["chat/completions"], reasoning_effort="none"),
+        lambda: client.responses.create(**BODIES["responses"], reasoning={"effort": "none"}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("template", "switch"),
+    [("smollm2", {}), ("qwen3", {"enable_thinking": False}), ("deepseekv3_v5", {"thinking": False})],
+)
+def test_a_request_may_forbid_reasoning(episode, template, switch):
+    encoder = chats.bundled(template, **dict.fromkeys(switch, True))
+    episode = episode("a", "b", "c", encoder=encoder)
+    for request in requests_without_reasoning(episode):
+        request()
+    expected = encoder.tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=False, **switch)
+    assert [prompt for prompt, _ in episode.end()] == [expected] * 3
+
+
+@pytest.mark.parametrize("template", ["deepseek_r1_distill", "gptoss"])
+def test_reasoning_that_cannot_be_switched_off_cannot_be_forbidden(episode, template):
+    episode = episode(encoder=chats.bundled(template))
+    for request in requests_without_reasoning(episode):
+        with pytest.raises((openai.BadRequestError, anthropic.BadRequestError), match="no enable_thinking"):
+            request()
+
+
+def test_each_text_block_starts_a_line(episode):
+    episode = episode("a", "b", "c")
+    blocks = [{"type": "text", "text": "One."}, {"type": "text", "text": "Two."}]
+    chat = [{"role": role, "content": blocks} for role in ("system", "user")]
+    episode.client(anthropic.Anthropic).messages.create(model="m", max_tokens=9, system=blocks, messages=chat[1:])
+    episode.client().chat.completions.create(model="m", messages=chat)
+    parts = [block | {"type": "input_text"} for block in blocks]
+    episode.client().responses.create(model="m", input=[message | {"content": parts} for message in chat])
+    expected = "<|start|>system\nOne.\nTwo.<|end|>\n<|start|>user\nOne.\nTwo.<|end|>\n<|start|>assistant\n"
+    assert [prompt for prompt, _ in episode.end()] == [expected] * 3
+
+
+def test_counting_tokens_and_retrieving_a_model_use_no_turn(episode):
+    episode = episode("a", max_turns=1)
+    claude, client = episode.client(anthropic.Anthropic), episode.client()
+    counts = [
+        claude.messages.count_tokens(model="m", messages=[QUESTION], tools=[{"name": "add", "input_schema": {}}]),
+        client.responses.input_tokens.count(**BODIES["responses"], tools=[{"type": "function"} | ADD]),
+    ]
+    models = [each.models.retrieve("owner/name") for each in (claude, client)]
+    for one in counts + models:
+        type(one).model_validate(one.to_dict())
+    assert [count.input_tokens for count in counts] == [len(ENCODER.tokenizer.encode(FIRST_PROMPT))] * 2
+    assert [model.id for model in models] == ["owner/name"] * 2
+    assert episode.post().status_code == 200
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # as OpenAI's client calls its text completions
+def test_a_route_that_is_not_served_is_refused_in_the_clients_protocol(episode):
+    episode = episode()
+    with pytest.raises(openai.NotFoundError, match="POST /v1/completions is not served") as caught:
+        episode.client().completions.create(model="m", prompt="2 + 3?")
+    assert caught.value.type == "invalid_request_error"
+    with pytest.raises(anthropic.NotFoundError, match="/v1/messages") as caught:
+        episode.client(anthropic.Anthropic).messages.batches.list()
+    assert caught.value.body["error"]["type"] == "not_found_error"
+    episode.end()
+    for path in ("completions", "models/m", "messages/count_tokens", "responses/input_tokens"):
+        assert episode.post(path, content="{}").status_code == 401
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["plain", "streamed"])
+def test_a_response_repeats_its_request_and_counts_its_reasoning(episode, stream):
+    episode = episode("<think>\nHmm\n</think>\n\n5<|end|>")
+    asked = {"tool_choice": "none", "instructions": "Add.", "metadata": {"task": "7"}, "max_output_tokens": 50}
+    asked |= {"temperature": 0.7, "parallel_tool_calls": False, "tools": [{"type": "function"} | ADD]}
+    response = episode.client().responses.create(**BODIES["responses"], **asked, stream=stream)
+    if stream:
+        response = list(response)[-1].response
+    type(response).model_validate(response.to_dict())
+    assert {key: response.to_dict()[key] for key in asked} == asked
+    assert response.usage.output_tokens_details.reasoning_tokens == len("Hmm")
+
+
 def with_part(part):
     return [{"role": "user", "content": [part]}]
 
 
+PARTIAL_REPLY = {"role": "assistant", "content": "It is"}
 EVERYWHERE = {
     "temperature": 1.0,
     "top_p": 0.9,
@@ -259,7 +384,17 @@ REFUSED = [(path, field, {field: value}) for path in BODIES for field, value in 
     ("messages", "tool_choice", {"tool_choice": {"type": "any"}}),
     ("messages", "thinking", {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
     ("messages", "output_config", {"output_config": {"effort": "low"}}),
-    ("messages", "messages", {"messages": [QUESTION, {"role": "assistant", "content": "It is"}]}),
+    ("messages", "messages", {"messages": [QUESTION, PARTIAL_REPLY]}),
+    ("chat/completions", "messages", {"messages": [QUESTION, PARTIAL_REPLY]}),
+    ("responses", "input", {"input": [QUESTION, PARTIAL_REPLY]}),
+    ("chat/completions", "verbosity", {"verbosity": "low"}),
+    ("responses", "tools[0].defer_loading", {"tools": [ADD | {"defer_loading": True}]}),
+    ("messages", "speed", {"speed": "fast"}),
+    (
+        "messages",
+        "messages[0].content[0].status",
+        {"messages": with_part({"type": "tool_result", "status": "running"})},
+    ),
     ("messages", "messages[0].content[0].type", {"messages": with_part({"type": "image"})}),
 ]
 

@@ -63,6 +63,17 @@ def test_every_protocol_gives_the_models_own_reply(server):
     assert complete(server, temperature=0.7)[0] == tokens != complete(server, temperature=0.7, seed=1)[0]
 
 
+def test_tokens_are_counted_and_models_retrieved(server):
+    claude, client = anthropic_client(server), openai_client(server)
+    assert claude.messages.count_tokens(model="tiny", messages=MESSAGES).input_tokens == len(PROMPT)
+    assert client.responses.input_tokens.count(model="tiny", input="Hi").input_tokens == len(PROMPT)
+    for models in (claude.models, client.models):
+        assert models.retrieve(server.model).id == server.model
+        for missing in ("other", "tinker://none/sampler_weights/none"):
+            with pytest.raises((openai.NotFoundError, anthropic.NotFoundError), match=missing):
+                models.retrieve(missing)
+
+
 def test_a_tool_is_called_and_its_result_is_read(tmp_path):
     asked = {"messages": [{"role": "user", "content": "2 + 3?"}], "max_tokens": 80}
     asked |= {"model": "tiny", "extra_body": {"temperature": 0, "return_token_ids": True}}

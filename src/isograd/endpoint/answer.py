@@ -44,6 +44,11 @@ class Answer:
         """The ids that it sampled, with the one that stopped it."""
         return self.reply.call.sample.tokens
 
+    @property
+    def reasoning_tokens(self) -> int:
+        """How many tokens spell the reasoning, without its markers. They are part of the reply's, for its usage."""
+        return min(len(self.tokenizer.encode(self.reasoning, add_special_tokens=False)), len(self.token_ids))
+
     def logprobs(self, request: ChatRequest) -> list[Json]:
         """One entry for each of `token_ids`, as OpenAI spells it."""
         entries = []

@@ -8,12 +8,15 @@ from isograd.endpoint.chat_request import (
     ChatRequest,
     Json,
     read_openai_tool_choice,
+    read_reasoning_effort,
     read_request,
     read_text,
     read_tool,
     tool_call,
 )
 from isograd.endpoint.json_object import JsonObject
+
+HISTORY_FIELD = "messages"
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
@@ -30,12 +33,15 @@ def read(body: JsonObject) -> ChatRequest:
         tools.append(read_tool(tool.object("function"), "parameters"))
     body.allow_only("response_format", {"type": "text"}, fix="Ask for the format in the prompt")
     body.allow_only("modalities", ["text"])
+    body.allow_only("verbosity", "medium")
+    body.skip("prediction")  # a hint for speed
+    forbids_reasoning = read_reasoning_effort(body, "reasoning_effort")
     stream_options = body.object("stream_options")
     stream_options.skip("include_obfuscation", "continuous_usage_stats")
     includes_usage = stream_options.take("include_usage", bool, False)
     tools = read_openai_tool_choice(body, tools)
     request = read_request(body, messages, tools, ("max_tokens", "max_completion_tokens"), "stop")
-    return replace(request, usage_chunk=includes_usage)
+    return replace(request, usage_chunk=includes_usage, forbids_reasoning=forbids_reasoning)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
@@ -51,6 +57,7 @@ def response(request: ChatRequest, answer: Answer) -> Json:
     usage = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
+        "completion_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
         "total_tokens": prompt_tokens + completion_tokens,
     }
     completion = _head(request, answer, "chat.completion") | {"choices": [choice], "usage": usage}

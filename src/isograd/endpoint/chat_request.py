@@ -2,7 +2,7 @@
 
 import json
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isograd.core.errors import notify
@@ -24,6 +24,8 @@ class ChatRequest:
     tokens_as_ids: in its log-probabilities, a token is spelt token_id:N.
     usage_chunk: a stream of chat completions is to end in the usage.
     text_logprobs: the text of a response is to hold the log-probabilities.
+    forbids_reasoning: the model is to answer without reasoning first.
+    echo: the request's fields that its response repeats.
     """
 
     model: str
@@ -37,6 +39,8 @@ class ChatRequest:
     tokens_as_ids: bool
     usage_chunk: bool = False
     text_logprobs: bool = False
+    forbids_reasoning: bool = False
+    echo: Json = field(default_factory=dict)
 
     def settings(self, defaults: Sampling) -> Sampling:
         """`defaults`, with what the request states. Its stop strings are added to theirs."""
@@ -81,15 +85,21 @@ def read_request(
 def read_text(parent: JsonObject, key: str) -> str:
     """A content that is text, or a list of text parts."""
     if parent.holds(key, list):
-        return "".join(read_text_part(part, part.need("type", str)) for part in parent.objects(key))
+        return joined(*(read_text_part(part, part.need("type", str)) for part in parent.objects(key)))
     return parent.take(key, str, "")
+
+
+def joined(*texts: str) -> str:
+    """Several blocks of one message as one text. Each starts a line, as in vLLM, so that no two words run together."""
+    return "\n".join(filter(None, texts))
 
 
 def read_text_part(part: JsonObject, kind: str) -> str:
     """Its text. A part of any other kind, such as an image, is refused."""
     if kind not in _TEXT_PARTS:
         part.refuse("type", f"only text is supported, not {kind[:40]}")
-    part.skip("cache_control", "annotations", "citations", "logprobs", "parsed", "parsed_output")
+    part.skip("cache_control", "prompt_cache_breakpoint")
+    part.skip("annotations", "citations", "logprobs", "parsed", "parsed_output")  # from a response that is sent back
     return part.need("text", str)
 
 
@@ -98,6 +108,8 @@ def read_tool(function: JsonObject, schema_key: str) -> Json:
     if function.take("strict", bool):  # the default of agent frameworks, so it cannot be refused
         notify("a request marks a tool as strict, but sampling is not constrained: a call may break the tool's schema")
     function.skip("cache_control")
+    function.allow_only("defer_loading", False)
+    function.allow_only("allowed_callers", ["direct"])
     fields = {
         "name": function.need("name", str),
         "description": function.take("description", str),
@@ -121,6 +133,19 @@ def read_openai_tool_choice(body: JsonObject, tools: list[Json]) -> list[Json]:
     """The tools that are offered, by OpenAI's two fields."""
     choice = body.take("tool_choice", dict if body.holds("tool_choice", dict) else str, "auto")
     return offered_tools(tools, choice, body.take("parallel_tool_calls", bool, True))
+
+
+def read_reasoning_effort(parent: JsonObject, key: str) -> bool:
+    """Whether OpenAI's field for the effort forbids reasoning. No other effort can be honoured."""
+    effort = parent.take(key, str)
+    if effort not in (None, "none"):
+        parent.refuse(key, 'only "none" is supported. The chat template\'s options say how much the model reasons')
+    return effort == "none"
+
+
+def read_caller(call: JsonObject) -> None:
+    """Accept the mark of a tool call that the model made itself, and not from code that it runs."""
+    call.allow_only("caller", {"type": "direct"})
 
 
 def tool_call(call_id: str, name: str, arguments: Json | str) -> Json:

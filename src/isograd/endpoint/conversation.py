@@ -4,6 +4,7 @@ import hashlib
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -11,8 +12,9 @@ from isograd.core.errors import InputError
 from isograd.data.encoder import Encoder
 from isograd.data.turns import Dialect
 from isograd.endpoint.escaping import Escaper
-from isograd.endpoint.history import History
+from isograd.endpoint.history import History, Rendered
 from isograd.endpoint.parsing import ReplyParser
+from isograd.endpoint.thinking import options_without_reasoning
 from isograd.sampling.generator import Generator
 from isograd.sampling.settings import Sample, Sampling
 from isograd.templates.template import Message, Tools
@@ -84,7 +86,6 @@ class Conversation:
         self.settings, self.max_turns, self.limit_reached = settings, max_turns, False
         self._encoder, self._generator, self._seed = encoder, generator, seed
         self._calls: dict[Seed, Call | None] = {}  # by seed, in the order in which they began. None while it runs
-        self._history: History | None = None
 
     @property
     def calls(self) -> list[Call]:
@@ -99,22 +100,31 @@ class Conversation:
         template_options: Mapping[str, Any] | None = None,
     ) -> Reply:
         """The assistant's next turn. Earlier replies among the messages keep their ids: see `History`."""
-        dialect, escaper, parser = _format_of(self._encoder)
-        if tools:
-            parser.check_tools()
-        history = self._history = self._history or History(dialect, escaper)
-        prompt = history.render(messages, tools, template_options or {})
+        prompt = self.prompt_for(messages, tools, template_options)
         settings, seed = self._in_effect(settings, prompt.ids), self._seed_for(prompt.ids)
         call = await self._call(prompt.ids, settings, seed)
 
         in_reasoning = self._encoder.replies.ends_in_reasoning(prompt.text)
+        parser = _format_of(self._encoder).parser
         message, is_malformed = parser.parse(prompt.ids, call.sample, settings, prompt.tools, in_reasoning)
         for index, tool_call in enumerate(message.get("tool_calls", ())):
             tool_call["id"] = _digest([*seed, index])[:9]  # Mistral's templates insist on nine letters or digits
-        history.add(prompt, call.sample, message)
+        self._history.add(prompt, call.sample, message)
         if "tool_calls" in message:
             return Reply(message, call, "tool_calls")
         return Reply(message, call, "stop" if call.sample.stopped else "length", is_malformed)
+
+    def prompt_for(
+        self, messages: Sequence[Message], tools: Tools = None, template_options: Mapping[str, Any] | None = None
+    ) -> Rendered:
+        """What the model would read before its reply to these messages. This is no call."""
+        if tools:
+            check_tool_support(self._encoder)
+        return self._history.render(messages, tools, template_options or {})
+
+    def options_for(self, forbids_reasoning: bool) -> dict[str, Any]:
+        """The template's options for a request that does or does not forbid reasoning."""
+        return options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
 
     async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> Call:
         """For a prompt that is tokenised already. As a conversation's first call, it has the conversation's seed."""
@@ -124,6 +134,12 @@ class Conversation:
     def discard(self, call: Call) -> None:
         """Forget a call whose reply never reached whoever asked for it."""
         self._calls = {seed: other for seed, other in self._calls.items() if other is not call}
+
+    @cached_property
+    def _history(self) -> History:
+        """Made on first use, since a prompt that is tokenised already needs no chat template."""
+        dialect, escaper, _ = _format_of(self._encoder)
+        return History(dialect, escaper)
 
     def _in_effect(self, settings: Sampling | None, prompt_ids: list[int]) -> Sampling:
         """The settings of one more call, with its stop tokens and the room that it has."""

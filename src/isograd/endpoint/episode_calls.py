@@ -56,6 +56,11 @@ class EpisodeCalls:
             self._delivered.append(exchange)
         return answer
 
+    def count_tokens(self, chat: ChatRequest) -> int:
+        """The length of this request's prompt. Asking uses no turn."""
+        options = self._conversation.options_for(chat.forbids_reasoning)
+        return len(self._conversation.prompt_for(chat.messages, chat.tools, options).ids)
+
     async def close(self) -> None:
         """Stop sampling, and take the replies that never reached the agent out of the conversation."""
         undelivered = [one for alike in self._exchanges.values() for one in alike if not one.is_delivered]
@@ -103,7 +108,8 @@ class EpisodeCalls:
         return exchange
 
     async def _sample(self, chat: ChatRequest, settings: Sampling) -> Answer:
-        return Answer(await self._conversation.reply(chat.messages, chat.tools, settings), self._tokenizer)
+        options = self._conversation.options_for(chat.forbids_reasoning)
+        return Answer(await self._conversation.reply(chat.messages, chat.tools, settings, options), self._tokenizer)
 
     def _settings(self, chat: ChatRequest) -> Sampling:
         """A request may shorten its reply, but not change the distribution: the loss knows only the run's."""

@@ -66,6 +66,10 @@ class JsonObject:
             self.refuse(key, "it is missing")
         return self.take(key, kind)
 
+    def peek(self, *keys: str) -> dict[str, Any]:
+        """Those of these fields that are there, as they were sent. They are still to be read."""
+        return {key: self._unread[key] for key in keys if key in self._unread}
+
     def holds(self, key: str, kind: type) -> bool:
         """Whether the field is there, and of this kind."""
         return type(self._unread.get(key)) is kind
@@ -86,7 +90,7 @@ class JsonObject:
     def allow_only(self, key: str, *neutral: Any, fix: str = "Leave it out") -> None:
         """Accept a field that is not supported, at the values with which it changes nothing."""
         if key in self._unread and self._unread.pop(key) not in neutral:
-            supported = f"only {json.dumps(neutral[0])} is" if neutral else "it is not"
+            supported = f"only {' or '.join(map(json.dumps, neutral))} is" if neutral else "it is not"
             self.refuse(key, f"{supported} supported. {fix}")
 
     def refuse(self, key: str, cause: str) -> NoReturn:

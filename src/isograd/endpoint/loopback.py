@@ -76,8 +76,15 @@ class LoopbackEndpoint:
             raise HTTPException(400, "the connection was closed before the end of the request") from None
 
     async def model_names(self) -> list[str]:
-        """A request may name any model, and gets this one."""
+        """See `Host`."""
         return [self._model_name]
+
+    async def check_model(self, name: str) -> None:
+        """A request may name any model, and gets the one that is trained."""
+
+    async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
+        """See `Host`."""
+        return self._calls_of(request).count_tokens(chat)
 
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
         """See `Host`."""

@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import replace
 
 from isograd.endpoint.answer import Answer, server_sent_event
 from isograd.endpoint.chat_request import (
     ChatRequest,
     Json,
+    joined,
     offered_tools,
+    read_caller,
     read_request,
     read_text,
     read_text_part,
@@ -15,6 +18,8 @@ from isograd.endpoint.chat_request import (
     tool_call,
 )
 from isograd.endpoint.json_object import JsonObject
+
+HISTORY_FIELD = "messages"
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERROR_TYPES = {
@@ -29,9 +34,11 @@ _ERROR_TYPES = {
 
 def read(body: JsonObject) -> ChatRequest:
     """The request that this body makes."""
+    # First, since the tool runner then sends the request again without a thread. See `error`.
+    body.allow_only("thread", fix="Messages are not stored: send the whole history")
     messages = [message for turn in body.objects("messages") for message in _read_turn(turn)]
-    if not messages or messages[-1]["role"] == "assistant":
-        body.refuse("messages", "the last must be the user's. Continuing a partial reply is not supported")
+    if not messages:
+        body.refuse("messages", "there must be one at least")
     if system := read_text(body, "system"):
         messages.insert(0, {"role": "system", "content": system})
     tools = []
@@ -42,8 +49,11 @@ def read(body: JsonObject) -> ChatRequest:
     choice = body.object("tool_choice")
     allows_several_calls = not choice.take("disable_parallel_tool_use", bool)
     tools = offered_tools(tools, choice.take("type", str, "auto"), allows_several_calls)
-    body.allow_only("thinking", {"type": "adaptive"}, fix="The chat template's options say whether the model reasons")
-    return read_request(body, messages, tools, ("max_tokens",), "stop_sequences")
+    body.allow_only("speed", "standard")
+    body.skip("inference_geo", "diagnostics")
+    forbids_reasoning = _forbids_reasoning(body)
+    request = read_request(body, messages, tools, ("max_tokens",), "stop_sequences")
+    return replace(request, forbids_reasoning=forbids_reasoning)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
@@ -84,9 +94,27 @@ def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
     yield server_sent_event({"type": "message_stop"})
 
 
+def token_count(tokens: int) -> Json:
+    """The body of a response to /v1/messages/count_tokens."""
+    return {"input_tokens": tokens}
+
+
 def error(status: int, message: str, field: str | None) -> Json:
     """The body of an error. It has no place for the field, which the message names."""
-    return {"type": "error", "error": {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}}
+    details: Json = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
+    if field == "thread":
+        # The SDK's tool runner asks for a thread by default. At this code it goes on without one.
+        details["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": details}
+
+
+def _forbids_reasoning(body: JsonObject) -> bool:
+    thinking = body.object("thinking")
+    kind = thinking.take("type", str, "adaptive")
+    if kind not in ("adaptive", "disabled"):
+        body.refuse("thinking", "only adaptive and disabled are supported: the model cannot be held to a budget")
+    thinking.allow_only("display", "summarized")  # the reasoning is given whole
+    return kind == "disabled"
 
 
 def _read_turn(turn: JsonObject) -> list[Json]:
@@ -104,16 +132,18 @@ def _read_turn(turn: JsonObject) -> list[Json]:
         match role, block.need("type", str):
             case "assistant", "thinking":
                 block.skip("signature")
-                message["reasoning_content"] = message.get("reasoning_content", "") + block.need("thinking", str)
+                message["reasoning_content"] = joined(message.get("reasoning_content", ""), block.need("thinking", str))
             case "assistant", "tool_use":
+                read_caller(block)
                 call = tool_call(block.need("id", str), block.need("name", str), block.need("input", dict))
                 message.setdefault("tool_calls", []).append(call)
             case "user", "tool_result":
                 block.skip("is_error")  # chat templates have no such mark: the model reads the error's text
+                block.allow_only("status", "completed", "failed")
                 call_id = block.need("tool_use_id", str)
                 results.append({"role": "tool", "content": read_text(block, "content"), "tool_call_id": call_id})
             case _, kind:
-                message["content"] += read_text_part(block, kind)
+                message["content"] = joined(message["content"], read_text_part(block, kind))
     return results if results and not message["content"] else [*results, message]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from isograd.core.errors import InputError, notify, require
+from isograd.core.errors import InputError, require
 from isograd.data.contents import Chat
 from isograd.data.seams import encode, encode_turn
 from isograd.data.turns import Conversation, Dialect
@@ -108,19 +108,22 @@ class ReplyParser:
         self._require_tools_shown()
         if self._given:
             given = _Format(self._given, is_own=False)
-            if not self._reads_probe(given):
-                notify("the response template does not find a tool call that the chat template renders. Compare them")
+            require(
+                self._reads_probe(given),
+                "--response-template does not read back a tool call that the chat template renders, so the model's "
+                "calls would not be run as it wrote them. Correct it, or give a --chat-template that it fits",
+            )
             return given
 
         stored = getattr(self._tokenizer, "response_template", None)
         forms = [_Format(stored, is_own=False)] if stored else []
         markers = self._dialect.markers if self._has_reasoning_key else None
         forms += [_Format(known, is_own=True) for known in known_formats(markers)]
-        form = next(filter(self._reads_probe, forms), forms[0] if stored else None)
+        form = next(filter(self._reads_probe, forms), None)
         if form is None:
             raise InputError(
-                "the tokenizer has no response template, and the chat template writes tool calls in a way that "
-                "isograd does not know. Describe that way to transformers' parser with --response-template FILE.json"
+                "the chat template writes tool calls in a way that isograd does not know, and the tokenizer has no "
+                "response template that reads them. Describe that way with --response-template FILE.json"
             )
         return form
 

@@ -8,7 +8,9 @@ from isograd.endpoint.answer import Answer, arguments_text, server_sent_event
 from isograd.endpoint.chat_request import (
     ChatRequest,
     Json,
+    read_caller,
     read_openai_tool_choice,
+    read_reasoning_effort,
     read_request,
     read_text,
     read_tool,
@@ -16,14 +18,30 @@ from isograd.endpoint.chat_request import (
 )
 from isograd.endpoint.json_object import JsonObject
 
+HISTORY_FIELD = "input"
 error = chat_completions.error
 
 _ROLES = ("system", "developer", "user", "assistant")
 _TEXT_LOGPROBS = "message.output_text.logprobs"
+# The fields that a response repeats from its request, each with its value if the request has none.
+_ECHOED: Json = {
+    "instructions": None,
+    "max_output_tokens": None,
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "temperature": None,
+    "text": {"format": {"type": "text"}},
+    "tool_choice": "auto",
+    "top_p": None,
+    "truncation": "disabled",
+    "user": None,
+}
 
 
 def read(body: JsonObject) -> ChatRequest:
     """The request that this body makes."""
+    echo = _ECHOED | body.peek(*_ECHOED)
     for key in ("previous_response_id", "conversation"):
         body.allow_only(key, fix="Responses are not stored: send the whole history as input")
     messages = _read_input(body)
@@ -33,14 +51,18 @@ def read(body: JsonObject) -> ChatRequest:
     for tool in body.objects("tools"):
         tool.allow_only("type", "function")
         tools.append(read_tool(tool, "parameters"))
-    body.object("text").allow_only("format", {"type": "text"}, fix="Ask for the format in the prompt")
-    body.object("reasoning").skip("summary")  # the reasoning is given whole
+    echo["tools"] = [{"type": "function", "parameters": None} | tool["function"] for tool in tools]
+    text = body.object("text")
+    text.allow_only("format", {"type": "text"}, fix="Ask for the format in the prompt")
+    text.allow_only("verbosity", "medium")
+    forbids_reasoning = _forbids_reasoning(body.object("reasoning"))
+    body.skip("max_tool_calls", "storage_routing")  # the first counts only the calls of hosted tools
     body.allow_only("truncation", "disabled")
     body.allow_only("background", False)
     # All else that can be included belongs to hosted tools, images or encrypted reasoning, of which there are none.
     text_logprobs = _TEXT_LOGPROBS in body.take("include", list, [])
     request = read_request(body, messages, read_openai_tool_choice(body, tools), ("max_output_tokens",), "stop")
-    return replace(request, text_logprobs=text_logprobs)
+    return replace(request, text_logprobs=text_logprobs, forbids_reasoning=forbids_reasoning, echo=echo)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
@@ -48,7 +70,7 @@ def response(request: ChatRequest, answer: Answer) -> Json:
     is_cut_off = answer.reply.finish_reason == "length"
     status = "incomplete" if is_cut_off else "completed"
     input_tokens, output_tokens = len(answer.prompt_ids), len(answer.token_ids)
-    return answer.token_fields(request) | {
+    body = {
         "id": f"resp_{answer.id}",
         "object": "response",
         "created_at": answer.created,
@@ -57,17 +79,15 @@ def response(request: ChatRequest, answer: Answer) -> Json:
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if is_cut_off else None,
         "output": _output(request, answer, status),
-        "parallel_tool_calls": True,
-        "tool_choice": "auto",
-        "tools": [{"type": "function", "parameters": None} | tool["function"] for tool in request.tools or ()],
         "usage": {
             "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": output_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": answer.reasoning_tokens},
             "total_tokens": input_tokens + output_tokens,
         },
     }
+    return request.echo | answer.token_fields(request) | body
 
 
 def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
@@ -80,6 +100,18 @@ def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
     events.append({"type": f"response.{whole['status']}", "response": whole})
     for number, event in enumerate(events):
         yield server_sent_event(event | {"sequence_number": number})
+
+
+def token_count(tokens: int) -> Json:
+    """The body of a response to /v1/responses/input_tokens."""
+    return {"object": "response.input_tokens", "input_tokens": tokens}
+
+
+def _forbids_reasoning(reasoning: JsonObject) -> bool:
+    reasoning.skip("summary", "generate_summary")  # the reasoning is given whole
+    reasoning.allow_only("context", "auto")
+    reasoning.allow_only("mode", "standard")
+    return read_reasoning_effort(reasoning, "effort")
 
 
 def _read_input(body: JsonObject) -> list[Json]:
@@ -112,10 +144,14 @@ def _read_item(item: JsonObject) -> Json:
             item.skip("summary", "encrypted_content")
             return {"role": "assistant", "content": "", "reasoning_content": read_text(item, "content")}
         case "function_call":
+            read_caller(item)
             call = tool_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
             return {"role": "assistant", "content": "", "tool_calls": [call]}
         case "function_call_output":
-            return {"role": "tool", "content": read_text(item, "output"), "tool_call_id": item.need("call_id", str)}
+            read_caller(item)
+            result = {"role": "tool", "content": read_text(item, "output"), "tool_call_id": item.need("call_id", str)}
+            name = item.take("name", str)
+            return result | {"name": name} if name else result
         case kind:
             item.refuse("type", f"{kind[:40]} is not supported, only messages, reasoning and function calls")
 

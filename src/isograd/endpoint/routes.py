@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 from collections.abc import Awaitable, Callable
+from functools import partial
 from types import ModuleType
 from typing import Protocol
 
@@ -15,13 +16,11 @@ from isograd.endpoint.answer import Answer
 from isograd.endpoint.chat_request import ChatRequest, Json
 from isograd.endpoint.json_object import FieldError, JsonObject
 
-# Each protocol is a module with the functions read, response, stream and error.
-_PROTOCOLS = {
-    "/v1/chat/completions": chat_completions,
-    "/v1/responses": responses,
-    "/v1/messages": messages,
-    "/v1/v1/messages": messages,  # Anthropic's client adds /v1 to its base URL, which for OpenAI's ends in /v1
-}
+# Each protocol is a module with the functions read, response, stream and error, and with a HISTORY_FIELD.
+_CHAT_ROUTES = {"/chat/completions": chat_completions, "/responses": responses, "/messages": messages}
+_COUNTING_ROUTES = {"/responses/input_tokens": responses, "/messages/count_tokens": messages}
+# Anthropic's client adds /v1 to its base URL, which for OpenAI's ends in /v1.
+_PREFIXES = ("/v1", "/v1/v1")
 _CLIENT_HAS_LEFT = 499
 
 
@@ -34,6 +33,12 @@ class Host(Protocol):
     async def model_names(self) -> list[str]:
         """For /v1/models."""
 
+    async def check_model(self, name: str) -> None:
+        """Raise a 404 unless a request may ask for this model."""
+
+    async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
+        """The length of the request's prompt."""
+
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
         """Sample the reply. It must honour or refuse `chat.sampling` and `chat.seed`.
 
@@ -41,18 +46,34 @@ class Host(Protocol):
         """
 
 
+_Handler = Callable[[Host, Request, bytes], Awaitable[Response]]
+
+
 def create_router(host: Host) -> APIRouter:
     """Every route under /v1."""
     router = APIRouter()
-    for path, protocol in _PROTOCOLS.items():
-        router.add_api_route(path, _chat_route(host, protocol), methods=["POST"])
 
-    @router.get("/v1/models")
-    @router.get("/v1/v1/models")
-    async def models(request: Request) -> Response:
-        protocol = messages if "anthropic-version" in request.headers else chat_completions
-        return await _or_error(protocol, _list_models(host, request))
+    def add(path: str, methods: list[str], handle: _Handler, protocol: ModuleType | None = None) -> None:
+        """Each route first admits its request, and gives its errors in its protocol or else in that of the client."""
 
+        async def respond(request: Request) -> Response:
+            return await handle(host, request, await host.admit(request))
+
+        async def route(request: Request) -> Response:
+            clients_protocol = messages if "anthropic-version" in request.headers else chat_completions
+            return await _or_error(protocol or clients_protocol, respond(request))
+
+        for method in methods:
+            router.add_api_route(path, route, methods=[method])
+
+    for prefix in _PREFIXES:
+        for path, protocol in _CHAT_ROUTES.items():
+            add(prefix + path, ["POST"], partial(_chat, protocol), protocol)
+        for path, protocol in _COUNTING_ROUTES.items():
+            add(prefix + path, ["POST"], partial(_count_tokens, protocol), protocol)
+        add(f"{prefix}/models", ["GET"], _list_models)
+        add(f"{prefix}/models/{{name:path}}", ["GET"], _retrieve_model)
+    add("/v1/{rest:path}", ["GET", "POST", "PUT", "PATCH", "DELETE"], _refuse_route)
     return router
 
 
@@ -61,16 +82,13 @@ def api_key(request: Request) -> str:
     return request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
 
 
-def _chat_route(host: Host, protocol: ModuleType) -> Callable[[Request], Awaitable[Response]]:
-    async def route(request: Request) -> Response:
-        return await _or_error(protocol, _chat(host, protocol, request))
-
-    return route
-
-
-async def _chat(host: Host, protocol: ModuleType, request: Request) -> Response:
+async def _chat(protocol: ModuleType, host: Host, request: Request, body: bytes) -> Response:
     """A stream starts once the reply is whole, so it too can fail with a status."""
-    chat = protocol.read(JsonObject.parse(await host.admit(request)))
+    chat = protocol.read(JsonObject.parse(body))
+    if chat.messages[-1]["role"] == "assistant":
+        raise FieldError(
+            protocol.HISTORY_FIELD, "it ends in the assistant's turn, and continuing a partial reply is not supported"
+        )
     answer = await _unless_client_leaves(request, asyncio.ensure_future(host.answer(request, chat)))
     if chat.stream:
         return Response("".join(protocol.stream(chat, answer)), media_type="text/event-stream")
@@ -94,13 +112,32 @@ async def _unless_client_leaves(request: Request, answering: asyncio.Future[Answ
     return answering.result()
 
 
-async def _list_models(host: Host, request: Request) -> Response:
+async def _count_tokens(protocol: ModuleType, host: Host, request: Request, body: bytes) -> Response:
+    tokens = await host.count_tokens(request, protocol.read(JsonObject.parse(body)))
+    return _json_response(protocol.token_count(tokens))
+
+
+async def _list_models(host: Host, _request: Request, _body: bytes) -> Response:
+    models = [_model(name) for name in await host.model_names()]
+    return _json_response({"object": "list", "data": models, "has_more": False})
+
+
+async def _retrieve_model(host: Host, request: Request, _body: bytes) -> Response:
+    name = request.path_params["name"]
+    await host.check_model(name)
+    return _json_response(_model(name))
+
+
+def _model(name: str) -> Json:
     """With the fields of both OpenAI and Anthropic."""
-    await host.admit(request)
     for_openai = {"object": "model", "created": 0, "owned_by": "isograd"}
     for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
-    models = [{"id": name, "display_name": name} | for_openai | for_anthropic for name in await host.model_names()]
-    return _json_response({"object": "list", "data": models, "has_more": False})
+    return {"id": name, "display_name": name} | for_openai | for_anthropic
+
+
+async def _refuse_route(_host: Host, request: Request, _body: bytes) -> Response:
+    served = ", ".join(f"/v1{path}" for path in _CHAT_ROUTES)
+    raise HTTPException(404, f"{request.method} {request.url.path[:200]} is not served. For a reply, POST to {served}")
 
 
 async def _or_error(protocol: ModuleType, responding: Awaitable[Response]) -> Response:

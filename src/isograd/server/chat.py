@@ -4,9 +4,11 @@ import asyncio
 import json
 import secrets
 import threading
-from collections.abc import Sequence
+from collections.abc import Coroutine, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
@@ -23,8 +25,9 @@ from isograd.server.guard import STATUSES, authorise, read_body
 from isograd.server.jobs import BusyError
 from isograd.server.service.sampling import SamplingService
 from isograd.server.service.service import Service
-from isograd.server.store import MissingError
+from isograd.server.store import CheckpointKey, MissingError
 
+T = TypeVar("T")
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average. A longer text cannot fit the model, and is not even tokenised
 
 
@@ -49,15 +52,37 @@ class ChatHost:
         ]
         return names + paths
 
+    async def check_model(self, name: str) -> None:
+        """The name must be one of the base model's, or the path of a checkpoint."""
+        names = self._service.config.names
+        if name in names:
+            return
+        with _with_status():
+            if "://" not in name:
+                raise MissingError(
+                    f"this server has no model {name[:200]!r}. Ask for {' or '.join(names)}, or for the path that "
+                    "save_weights_for_sampler gave"
+                )
+            await run_in_threadpool(self._service.store.file, CheckpointKey.parse(name))
+
+    async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
+        """See `Host`."""
+        await self.check_model(chat.model)
+        return await self._off_the_servers_loop(self._count_tokens(chat))
+
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
         """See `Host`."""
+        await self.check_model(chat.model)
+        return await self._off_the_servers_loop(self._answer(chat))
+
+    async def _off_the_servers_loop(self, work: Coroutine[Any, Any, T]) -> T:
         self._open += 1
         try:
-            if self._open > self._max_open:
-                raise BusyError(f"the server holds {self._max_open} chat requests open. Try again")
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._answer(chat), self._loop))
-        except (MissingError, BusyError) as error:
-            raise HTTPException(STATUSES[type(error)], str(error)) from None
+            with _with_status():
+                if self._open > self._max_open:
+                    work.close()
+                    raise BusyError(f"the server holds {self._max_open} chat requests open. Try again")
+                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         finally:
             self._open -= 1
 
@@ -68,25 +93,38 @@ class ChatHost:
         threading.Thread(target=loop.run_forever, daemon=True).start()
         return loop
 
+    async def _count_tokens(self, chat: ChatRequest) -> int:
+        conversation = self._conversation_for(chat)
+        options = conversation.options_for(chat.forbids_reasoning)
+        return len(conversation.prompt_for(chat.messages, chat.tools, options).ids)
+
     async def _answer(self, chat: ChatRequest) -> Answer:
+        conversation = self._conversation_for(chat)
+        options = conversation.options_for(chat.forbids_reasoning)
+        reply = await conversation.reply(chat.messages, chat.tools, template_options=options)
+        return Answer(reply, self._service.encoder.tokenizer)
+
+    def _conversation_for(self, chat: ChatRequest) -> Conversation:
         service, encoder = self._service, self._service.encoder
-        names = service.config.names
-        if chat.model not in names and "://" not in chat.model:
-            raise MissingError(
-                f"this server has no model {chat.model[:200]!r}. Ask for {' or '.join(names)}, or for the path that "
-                "save_weights_for_sampler gave"
-            )
         size = len(json.dumps([chat.messages, chat.tools], ensure_ascii=False))
         require(
             size <= _MAX_CHARACTERS_PER_TOKEN * encoder.max_length,
             f"the messages have {size} characters, far more than the maximum context length of {encoder.max_length} "
             "tokens. Shorten them",
         )
-        generator = _ServedGenerator(service.sampling, None if chat.model in names else chat.model, size)
+        generator = _ServedGenerator(service.sampling, None if chat.model in service.config.names else chat.model, size)
         seed = secrets.randbits(63) if chat.seed is None else chat.seed % 2**64
         settings = chat.settings(Sampling(max_new_tokens=service.max_length or DEFAULT_NEW_TOKENS))
-        reply = await Conversation(encoder, generator, settings, (seed,)).reply(chat.messages, chat.tools)
-        return Answer(reply, encoder.tokenizer)
+        return Conversation(encoder, generator, settings, (seed,))
+
+
+@contextmanager
+def _with_status() -> Iterator[None]:
+    """The routes would answer these errors with a 400."""
+    try:
+        yield
+    except (MissingError, BusyError) as error:
+        raise HTTPException(STATUSES[type(error)], str(error)) from None
 
 
 @dataclass(frozen=True)
