@@ -42,7 +42,7 @@ def run(samples: int, samplers: int, open_files: int, folder: Path) -> bool:
             f"sampling clients: {samplers}; answered: {answered} of {samples}; "
             f"steps of the second client meanwhile: {steps_meanwhile}; "
             f"most open files seen: {most_open_files}, under the limits {process.rlimit(psutil.RLIMIT_NOFILE)}; "
-            f"lines in the server's log after its greeting: {len(log.read_text().splitlines()[2:])}",
+            f"lines in the server's log: {len(log.read_text().splitlines())}",
             flush=True,
         )
         if failures:

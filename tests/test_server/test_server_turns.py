@@ -187,7 +187,7 @@ def test_training_interrupts_sampling_and_long_calls_do_not_starve_it(server):
 def test_a_departed_clients_rows_are_freed(server):
     leaving = server.sample(server.sampler("leaving"), 100, samples=30, prompt=[5])
     staying = server.sample(server.sampler("staying"), 10, prompt=[5])
-    server.script[3] = lambda: server.service.cleanup.close_session("leaving", succeeded=True)
+    server.script[3] = lambda: server.service.cleanup.close_session("leaving")
     server.run()
     assert [len(ids) for ids in server.passes[3:]] == [1] * 7
     assert "closed" in server.result(leaving)["error"]

@@ -23,7 +23,9 @@ _START_SECONDS = 1
 async def authorise(request: Request) -> None:
     """Require the server's key."""
     if not hmac.compare_digest(api_key(request).encode(), request.app.state.key.encode()):
-        raise HTTPException(401, "the API key is missing or wrong. The server says at its start which key to use")
+        raise HTTPException(
+            401, "the API key is missing or wrong. Unless the server was given one, it is in STATE_DIR/api-key"
+        )
 
 
 async def read_body(request: Request) -> bytes:

@@ -87,7 +87,7 @@ def _greeting(config: ServeConfig, port: int) -> str:
     url = f"http://{host}:{port}"
     serving = f"Serving {config.model} at {url}"
     if config.api_key:
-        return f"{serving}\nClients must send the key that the server was given."
+        return serving
     file = key_file(config.state_dir)
     return (
         f"{serving}\nClients must send the key in {file}. For the Tinker SDK:\n"
