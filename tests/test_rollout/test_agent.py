@@ -117,7 +117,7 @@ def test_an_agent_gets_its_own_record_and_key(grpo, ask):
         return record["rewards"].pop()
 
     data = [{"step": step, "rewards": [step]} for step in (0, 1)]
-    metrics, episodes = grpo(play, data=data, steps=2, shuffle=False, eval_data=data[:1])
+    metrics, episodes = grpo(play, data=data, steps=2, shuffle=False, eval_data=[data[0] | {"held_out": True}])
     assert [episode["reward"] for episode in episodes[:4]] == [0, 0, 1, 1]
     assert metrics[-1]["eval_reward"] == 0
     assert len(set(keys)) == len(keys)

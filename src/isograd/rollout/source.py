@@ -70,9 +70,11 @@ class Source(ABC):
     def open_data(self, config: TrainConfig, read: Callable[..., DataSet[Any]]) -> None:
         """Set `data` and `eval_data`. `read` makes a data set, and takes the keyword `held_out`."""
         self.data = read(held_out=False)
-        self.eval_data = (
-            self.data.hold_out(config.eval_split, config.seed) if config.eval_split else read(held_out=True)
-        )
+        if config.eval_split:
+            self.eval_data = self.data.hold_out(config.eval_split, config.seed)
+        else:
+            self.eval_data = read(held_out=True)
+            self.eval_data.leave_out_prompts_of(self.data)
 
     @property
     def data_sets(self) -> list[DataSet[Any]]:
