@@ -18,8 +18,8 @@ pytestmark = pytest.mark.skipif(not SUPPORTED, reason="faults are injected throu
 # Moments that are easy to get wrong: the kind of fault, and the last operation with this name and path.
 DELICATE = {
     "sft": [("enospc", "create", ".isograd.lock"), ("kill", "write", ".isograd.draft")],
-    "lora": [("kill", "rmdir", "checkpoints/draft"), ("eio", "open to read", "checkpoints/step-2")],
-    "overwrite": [("kill", "write", "config.draft"), ("kill", "rename", "model")],
+    "lora": [("kill", "rmdir", "checkpoints/.isograd-step.draft"), ("eio", "open to read", "checkpoints/step-2")],
+    "overwrite": [("kill", "write", ".isograd-config.yaml.draft"), ("kill", "rename", "model")],
     "resume after a kill": [("eio", "open to read", ".isograd.json"), ("eio", "open to read", "metrics.jsonl")],
     "resume for longer": [("eio", "open to read", "checkpoints/step-1/.metadata")],
     "serve an adapter": [
@@ -54,7 +54,9 @@ def test_the_trials_catch_a_checkpoint_that_is_written_in_place(tmp_path, monkey
     trials = RunTrials("lora", tmp_path)
     monkeypatch.setattr(checkpoints, "DRAFT", "step-2")
     with pytest.raises(AssertionError, match="step-2 is not whole"):
-        trials.trial(Fault("kill", trials.operations.index(Operation("write", "checkpoints/draft/__0_0.distcp"))))
+        trials.trial(
+            Fault("kill", trials.operations.index(Operation("write", "checkpoints/.isograd-step.draft/__0_0.distcp")))
+        )
 
 
 @pytest.mark.parametrize(

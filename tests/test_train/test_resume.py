@@ -96,7 +96,7 @@ def test_kill_9_at_twenty_random_moments(cli):
             processes[0].kill()
 
         command(cli, 1, line, output, kill)
-        during_a_save += (cli.path / output / "checkpoints/draft").exists()
+        during_a_save += (cli.path / output / "checkpoints/.isograd-step.draft").exists()
         assert untimed(cli.run(f"{line} --resume", output)) == untimed(straight)
         assert digest(cli, output) == digest(cli, "straight")
     assert during_a_save

@@ -18,7 +18,7 @@ EXPORTS = ("best", "merged", "model")
 # What transformers and PEFT write. For a folder with no manifest, there is only this to go by.
 _EXPORTED_FILES = (
     *("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors"),
-    *("adapter_config.json", "adapter_model.safetensors", "value_head.safetensors", "best.json"),
+    *("adapter_config.json", "adapter_model.safetensors", "value_head.safetensors", "best.json", "isograd.json"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "merges.txt", "chat_template.jinja"),
 )

@@ -32,9 +32,14 @@ class Schedule:
             self.steps = self._max_batches * config.passes_per_round
 
     def round_after(self, steps_done: int) -> list[BatchIndices]:
-        """The batches of the round that starts after this step. The last round may be short."""
-        first = steps_done // self._config.passes_per_round
-        count = min(self._config.batches_per_round, self.steps - steps_done, self._max_batches - first)
+        """The batches of the round that starts after this step.
+
+        The last round may be short. But where --steps ends a run within a round and --save-every keeps its last
+        checkpoint, that holds the rest of the round, so that the run can be made longer as if it had never stopped.
+        """
+        first, count = steps_done // self._config.passes_per_round, self._config.batches_per_round
+        if not (self._config.steps and self._config.save_every):
+            count = min(count, self.steps - steps_done, self._max_batches - first)
         return [self._batch(number) for number in range(first, first + count)]
 
     def after(self, steps_done: int) -> "Schedule":
