@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import calculator
 import pytest
 import tiny
 
@@ -10,7 +11,7 @@ import isograd
 from isograd.config.methods import MethodConfig
 
 GRPO = "grpo --data d.jsonl --steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4"
-CODE = """
+CODE = '''
 from isograd import Aggregation, Term
 
 def spread(completion_ids):
@@ -19,10 +20,17 @@ def spread(completion_ids):
 def loss(tokens):
     return {"own": Term(-tokens["advantages"] * tokens["logprobs"], tokens, Aggregation())}
 
+def double(number: int) -> int:
+    """Double a number.
+
+    Args:
+        number: Any.
+    """
+
 class Room:
     def reset(self, **record): ...
     def get_reward(self): return 1
-"""
+'''
 SPREAD = "--reward c.py:spread"
 REFUSED = [
     (f"{SPREAD} --kl-coef 1 --kl-estimator k1", "kl_coef has no effect"),
@@ -86,6 +94,12 @@ def test_an_episode_that_outgrows_the_reward_models_limit_is_not_scored_in_part(
     fits = [len(tiny.tokenizer().encode(e["prompt"] + e["completion"])) < 32 for e in episodes]
     assert [episode["reward"] is not None for episode in episodes] == fits
     assert 0 < row["failed_frac"] == 1 - sum(fits) / 16 < 1
+
+
+def test_a_reward_model_whose_template_leaves_out_tool_calls_is_refused(cli):
+    calculator.tokenizer().save_pretrained(tiny.save(cli.path / "policy"))
+    error = cli.error(f"{GRPO} --model policy --reward judge/model --tools c.py:double --max-length 32")
+    assert "for the reward model judge, the chat template leaves out tool calls" in error
 
 
 def test_a_record_with_tools_of_its_own_is_refused(cli):

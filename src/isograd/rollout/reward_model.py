@@ -6,8 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from isograd.core.errors import notify, require
+from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
+from isograd.data.chat import NOTICES, Report
 from isograd.data.contents import Chat, Content, Text
 from isograd.data.encoder import Encoder, Prompt
 from isograd.data.formats import Recognised
@@ -20,6 +21,14 @@ from isograd.rollout.episode import Episode
 from isograd.rollout.reward_function import finite_number
 from isograd.rollout.source import TrainerState
 from isograd.runtime.user_code import UserFunction
+
+_CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look_up", "arguments": {"word": "tide"}}}
+_EPISODE_WITH_A_TOOL = [
+    {"role": "user", "content": "What is a tide?"},
+    {"role": "assistant", "content": "", "tool_calls": [_CALL]},
+    {"role": "tool", "name": "look_up", "tool_call_id": _CALL["id"], "content": "The rise and fall of the sea."},
+    {"role": "assistant", "content": "It is the rise and fall of the sea."},
+]
 
 
 def names_model(spec: str) -> bool:
@@ -42,7 +51,7 @@ class RewardModel:
     def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:
         """Refuse a prompt after which it could not read a reply of so many tokens."""
         unanswered = Episode(prompt, batch=0, group=0, version=0, calls=[])
-        length, limit = len(self._example(unanswered).input_ids), self._encoder.max_length
+        length, limit = self._whole_length(_content(unanswered)), self._encoder.max_length
         fix = f"Lower --max-new-tokens to {limit - length}" if length < limit else "Shorten the prompt"
         require(
             length + longest_reply <= limit,
@@ -59,13 +68,24 @@ class RewardModel:
             f"Add --max-length {limit}, or use a reward model with a longer limit",
         )
 
-    def fail_if_too_long(self, episode: Episode) -> None:
-        """Despite the checks, an episode may not fit: its text can take more of this model's tokens than of its own."""
-        if len(self._example(episode).input_ids) > (limit := self._encoder.max_length):
-            episode.failure = (
-                f"it is longer than the {limit} tokens that the reward model {self.code.name} reads. "
-                "Lower --max-new-tokens or --max-length"
+    def check_reads_tool_calls(self) -> None:
+        """Refuse a chat template that has no place for a tool's call or its result."""
+        self._whole_length(Chat(_EPISODE_WITH_A_TOOL))
+
+    def fail_if_unreadable(self, episode: Episode) -> None:
+        """Mark an episode as failed if this model would read only a part of it.
+
+        The checks before the run cannot rule that out. An agent writes its own messages, and a text may take more of
+        this model's tokens than of the policy's.
+        """
+        try:
+            require(
+                self._whole_length(_content(episode)) <= self._encoder.max_length,
+                f"it is longer than the {self._encoder.max_length} tokens that the reward model {self.code.name} "
+                "reads. Lower --max-new-tokens or --max-length",
             )
+        except InputError as error:
+            episode.failure = str(error)
 
     def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Any]:
         """Each one's score."""
@@ -79,14 +99,24 @@ class RewardModel:
 
     def _score(self, episodes: Sequence[Episode]) -> list[float]:
         examples = []
-        for example in map(self._example, episodes):
+        for episode in episodes:
+            example = self._example(_content(episode), NOTICES)
             if len(example.input_ids) > (limit := self._encoder.max_length):  # only in a resumed run of format 1
                 notify(f"the reward model {self.code.name} reads only the first {limit} tokens of some episodes")
             examples.append(at_scored_token(example.truncate(limit), self._encoder.config))
         return [float(output["values"]) for output in self._engine.forward(examples, ["values"])]
 
-    def _example(self, episode: Episode) -> Example:
-        (example,) = self._encoder.examples(Recognised("episode", [_content(episode)], 1.0, {}))
+    def _whole_length(self, content: Content) -> int:
+        """Its length in this model's tokens. It is refused if the chat template leaves any of it out."""
+
+        def refuse(fault: str) -> None:
+            cause, _, _ = fault.partition(". ")  # the rest is advice for a data set
+            raise InputError(f"for the reward model {self.code.name}, {cause}. Use one whose template renders that")
+
+        return len(self._example(content, Report(notify, refuse)).input_ids)
+
+    def _example(self, content: Content, report: Report) -> Example:
+        (example,) = self._encoder.examples(Recognised("episode", [content], 1.0, {}), report)
         return example
 
     @cached_property

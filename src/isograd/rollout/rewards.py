@@ -58,12 +58,12 @@ class Rewards:
         self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
         # A resumed run of format 1 began without the checks of answers and of lengths, and must not fail them now.
         self._is_strict = config.run_format > 1
-        self._models_to_fit = [one for one in self._functions if isinstance(one, RewardModel) and self._is_strict]
+        self._checked_models = [one for one in self._functions if isinstance(one, RewardModel) and self._is_strict]
         require(
             config.reward or not config.reward_timeout or not self._is_strict,
             "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
         )
-        for model in self._models_to_fit if config.has_turns else ():
+        for model in self._checked_models if config.has_turns else ():
             model.check_room_for_episode(self._max_length)
 
     @property
@@ -81,15 +81,20 @@ class Rewards:
     def check_prompt(self, prompt: Prompt) -> None:
         """Refuse a prompt after which a reward model could not read the longest reply."""
         longest_reply = min(self._config.max_new_tokens, self._max_length - len(prompt.ids))
-        for model in () if self._config.has_turns else self._models_to_fit:
+        for model in () if self._config.has_turns else self._checked_models:
             model.check_room_for_reply(prompt, longest_reply)
+
+    def check_reads_tool_calls(self) -> None:
+        """Refuse a reward model that would not see the calls of tools, or their results."""
+        for model in self._checked_models:
+            model.check_reads_tool_calls()
 
     def score(self, episodes: list[Episode], state: TrainerState) -> list[Episode]:
         """The episodes, with their rewards. One that has failed, or to which nothing applies, keeps the reward None."""
         for episode in episodes:
             episode.is_judged = True
-            for model in () if episode.failure else self._models_to_fit:
-                model.fail_if_too_long(episode)
+            for model in () if episode.failure else self._checked_models:
+                model.fail_if_unreadable(episode)
         played = [episode for episode in episodes if not episode.failure]
         for episode in played:
             if self._player and episode.outcome and episode.outcome.reward is not None:

@@ -60,6 +60,8 @@ class Rollouts(Source):
         self._earlier_tasks = user_tasks()  # of a run from whose callback this one was called
         self._player = _player(config, inputs)
         self._runner = EpisodeRunner(config, inputs, self._player)
+        if rewards and isinstance(self._player, ToolPlayer) and self._player.has_tools:
+            rewards.check_reads_tool_calls()
         check = rewards.check if rewards else None
         has_agent = isinstance(config, RewardConfig) and config.agent
         records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt)

@@ -45,6 +45,11 @@ class ToolPlayer:
             raise
         self._idle = deque([first])
 
+    @property
+    def has_tools(self) -> bool:
+        """Whether there is anything for the model to call. An environment may have no tool."""
+        return bool(self._schemas)
+
     def check_prompt(self, prompt: Prompt) -> None:
         """Refuse a prompt that cannot be played as its record means it."""
         if prompt.chat is None:
