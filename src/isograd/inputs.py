@@ -19,7 +19,7 @@ from isograd.data.sets import DataSet
 from isograd.engine.loading import Loader
 from isograd.models.loaded import LoadedModel
 from isograd.models.pretrained import Pretrained
-from isograd.models.stages import Adapter, absolute_if_local, notify_if_rendered_otherwise, open_model
+from isograd.models.stages import Adapter, absolute_if_local, open_model
 from isograd.models.vocabulary import with_vocabulary_of
 from isograd.runtime.signals import StopRequest
 from isograd.runtime.user_code import UserFunction
@@ -41,21 +41,30 @@ def _name_in(text: str) -> str:
     return text.removeprefix(_PREFIX).removesuffix(">")
 
 
-def source_of(name: str, objects: Mapping[str, Any], remote_code: bool, tokenizer: str | None = None) -> Pretrained:
+def source_of(
+    name: str, objects: Mapping[str, Any], remote_code: bool, tokenizer: str | None = None, uses_record: bool = True
+) -> Pretrained:
     """The model that an option names, with the tokenizer that another names. Either may be one of the `objects`."""
     tokenizer_source = objects.get(tokenizer, absolute_if_local(tokenizer)) if tokenizer else None
     if name not in objects:
-        return open_model(name, remote_code, tokenizer_source)
+        return open_model(name, remote_code, tokenizer_source, uses_record)
     with located(_name_in(name)):
         return LoadedModel(type(objects[name]).__name__, remote_code, tokenizer_source, module=objects[name])
 
 
 def policy_source(config: MethodConfig, objects: Mapping[str, Any]) -> Pretrained:
     """What --model names, in the form that this run trains."""
-    source = source_of(config.model, objects, config.trust_remote_code, config.tokenizer)
-    if isinstance(source, Adapter):
-        source = replace(source, dropout=config.lora_dropout) if config.lora_rank else source.merged()
+    source = source_of(config.model, objects, config.trust_remote_code, config.tokenizer, _uses_records(config))
+    if isinstance(source, Adapter) and config.lora_rank:
+        source = replace(source, dropout=config.lora_dropout).with_base_quantised(config.quantize)
+    elif isinstance(source, Adapter):
+        source = source.merged()
     return replace(source, as_scorer=True) if config.method == "reward" else source
+
+
+def _uses_records(config: MethodConfig) -> bool:
+    """A run of format 1 took its models without their records, and resumes as it began."""
+    return config.run_format > 1
 
 
 class Inputs:
@@ -99,7 +108,6 @@ class Inputs:
                 len(set(ranks.gather(self.model.trainable_hash()))) == 1,
                 "the ranks passed models with different weights. Call torch.manual_seed before creating any",
             )
-        notify_if_rendered_otherwise(self.model, config.template_options)
         response_template = getattr(config, "response_template", None)
         self.encoder = Encoder(
             self.model, config.max_length, config.chat_template, config.template_options, response_template
@@ -127,7 +135,7 @@ class Inputs:
 
     def reward_model(self, name: str) -> Pretrained:
         """The source of one that --reward names."""
-        source = replace(open_model(name, self._config.trust_remote_code), as_scorer=True)
+        source = replace(self._source_of(name), as_scorer=True)
         require(
             source.score_weight() is not None,
             f"{name} is no reward model: it has no score. Give a run of isograd reward, or a sequence classifier",
@@ -137,10 +145,12 @@ class Inputs:
 
     def companion(self, name: str, role: str) -> Pretrained:
         """A teacher or a reference. It reads the policy's sequences, so its length limit applies to them too."""
-        source = source_of(name, self._objects, self._config.trust_remote_code)
-        source = self.models[role] = with_vocabulary_of(self.model, source, role)
+        source = self.models[role] = with_vocabulary_of(self.model, self._source_of(name), role)
         self.encoder.max_length = min(self.encoder.max_length, Encoder(source).max_length)
         return source
+
+    def _source_of(self, name: str) -> Pretrained:
+        return source_of(name, self._objects, self._config.trust_remote_code, uses_record=_uses_records(self._config))
 
     def function(self, spec: str) -> UserFunction:
         """A function or a class: from FILE.py:NAME, or from the call."""

@@ -148,7 +148,7 @@ def test_a_loaded_model_is_trained_in_place_and_otherwise_left_as_it_was(cli, dt
     frozen = model.model.layers[0].requires_grad_(False).mlp.up_proj.weight.clone()
     result = isograd.sft(model=model, data=TEXTS, lr=0.1, activation_checkpointing=True)
     assert result.model is model and model.training and model.dtype == dtype
-    assert same_weights(model, load(result.folder / "model", dtype=dtype))
+    assert same_weights(model, load(isograd.export(model=result, output="out"), dtype=dtype))
     assert not same_weights(model, load(cli.model, dtype=dtype))
     assert torch.equal(model.model.layers[0].mlp.up_proj.weight, frozen)
     assert all(weight.grad is None for weight in model.parameters())

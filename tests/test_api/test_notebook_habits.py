@@ -71,11 +71,6 @@ def test_running_a_finished_cell_again_does_not_undo_later_training(cli):
     assert torch.equal(model(IDS).logits, logits)
 
 
-def test_an_update_that_bfloat16_rounds_away_is_reported(cli):
-    with pytest.warns(Notice, match="too few bits"):
-        isograd.sft(model=load(cli.model, dtype=torch.bfloat16), data=TEXTS)
-
-
 def test_a_generation_config_that_transformers_would_not_save(cli):
     model = load(cli.model)
     model.generation_config.temperature = 0.7

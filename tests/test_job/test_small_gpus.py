@@ -84,14 +84,15 @@ def test_qlora_from_the_first_stage_to_the_export(job):
     rows = job.run(f"{line} --steps 2")
     assert on_ranks(2, lambda _: job.call(f"{line} --steps 2 --output ranks --micro-batch-tokens 8")) == [0, 0]
     assert job.rows("ranks/metrics.jsonl")[1]["eval_loss"] == pytest.approx(rows[1]["eval_loss"], rel=1e-5)
-    assert isograd.eval(model="run", data="chats.jsonl", quantize="nf4")["loss"] == pytest.approx(rows[1]["eval_loss"])
+    assert isograd.eval(model="run", data="chats.jsonl")["loss"] == pytest.approx(rows[1]["eval_loss"])
 
-    assert job.call("export --model run --output rounded --quantize nf4") == 0
+    assert job.call("export --model run --output rounded") == 0
     expected = PeftModel.from_pretrained(rounded(stock(job.model), "nf4"), "run/model")
     torch.testing.assert_close(logits(stock("rounded")), logits(expected), atol=1e-4, rtol=0)
-    assert job.call("export --model run --output plain") == 0 and "was trained with --quantize nf4" in job.stderr
+    assert job.call("export --model run --output plain --quantize none") == 0
+    torch.testing.assert_close(logits(stock("plain")), logits(adapted(job.model, "run/model")), atol=1e-4, rtol=0)
 
-    (row,) = job.run(f"grpo --model run {SAMPLING} --quantize nf4 --steps 1 --track-mismatch --kl-coef 0.1", "rl")
+    (row,) = job.run(f"grpo --model run {SAMPLING} --steps 1 --track-mismatch --kl-coef 0.1", "rl")
     assert row["mismatch_k3"] < 1e-8 and row["kl_mean"] < 1e-8
     assert (
         job.run(f"grpo --model run {SAMPLING} --quantize int8 --steps 1 --dtype bfloat16", "half")[0]["grad_norm"] > 0

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import shutil
 
 import pytest
@@ -174,13 +173,3 @@ def test_an_adapter_is_not_put_on_another_revision_of_its_base(job):
 def test_a_best_folder_of_the_users_own_does_not_stand_for_the_run(job):
     shutil.copytree(job.model, "sft/best")
     assert isograd.eval(model="sft", data=CHATS) == isograd.eval(model="sft/model", data=CHATS)
-
-
-def test_what_a_later_stage_misses_is_noticed(job):
-    job.write("brief.jinja", "{% if brief %}!{% endif %}" + tiny.CHATML)
-    job.run("sft --data chats.jsonl --steps 1 --chat-template brief.jinja --template-options brief=true", "full")
-    job.run("sft --model full --data chats.jsonl --steps 1 --lora-rank 2 --lora-dropout 0.5", "adapter")
-    assert "was trained with --template-options brief=true" in job.stderr
-    assert job.call("eval --model adapter --data chats.jsonl") == 0 and "note:" not in job.stderr
-    os.utime("adapter/model/adapter_config.json", (0, 0))
-    assert job.call("inspect --model adapter --data chats.jsonl") == 0 and "was written again" in job.stderr

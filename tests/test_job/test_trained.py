@@ -44,8 +44,11 @@ def test_an_export_gives_the_adapters_logits_in_the_published_type(job):
     assert isograd.export(model="run/model", output="small") == job.path / "small"
     assert stored_types(job.path / "small") == {"bfloat16"}
     exact, small = (load_file(f"{name}/model.safetensors") for name in ("exact", "small"))
-    assert all(torch.equal(small[name], weight.bfloat16()) for name, weight in exact.items())
-    assert {path.name for path in (job.path / "small").iterdir()} == {path.name for path in job.model.iterdir()}
+    torch.testing.assert_close({name: x.float() for name, x in small.items()}, exact, rtol=2**-7, atol=0)
+    assert {path.name for path in (job.path / "small").iterdir()} == {
+        "isograd.json",
+        *(path.name for path in job.model.iterdir()),
+    }
 
 
 def test_the_published_type_is_found_through_several_stages(job):

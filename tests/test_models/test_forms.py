@@ -120,14 +120,17 @@ def test_the_text_model_of_an_export_loads_in_the_trained_dtype(cli, stored):
 
 def test_side_files_come_along_unless_they_are_out_of_date(cli):
     cli.model = tiny.save(cli.path / "base")
-    for name in ("LICENSE", "chat_template.json", "pytorch_model.bin", "consolidated.safetensors", ".env"):
+    for name in ("LICENSE", "chat_template.json", "pytorch_model.bin", "consolidated.safetensors", ".env", "README.md"):
         (cli.model / name).write_text("{}")
     cli.write("d.jsonl", [{"input_ids": IDS}])
     cli.write("other.jinja", tiny.CHATML + "!")
     for output, flags, more in [("same", "", {"chat_template.json"}), ("other", "--chat-template other.jinja", set())]:
         cli.run(f"sft --data d.jsonl {flags}", output)
         names = {file.name for file in (cli.path / output / "model").iterdir()}
-        assert names - {file.name for file in tiny.save(cli.path / "plain").iterdir()} == {"LICENSE"} | more
+        assert (
+            names - {file.name for file in tiny.save(cli.path / "plain").iterdir()}
+            == {"LICENSE", "isograd.json"} | more
+        )
 
 
 def test_an_unloaded_layer_is_carried_over_but_no_stale_copy_of_a_trained_weight(cli):

@@ -2,12 +2,16 @@
 
 import codecs
 import json
+from collections.abc import Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
+import jinja2
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from isograd.config.base import Names, Options
+from isograd.config.result_record import record_of
 from isograd.core.errors import require
 
 
@@ -51,6 +55,14 @@ def _text_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def options_read_by(template: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of these options that occur in the code of a chat template."""
+    names: set[str] = set()
+    with suppress(jinja2.TemplateSyntaxError):  # whoever renders it says what is wrong
+        names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+    return {name: value for name, value in options.items() if name in names}
+
+
 TemplateOptions = Annotated[dict[str, JsonValue], BeforeValidator(_template_options)]
 
 
@@ -62,6 +74,21 @@ class SourceOptions(Options):
     trust_remote_code: bool = False
     """Run code that comes with a model or its tokenizer."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _take_template_options_of_model(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Those that a result was trained with apply again, unless its template is replaced by one without them."""
+        takes_them = "template_options" in cls.model_fields and "template_options" not in options
+        if not takes_them or not isinstance(options.get("model"), str):
+            return options
+        trained_with = record_of(options["model"]).template_options
+        if isinstance(file := options.get("chat_template"), str):
+            with suppress(OSError, ValueError):  # its own reader says what is wrong with it
+                trained_with = options_read_by(Path(file).expanduser().read_text(encoding="utf-8"), trained_with)
+        elif options.get("tokenizer"):
+            return options  # its template gets those that it reads as its defaults, when it is loaded
+        return options | {"template_options": trained_with} if trained_with else options
+
 
 class TokenizerOptions(SourceOptions):
     """How text becomes tokens."""
@@ -71,7 +98,7 @@ class TokenizerOptions(SourceOptions):
     chat_template: Annotated[str, Field(min_length=1)] | None = None
     """A Jinja file, in place of the tokenizer's chat template. The export gets it too."""
     template_options: TemplateOptions | None = None
-    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low."""
+    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low. Default: those of --model."""
 
 
 class RecordOptions(TokenizerOptions):

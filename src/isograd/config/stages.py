@@ -1,6 +1,9 @@
 """What an earlier stage has left behind, as far as it can be told without loading anything."""
 
 import json
+import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +18,7 @@ MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 
 def holds_model(folder: Path) -> bool:
     """Whether it holds a whole model or an adapter."""
-    return any((folder / file).exists() for file in MODEL_FILES)
+    return any(os.path.exists(folder / file) for file in MODEL_FILES)
 
 
 def model_in(name: str) -> str:
@@ -46,6 +49,24 @@ def run_options(folder: Path) -> dict[str, Any] | None:
     return options if isinstance(options, dict) else None
 
 
+def latest_checkpoint(run: Path) -> Path | None:
+    """The checkpoint of a run folder that has the highest step, if it has any."""
+    named = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
+    return max(named, key=_step_of, default=None)
+
+
+def _step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def steps_taken(run: Path) -> int:
+    """How far the run in this folder got, by its log and its checkpoints."""
+    logged, checkpoint = 0, latest_checkpoint(run)
+    with suppress(FileNotFoundError), (run / "metrics.jsonl").open("rb") as lines:
+        logged = sum(line.endswith(b"\n") for line in lines)  # a row for each step
+    return max(logged, _step_of(checkpoint) if checkpoint else 0)
+
+
 def options_behind(name: str) -> dict[str, Any]:
     """Those of the run that wrote this model or checkpoint, if it still lies in its run folder."""
     folder = Path(model_in(name)).expanduser().absolute()
@@ -65,5 +86,7 @@ def adapter_options(name: str) -> dict[str, Any] | None:
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"cannot read {file} as PEFT writes it: {error!r}") from None
     require(method == "LORA", f"{name} holds an adapter of PEFT's kind {method}, and only LoRA is supported")
-    require(base, f"{file} does not name the adapter's base. Put that under base_model_name_or_path")
+    require(base and isinstance(base, str), f"{file} names no base. Put the adapter's under base_model_name_or_path")
+    # PEFT would import the module that megatron_core names.
+    require(not options.get("megatron_config"), f"{file}: megatron_config is set. Give an adapter for transformers")
     return options

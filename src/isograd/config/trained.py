@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from isograd.config.base import Names, Options
 from isograd.config.data import RecordOptions, SourceOptions, TokenizerOptions
 from isograd.config.rewards import RewardOptions
-from isograd.config.training import ModelOptions, QuantizeOptions, StoredType
+from isograd.config.training import ModelOptions, Quantization, QuantizeOptions, StoredType
 
 
 class InferenceOptions(ModelOptions):
@@ -96,8 +96,8 @@ class ExportConfig(QuantizeOptions, SourceOptions):
     """A folder that is new or empty."""
     dtype: StoredType = "published"
     """Of the weights. published is the type that the model had before any run."""
-    quantize: Literal["nf4", "int8"] | None = None
-    """First round the base as training with this flag does. The export itself is not quantised."""
+    quantize: Quantization | None = None
+    """First round the base as training with this flag does. Default: as it was trained. The export is not quantised."""
 
 
 class ChatConfig(DrawOptions, QuantizeOptions, InferenceOptions, TokenizerOptions):

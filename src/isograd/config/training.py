@@ -3,13 +3,24 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from isograd.config.base import ONE_OR_MORE, Names, Options
 from isograd.config.data import DataOptions, SourceOptions
+from isograd.config.result_record import record_of
 from isograd.config.stages import adapter_options
+from isograd.core.errors import require
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+Quantization = Literal["nf4", "int8", "none"]
 StoredType = Literal["published", "float32", "bfloat16", "float16"]
 
 
@@ -39,8 +50,28 @@ class ModelOptions(SourceOptions):
 class QuantizeOptions(Options):
     """For the commands that leave the base model's weights as they are."""
 
-    quantize: Literal["nf4", "int8"] | None = None
-    """Hold the frozen linear layers in 4 or 8 bits, also those of a reference, a teacher or a reward model."""
+    quantize: Quantization | None = None
+    """Hold the frozen linear layers of every model in 4 or 8 bits. Default: as the adapter in --model was trained."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_quantize_of_adapter(cls, options: dict[str, Any]) -> dict[str, Any]:
+        trained_with = record_of(options["model"]).quantize if isinstance(options.get("model"), str) else None
+        if not trained_with:
+            return options
+        if str(options.get("lora_rank")) != "0":
+            return {"quantize": trained_with} | options
+        require(
+            options.get("quantize") != "none",
+            f"lora_rank 0 folds the adapter into its base as {trained_with} rounded it. For the base as it is, first "
+            "run isograd export --quantize none",
+        )
+        return options
+
+    @field_validator("quantize")
+    @classmethod
+    def _none_is_off(cls, kind: Quantization | None) -> Quantization | None:
+        return None if kind == "none" else kind
 
     def mistakes(self) -> Iterator[str]:
         """See `Options.mistakes`."""

@@ -1,11 +1,12 @@
 """From a model's source to an engine on this rank's device."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
+from isograd.config.result_record import ResultRecord
 from isograd.config.training import ModelOptions, TrainConfig
 from isograd.core.errors import require
 from isograd.core.ranks import Ranks
@@ -16,10 +17,11 @@ from isograd.models.compiled import Compile
 from isograd.models.heads import freeze_unused_head, new_head
 from isograd.models.language_model import LanguageModel
 from isograd.models.lora import add_lora
-from isograd.models.low_bit import quantise
+from isograd.models.low_bit import quantisable, quantise
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.pretrained import Pretrained
-from isograd.models.stages import notify_if_rounded_otherwise
+from isograd.models.rounding import dtype_name, narrow_matrices
+from isograd.models.stages import Adapter, base_fingerprint, record_from
 from isograd.models.towers import hide_towers
 from isograd.parallel.launch import own_device
 from isograd.parallel.placement import place
@@ -37,13 +39,41 @@ class Loader:
 
     def weights(self, source: Pretrained, frozen: bool = False) -> Any:
         """The stock model, still mapped from its files, and with its towers hidden."""
-        notify_if_rounded_otherwise(source, self.quantize)
-        return hide_towers(source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen))
+        stock = hide_towers(source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen))
+        _, dtype = master_and_compute_dtypes(stock, self._dtype, own_device(self.options))
+        if dtype == torch.bfloat16 and source.computed_in not in (None, "bfloat16"):
+            # Placing it, or autocast, would round to the nearest, and so undo most of what an earlier stage learnt.
+            narrow_matrices(self._weights_of_base(stock, source), dtype, source.computed_in)
+        return stock
+
+    def _weights_of_base(self, stock: Any, source: Pretrained) -> list[torch.Tensor]:
+        """All but an adapter's own, and those that will be quantised."""
+        quantised = {layer.weight for layer in quantisable(stock).values()} if self.quantize else set()
+        return [
+            weight
+            for name, weight in stock.named_parameters()
+            if weight not in quantised and not (source.has_adapter and stock.active_adapter in name.split("."))
+        ]
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.options.dtype) if self.options.dtype else None
+
+    def record(self, source: Pretrained, model: LanguageModel, with_base: bool = True) -> ResultRecord:
+        """What the results of training `model` will say of it. The source is read now, since its files may change.
+
+        with_base: they may be adapters, which need the fingerprint of their base.
+        """
+        record = record_from(source, dtype_name(model.dtype)).updated(quantize=self.quantize)
+        if not with_base or self.ranks.rank > 0 or not source.is_stored:  # only the first rank writes
+            return record
+        if isinstance(source, Adapter) and source.has_adapter:
+            source = replace(source.base, as_scorer=source.as_scorer)
+        return record.updated(base=base_fingerprint(source))
 
     def wrap(self, stock: Any, **options: Any) -> LanguageModel:
         """Move or shard a stock or PEFT model. `options` are those of `LanguageModel`."""
-        device = own_device(self.options)
-        dtype = getattr(torch, self.options.dtype) if self.options.dtype else None
+        device, dtype = own_device(self.options), self._dtype
         options.setdefault("compile", self.options.compile)
         if self.quantize:
             quantise(stock, self.quantize, device)
@@ -77,7 +107,8 @@ class Loader:
 
     def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
         head = source.as_scorer and new_head(source)
-        return self.wrap(self.weights(source, frozen=True), value_head=head, compile=compile)
+        loader = replace(self, quantize=source.quantize or self.quantize)
+        return loader.wrap(loader.weights(source, frozen=True), value_head=head, compile=compile)
 
     def policy(
         self,
@@ -114,4 +145,6 @@ class Loader:
         )
         is_adapter = model.module is not model.stock
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or not is_adapter}
-        return Policy(self.engine(model, build_optimizer(config, model, value_lr)), weights, is_adapter, source)
+        record = self.record(source, model, with_base=is_adapter)
+        record = record.updated(template_options=record.template_options | (config.template_options or {}))
+        return Policy(self.engine(model, build_optimizer(config, model, value_lr)), weights, is_adapter, source, record)

@@ -8,12 +8,15 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from isograd.config.result_record import ResultRecord
 from isograd.core.errors import InputError, require
 from isograd.engine.engine import Engine
-from isograd.engine.exporting import export_weights, names_in_parts, save_tokenizer
+from isograd.engine.exporting import export_weights, names_in_parts, save_beside_weights
 from isograd.models.heads import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
 from isograd.models.lora import save_adapter
 from isograd.models.pretrained import Pretrained
+from isograd.models.rounding import dtype_name
+from isograd.models.stages import base_fingerprint, record_from
 from isograd.models.towers import with_wrapper_names
 from isograd.parallel.placement import reshard, whole
 
@@ -27,14 +30,21 @@ class Policy:
     weights: by the names under which they are stored. For an adapter, its own weights alone.
     is_adapter: the weights are those of the model's active PEFT adapter.
     source: where the model came from. An export copies from there what was not loaded.
+    record: what an export says of how it was trained. Without one, the source is read again for it.
     """
 
     def __init__(
-        self, engine: Engine, weights: Mapping[str, nn.Parameter], is_adapter: bool, source: Pretrained
+        self,
+        engine: Engine,
+        weights: Mapping[str, nn.Parameter],
+        is_adapter: bool,
+        source: Pretrained,
+        record: ResultRecord | None = None,
     ) -> None:
         assert engine.optimizer is not None
         self.engine, self.model, self.optimizer = engine, engine.model, engine.optimizer
         self.weights, self.is_adapter, self._source = dict(weights), is_adapter, source
+        self.record = record
         self.version = 0  # counts the updates, so that a copy of the weights can be told from a newer one
         self.is_intact = True  # false once an update has broken off halfway
         self._trainable = {name: weight for name, weight in weights.items() if weight.requires_grad}
@@ -129,10 +139,12 @@ class Policy:
         dtype: for a whole model.
         """
         parts = [dict(snapshot)] if isinstance(snapshot, dict) else snapshot
+        record = self.record or record_from(self._source, dtype_name(self.model.dtype)).updated(
+            base=base_fingerprint(self._source) if self.is_adapter else None
+        )
         if self.is_adapter:
             self._export_adapter(_joined(parts), folder)
-            if tokenizer is not None:
-                save_tokenizer(self.model.stock, tokenizer, folder)
+            save_beside_weights(self.model.stock, self._source, tokenizer, folder, record)
             return
         head: Weights = {}
 
@@ -142,9 +154,8 @@ class Policy:
             score = {SCORE: own_head["weight"]} if own_head and self._source.as_scorer else {}
             return {name.removeprefix("module."): part.pop(name) for name in list(part)} | score
 
-        export_weights(
-            self.model.stock, filter(None, map(under_stock_names, parts)), self._source, tokenizer, folder, dtype
-        )
+        renamed, record = filter(None, map(under_stock_names, parts)), record.updated(base=None)
+        export_weights(self.model.stock, renamed, self._source, tokenizer, folder, dtype, record)
         if head and not self._source.as_scorer:
             save_file(head, folder / VALUE_HEAD_FILE)
 

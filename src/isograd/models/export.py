@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +11,27 @@ import torch
 from torch import Tensor
 
 from isograd.core.errors import InputError, notify, require
-from isograd.models.fingerprint import tokenizer_fingerprint
 from isograd.models.pretrained import Pretrained
+from isograd.models.rounding import dtype_name, narrowed
+from isograd.models.source_files import TOKENIZER_FILES
 from isograd.models.towers import find_towers, is_within
 from isograd.models.weight_files import save_in_parts, update_json
 
 Weights = dict[str, Tensor]
-_TOKENIZER_FILES = (
-    *("*tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt"),
-    *("*.model", "*.tiktoken", "tekken.json", "chat_template.*"),
-)
 
 
 def save_as_published(
-    stock: Any, parts: Iterable[Weights], source: Pretrained, folder: Path, dtype: torch.dtype | None = None
+    stock: Any,
+    parts: Iterable[Weights],
+    source: Pretrained,
+    folder: Path,
+    dtype: torch.dtype | None = None,
+    computed_in: str | None = None,
 ) -> None:
     """Write `stock` with the weights in `parts`, which it empties. Towers and unloaded tensors come from `source`.
 
     dtype: for the weights, but for those that transformers keeps in float32 whatever the type.
+    computed_in: see `narrowed`.
     """
     towers = find_towers(stock)
     # An adapter that is switched off may still wrap some modules.
@@ -41,7 +43,7 @@ def save_as_published(
             return weight
         fits = dtype != torch.float16 or weight.abs().max() <= torch.finfo(dtype).max
         require(fits, f"{name} holds values that are too large for float16. Choose bfloat16")
-        return weight.to(dtype)
+        return narrowed(weight, dtype, computed_in)
 
     def with_buffers() -> Iterator[Weights]:
         state = {name: buffers[wrapped].cpu() for name, wrapped in own.items() if wrapped in buffers}
@@ -65,32 +67,17 @@ def save_as_published(
 
 def _declare_dtype(file: Path, dtype: torch.dtype) -> None:
     """transformers has written the type in which the model is held, also for the parts of a wrapper."""
-    declared = {"dtype": str(dtype).removeprefix("torch.")}
+    declared = {"dtype": dtype_name(dtype)}
     parts = {key: x for key, x in json.loads(file.read_bytes()).items() if isinstance(x, dict) and "dtype" in x}
     update_json(file, **declared, **{key: part | declared for key, part in parts.items()})
 
 
-def copy_side_files(source: Pretrained, tokenizer: Any, folder: Path) -> None:
-    """Add the source's other files, such as a processor's and the licence, to an export that is otherwise complete."""
-    missing = [file for file in source.side_files if not (folder / file.name).exists() and file.exists()]
-    concerns_tokenizer = any(file.match(pattern) for file in missing for pattern in _TOKENIZER_FILES)
-    outdated = _outdated_files(source, tokenizer) if concerns_tokenizer else ()
-    for file in missing:
-        if not any(map(file.match, outdated)):
+def copy_side_files(source: Pretrained, folder: Path, has_tokenizer: bool) -> None:
+    """Add the source's other files, such as a processor's and the licence, to an export that is otherwise complete.
+
+    has_tokenizer: its tokenizer has been saved, and any more of the source's tokenizer files would contradict it.
+    """
+    for file in source.side_files:
+        is_outdated = has_tokenizer and any(map(file.match, TOKENIZER_FILES))
+        if not is_outdated and not (folder / file.name).exists() and file.exists():
             shutil.copyfile(file, folder / file.name)
-
-
-def _outdated_files(source: Pretrained, tokenizer: Any) -> tuple[str, ...]:
-    """Patterns of files that would contradict the tokenizer that was exported."""
-    if source.tokenizer_source is not None:
-        return _TOKENIZER_FILES
-    if tokenizer is None:
-        return ()
-    with suppress(InputError):
-        # The files are the whole model's, and an adapter may have brought another tokenizer.
-        exported, stored = tokenizer_fingerprint(tokenizer), tokenizer_fingerprint(source.whole_model().tokenizer())
-        if exported["vocabulary"] != stored["vocabulary"]:
-            return _TOKENIZER_FILES
-        if exported["chat template"] != stored["chat template"]:
-            return ("chat_template.json",)  # a processor prefers it to chat_template.jinja
-    return ()

@@ -15,9 +15,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
+from isograd.config.adapter_settings import require_honoured
+from isograd.config.result_record import ResultRecord
 from isograd.core.errors import InputError, require
 from isograd.models.fingerprint import weight_hash
 from isograd.models.pretrained import Pretrained
+from isograd.models.rounding import narrowed
 from isograd.models.towers import hide_towers, with_wrapper_names
 from isograd.parallel.placement import whole
 
@@ -44,6 +47,8 @@ class LoadedModel(Pretrained):
             require(not self.has_adapter, "it has an adapter inside it: pass the PeftModel, or merge the adapter first")
         else:
             require(self.module.active_peft_config.peft_type == "LORA", "of PEFT's methods, only LoRA is supported")
+            require_honoured(self.module.active_peft_config.to_dict(), "its adapter")
+            _check_one_adapter_is_on(self.module)
             _check_only_adapter_trains(self.module)
         devices = {weight.device for weight in self.module.parameters()}
         require(
@@ -53,6 +58,16 @@ class LoadedModel(Pretrained):
         # A copy of such a function would still run the original's layers, and the copy would get no gradient.
         patched = any(inspect.isfunction(vars(part).get("forward")) for part in self.module.modules())
         require(not patched, "a layer's forward has been replaced by a plain function: load the model afresh")
+
+    @cached_property
+    def record(self) -> ResultRecord:
+        """The caller's model is taken as it is."""
+        return ResultRecord()
+
+    @property
+    def is_stored(self) -> bool:
+        """See `Pretrained`."""
+        return False
 
     @property
     def has_adapter(self) -> bool:
@@ -96,6 +111,12 @@ class LoadedModel(Pretrained):
             model.set_experts_implementation("eager")  # grouped matmuls lack float64
         self._resize_embeddings(model)
         return model
+
+    @cached_property
+    def folder(self) -> Path:
+        """The one that it was loaded from."""
+        require(self.module.name_or_path, "the model was not loaded from a folder or the Hub")
+        return Pretrained(self.module.name_or_path, self.remote_code).folder
 
     @cached_property
     def side_files(self) -> list[Path]:
@@ -157,19 +178,20 @@ class LoadedModel(Pretrained):
         return xxhash.xxh3_64_hexdigest("".join(hashes).encode())
 
     @torch.no_grad()
-    def write_back(self, trained: Mapping[str, Tensor]) -> float:
-        """Give the caller's model the trained weights, in its own dtype. Every rank must call this.
-
-        Returns the norm of the rounding error, over that of the update.
-        """
-        update = error = 0.0
+    def write_back(self, trained: Mapping[str, Tensor], computed_in: str | None) -> None:
+        """Give the caller's model the trained weights, in its own dtype: see `narrowed`. Every rank must call this."""
         for name, weight in self.module.named_parameters():
             if weight.requires_grad and name in trained:  # towers are not
-                exact = whole(trained[name]).to(weight.device)
-                update += float((exact - weight).square().sum())
-                weight.copy_(exact)
-                error += float((exact - weight).square().sum())
-        return (error / update) ** 0.5 if update else 0.0
+                weight.copy_(narrowed(whole(trained[name]), weight.dtype, computed_in))
+
+
+def _check_one_adapter_is_on(model: Any) -> None:
+    """A run saves one adapter, which must give the trained model on the base alone."""
+    status = model.get_model_status()
+    require(
+        status.enabled is True and len(status.active_adapters) == 1 and not status.merged_adapters,
+        "exactly one of its adapters must be active, and none merged or disabled: see PEFT's get_model_status",
+    )
 
 
 def _check_only_adapter_trains(model: Any) -> None:

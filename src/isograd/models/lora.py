@@ -115,7 +115,9 @@ def adapter_config(base: Any, folder: Path) -> Any:
     """
     from peft import LoraConfig
 
-    config = LoraConfig.from_pretrained(folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # `require_honoured` has seen to those
+        config = LoraConfig.from_pretrained(folder)
     if moved_modules(base) and not isinstance(config.target_modules, str):
         config.target_modules = set(with_wrapper_names(base, dict.fromkeys(config.target_modules)))
     if config.task_type == "SEQ_CLS":
@@ -135,7 +137,8 @@ def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
         config.lora_dropout = dropout
     key_mapping = {rf"^{re.escape(old)}\.": f"{new}." for old, new in moved_modules(base).items()} or None
     with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Found missing adapter keys")  # PEFT would go on with new weights for them
+        # PEFT would go on with new weights for the missing ones, and without the unexpected ones.
+        warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['base_model\.model\.score\.weight'\]")
         model = PeftModel.from_pretrained(
             base, folder, config=config, key_mapping=key_mapping, is_trainable=True, torch_device="cpu"

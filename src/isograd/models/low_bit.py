@@ -105,6 +105,6 @@ def quantise(model: nn.Module, kind: str, device: torch.device) -> None:
 
 
 def round_as_quantised(model: nn.Module, kind: str) -> None:
-    """Give those layers, in float32, the values that they have when quantised."""
+    """Give those layers, in their own type, the values that they have when quantised."""
     for linear in quantisable(model).values():
-        linear.weight.data = LowBitLinear(linear, kind, linear.weight.device).weight
+        linear.weight.data = LowBitLinear(linear, kind, linear.weight.device).expanded(linear.weight.dtype)

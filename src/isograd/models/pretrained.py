@@ -13,19 +13,21 @@ import torch
 from huggingface_hub import constants, snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-from transformers.utils import CONFIG_NAME, cached_file, logging
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file, logging
 
+from isograd.config.result_record import RECORD_FILE, ResultRecord, record_of
 from isograd.core.errors import InputError, notify, require
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.models.quantised import dequantising_options
+from isograd.models.template_defaults import set_template_defaults
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
 from isograd.models.weight_files import holds_files_exactly, stored_tensor, tensors_beside, weight_files
 
 _CAUSAL_ONLY = "It must be a causal language model that transformers supports"
-# An export never copies these: hidden files, subfolders, and whatever holds the weights from before the training.
+# An export never copies these: hidden files, subfolders, and the weights, card and scores from before the training.
 _NOT_SIDE_FILES = (
     *(".*", "*/*", "*.index.json", "model.*safetensors", "*-of-*.safetensors", "consolidated*", "value_head.*"),
-    "best.json",
+    *("best.json", RECORD_FILE, "README*", "*_results.json", "trainer_state.json"),
     *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.nemo"),
 )
 
@@ -38,6 +40,7 @@ class Pretrained:
     tokenizer_source: a name or a loaded tokenizer, in place of the model's own.
     embedding_rows: the embeddings and the head are cut or padded to this size.
     as_scorer: it is loaded as a reward model, which needs no head for tokens.
+    uses_record: it is loaded as its `ResultRecord` says. Runs of format 1 did not do that, and resume as they began.
     """
 
     name: str
@@ -45,6 +48,31 @@ class Pretrained:
     tokenizer_source: Any = None
     embedding_rows: int | None = None
     as_scorer: bool = False
+    uses_record: bool = True
+
+    @cached_property
+    def record(self) -> ResultRecord:
+        """How it was trained, if isograd wrote it."""
+        return record_of(self.name) if self.uses_record else ResultRecord()
+
+    @property
+    def computed_in(self) -> str | None:
+        """The type in which the weights that it loads, other than an adapter's own, were trained or merged."""
+        return self.record.computed_in
+
+    @property
+    def quantize(self) -> str | None:
+        """How the weights that it loads must be quantised to give the model that was trained."""
+        return None
+
+    def with_base_quantised(self, kind: str | None) -> "Pretrained":
+        """For an adapter, a source whose base is quantised in this way, however it was trained."""
+        return self
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its weights are read from files."""
+        return True
 
     @property
     def has_adapter(self) -> bool:
@@ -77,17 +105,31 @@ class Pretrained:
         """Quick, so it is where a wrong name is caught."""
         fix = "Give a Hub name, or a folder that holds config.json. An adapter on the Hub must be downloaded first"
         with load_errors("the model configuration", self.name, fix):
-            return AutoConfig.from_pretrained(self.name, trust_remote_code=self.remote_code)
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.remote_code)
+        kernel = str(config._attn_implementation or config.get_text_config()._attn_implementation)
+        require(
+            self.remote_code or "/" not in kernel,
+            f"the config.json of {self.name} names code on the Hub as its attn_implementation: {kernel}. Remove that "
+            "key or, to run the code, pass --trust-remote-code",
+        )
+        return config
 
     def generation_config(self) -> Any:
         """None for a model that has no such file."""
         try:
             return GenerationConfig.from_pretrained(self.name)
-        except OSError:
+        except OSError as error:
+            file = Path(self.name, GENERATION_CONFIG_NAME)
+            require(
+                not file.exists(), f"cannot read {file}, which names the stop tokens: {_first_line(error)}. Mend it"
+            )
             return None
 
     def tokenizer(self) -> Any:
-        """A new one at each call, which the caller may change."""
+        """A new one at each call, which the caller may change. Its template has the options of the training."""
+        return set_template_defaults(self._stored_tokenizer(), self.record.template_options)
+
+    def _stored_tokenizer(self) -> Any:
         source = self.name if self.tokenizer_source is None else self.tokenizer_source
         if not isinstance(source, str):
             return copy.deepcopy(source)

@@ -1,8 +1,7 @@
 """A model that an earlier stage has trained: an adapter on its base, and the heads that lie beside it."""
 
-import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,18 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from isograd.config.stages import ADAPTER_CONFIG, MODEL_FILES, adapter_options, holds_model, model_in, options_behind
+from isograd.config.adapter_settings import require_honoured
+from isograd.config.result_record import ResultRecord, record_of, require_newest
+from isograd.config.stages import ADAPTER_CONFIG, adapter_options, holds_model, model_in, options_behind
 from isograd.core.errors import InputError, located, notify, require
+from isograd.models.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
 from isograd.models.lora import adapter_config, load_adapter, merge_lora
+from isograd.models.low_bit import round_as_quantised
 from isograd.models.pretrained import Pretrained, load_errors
+from isograd.models.rounding import dtype_name
 from isograd.models.towers import find_towers, hide_towers, is_within
 
 _MAX_DEPTH = 16  # of adapters on adapters, beyond which they must name each other
 _WHOLE_EMBEDDING = re.compile(r"\b(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 
 
-def open_model(name: str, remote_code: bool = False, tokenizer: Any = None, depth: int = 0) -> Pretrained:
-    """What --model or the like names: a whole model, an adapter, or the run folder of either."""
+def open_model(
+    name: str, remote_code: bool = False, tokenizer: Any = None, uses_record: bool = True, depth: int = 0
+) -> Pretrained:
+    """What --model or the like names: a whole model, an adapter, or the run folder of either. See `Pretrained`."""
+    if uses_record:
+        require_newest(name)
     folder = model_in(name)
     if Path(folder).name == "best" and folder != name:
         notify(f"{name} stands for {folder}. The model after its last step is {Path(name, 'model')}")
@@ -30,9 +38,13 @@ def open_model(name: str, remote_code: bool = False, tokenizer: Any = None, dept
     if options is None:
         is_checkpoint = Path(name).parent.name == "checkpoints" and options_behind(name) and not holds_model(Path(name))
         require(not is_checkpoint, f"{name} is a checkpoint. First make a model of it with isograd export")
-        return Pretrained(name, remote_code, tokenizer)
+        return Pretrained(name, remote_code, tokenizer, uses_record=uses_record)
     require(depth < _MAX_DEPTH, f"{name} is its own base. Correct base_model_name_or_path in adapter_config.json")
+    if uses_record:
+        require_honoured(options, Path(name, ADAPTER_CONFIG))
     base_name = options["base_model_name_or_path"]
+    if Path(base_name).name == "base" and holds_model(Path(name, "base")):  # it was saved inside, and moves along
+        base_name = str(Path(name, "base"))
     require(
         not Path(base_name).is_absolute() or Path(base_name).exists(),
         f"the base of the adapter {name} is gone from {base_name}. Put its new place under base_model_name_or_path "
@@ -43,16 +55,9 @@ def open_model(name: str, remote_code: bool = False, tokenizer: Any = None, dept
         f"the adapter {name} needs revision {options.get('revision')} of {base_name}, and only the newest can be "
         f"loaded by name. Download it, and put its folder under base_model_name_or_path in {ADAPTER_CONFIG}",
     )
-    base = open_model(base_name, remote_code, depth=depth + 1)
-    _notify_if_rewritten(base.name, name)
-    return Adapter(name, remote_code, tokenizer, base=base.merged())
-
-
-def _notify_if_rewritten(base: str, adapter: str) -> None:
-    """A run that is resumed or overwritten replaces its model, under any adapter that was trained on it."""
-    files = [Path(base, file) for file in MODEL_FILES if options_behind(base) and Path(base, file).exists()]
-    if any(file.stat().st_mtime > Path(adapter, ADAPTER_CONFIG).stat().st_mtime for file in files):
-        notify(f"{base} was written again after {adapter} was trained on it. On other weights, an adapter does not fit")
+    base = open_model(base_name, remote_code, uses_record=uses_record, depth=depth + 1).merged()
+    quantised_as = record_of(name).quantize if uses_record else None
+    return Adapter(name, remote_code, tokenizer, uses_record=uses_record, base=base, base_quantize=quantised_as)
 
 
 def absolute_if_local(name: str) -> str:
@@ -61,40 +66,55 @@ def absolute_if_local(name: str) -> str:
     return str(path.absolute()) if path.exists() else name
 
 
-def notify_if_rounded_otherwise(source: Pretrained, quantize: str | None) -> None:
-    """An adapter has learnt to work with its base as quantisation rounded it."""
-    trained_with = options_behind(source.name).get("quantize") if isinstance(source, Adapter) else None
-    if trained_with and trained_with != quantize:
-        notify(
-            f"{source.name} was trained with --quantize {trained_with}. Without that its base is rounded otherwise, "
-            "and its outputs differ a little"
-        )
+def base_fingerprint(source: Pretrained) -> Fingerprint:
+    """The fingerprint of a model as the base of an adapter.
+
+    It is of what the files hold. Weights that are computed from those, as merged ones are, vary with the machine.
+    """
+    if not isinstance(source, Adapter):
+        fingerprint = model_fingerprint(replace(source, embedding_rows=None))
+        config = {key: value for key, value in fingerprint["config"].items() if not key.endswith("_token_id")}
+        return fingerprint | {"config": config}
+    fingerprint, depth = base_fingerprint(replace(source.base, as_scorer=source.as_scorer)), len(source.base.folders())
+    own = {f"{key} of adapter {depth}": weight_hash(tensor) for key, tensor in source.tensors.items()}
+    return fingerprint | {"weights": fingerprint["weights"] | own}
 
 
-def notify_if_rendered_otherwise(source: Pretrained, template_options: Mapping[str, Any] | None) -> None:
-    """A model stores its chat template, but not the keywords that it was trained with."""
-    trained_with = options_behind(source.name).get("template_options")
-    if trained_with and template_options is None:
-        keywords = " ".join(f"{key}={json.dumps(value)}" for key, value in trained_with.items())
-        notify(f"{source.name} was trained with --template-options {keywords}. Give that again for the same prompts")
+def first_model(source: Pretrained) -> Pretrained:
+    """The whole model whose type and files a result keeps.
 
-
-def published_dtype(source: Pretrained) -> torch.dtype:
-    """The type that a model had before any run. A run trains and saves in float32, so its own files do not tell."""
+    A result with a record of its own has kept them itself. One of run format 1 has not, so its run folder is followed
+    back for as long as the earlier models can be read.
+    """
     for _ in range(_MAX_DEPTH):
         source = source.whole_model()
-        earlier = options_behind(source.name).get("model")
-        if earlier is None:
+        earlier = None if source.record.published_dtype else options_behind(source.name).get("model")
+        if not isinstance(earlier, str):
             break
         try:
-            before = open_model(earlier, source.remote_code)
+            before = replace(open_model(earlier, source.remote_code, uses_record=False).whole_model(), uses_record=True)
             before.config()
         except InputError:
-            notify(f"{source.name} was trained from {earlier}, which cannot be read. Its own type will do")
             break
         source = before
-    config = source.config()
-    return config.dtype or config.get_text_config().dtype or torch.float32
+    return source
+
+
+def published_dtype(source: Pretrained) -> str:
+    """The type that a model had before any run. A run trains and saves in float32, so its own files do not tell."""
+    if source.record.published_dtype:
+        return source.record.published_dtype
+    first = first_model(source)
+    config = first.config()
+    dtype = config.dtype or config.get_text_config().dtype
+    is_known = dtype in (torch.float64, torch.bfloat16, torch.float16)
+    return first.record.published_dtype or (dtype_name(dtype) if is_known else "float32")
+
+
+def record_from(source: Pretrained, computed_in: str | None) -> ResultRecord:
+    """The record of a whole model that is trained or merged from `source`."""
+    published, options = published_dtype(source), source.record.template_options
+    return ResultRecord().updated(computed_in=computed_in, published_dtype=published, template_options=options)
 
 
 @dataclass(frozen=True)
@@ -103,11 +123,27 @@ class Adapter(Pretrained):
 
     is_merged: it is folded into the weights, so that it loads as a stock model.
     dropout: in place of the adapter's own.
+    base_quantize: the quantisation whose rounding of the base the adapter has learnt to work with.
     """
 
     base: Pretrained = field(kw_only=True)
     is_merged: bool = field(default=False, kw_only=True)
     dropout: float | None = field(default=None, kw_only=True)
+    base_quantize: str | None = field(default=None, kw_only=True)
+
+    @property
+    def computed_in(self) -> str | None:
+        """See `Pretrained`."""
+        return "float32" if self.is_merged and self.uses_record else self.base.computed_in
+
+    @property
+    def quantize(self) -> str | None:
+        """See `Pretrained`. A merged adapter has the rounding in its weights already."""
+        return None if self.is_merged else self.base_quantize
+
+    def with_base_quantised(self, kind: str | None) -> Pretrained:
+        """See `Pretrained`."""
+        return replace(self, base_quantize=kind)
 
     @property
     def has_adapter(self) -> bool:
@@ -138,10 +174,10 @@ class Adapter(Pretrained):
         """Its own, or else the base's."""
         return super().generation_config() or self.base.generation_config()
 
-    def tokenizer(self) -> Any:
+    def _stored_tokenizer(self) -> Any:
         """The one that was asked for, its own, or else the base's."""
         has_own = self.tokenizer_source is not None or Path(self.name, "tokenizer_config.json").exists()
-        return super().tokenizer() if has_own else self.base.tokenizer()
+        return super()._stored_tokenizer() if has_own else self.base.tokenizer()
 
     def skeleton(self) -> Any:
         """See `Pretrained`."""
@@ -158,7 +194,10 @@ class Adapter(Pretrained):
     def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
         """A PEFT model, of which only the adapter trains. If merged, a stock model that is never lazy."""
         if self.is_merged:
-            model = self.merged_into(self.base_weights(float64))
+            stock = self.base_weights(float64)
+            if self.base_quantize:
+                round_as_quantised(stock, self.base_quantize)
+            model = self.merged_into(stock)
             self._resize_embeddings(model)
             return model.requires_grad_(not frozen)
         stock = self.base_weights(float64, lazy)
@@ -180,9 +219,21 @@ class Adapter(Pretrained):
 
     def base_weights(self, float64: bool = False, lazy: bool = False) -> Any:
         """The frozen stock model that the adapter fits."""
+        self._require_same_base()
         model = self._sized_base.weights(float64, lazy, frozen=True)
         model.generation_config = self.generation_config() or model.generation_config
         return model
+
+    def _require_same_base(self) -> None:
+        if self.record.base is None or not self.base.is_stored:
+            return
+        now = base_fingerprint(replace(self.base, as_scorer=self.as_scorer))
+        difference = model_difference(self.record.base.model_dump(), now, set())
+        require(
+            not difference,
+            f"{self.base.name} is not the model that the adapter {self.name} was trained on: {difference}. Restore "
+            f"that model, or put its new place under base_model_name_or_path in {ADAPTER_CONFIG}",
+        )
 
     def merged_into(self, stock: Any) -> Any:
         """A model from `base_weights`, with the adapter folded in. It goes by this folder's name."""

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.methods import MethodConfig
-from isograd.config.stages import BEST_RECORD
+from isograd.config.result_record import record_of
+from isograd.config.stages import BEST_RECORD, steps_taken
 from isograd.core.errors import notify
 from isograd.engine.exporting import export_source, stored_dtype
 from isograd.engine.planner import Plan
@@ -14,12 +15,12 @@ from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
 from isograd.models.loaded import LoadedModel
 from isograd.models.lora import load_adapter, set_base_name
+from isograd.models.low_bit import round_as_quantised
+from isograd.models.pretrained import Pretrained
 from isograd.models.saving import save_model
-from isograd.models.stages import Adapter
+from isograd.models.stages import Adapter, base_fingerprint
 from isograd.runtime.json_values import to_json
 from isograd.train.folder import RunFolder
-
-_NOTABLE_ROUNDING = 0.1
 
 
 @dataclass(frozen=True)
@@ -74,18 +75,22 @@ def export_best(
 def _write(
     draft: Path, destination: Path, config: MethodConfig, inputs: Inputs, policy: Policy, snapshot: Iterator[Weights]
 ) -> None:
-    policy.export(draft, snapshot, inputs.encoder.tokenizer_if_any, stored_dtype(config.save_dtype, inputs.model))
+    assert policy.record is not None
+    policy.export(draft, snapshot, inputs.encoder.tokenizer_if_any, stored_dtype(config.save_dtype, policy.record))
+    record = policy.record.updated(step=steps_taken(destination.parent))
     if policy.is_adapter and isinstance(inputs.model, LoadedModel):
-        _add_base_unless_stored(inputs.model, draft, destination)
+        record = record.updated(base=base_fingerprint(_stored_base(inputs.model, draft, destination)))
+    record.write(draft)
 
 
-def _add_base_unless_stored(source: LoadedModel, draft: Path, destination: Path) -> None:
+def _stored_base(source: LoadedModel, draft: Path, destination: Path) -> Pretrained:
     """An adapter names its base. One that was built or changed in memory has no name, so it is saved too."""
     if source.is_as_stored():
-        return
+        return Pretrained(source.module.name_or_path, source.remote_code)
     save_model(source.base_copy(), draft / "base")
     set_base_name(draft, str(destination / "base"))
     notify(f"the model that was passed in is stored nowhere, so the adapter's base is saved in {destination / 'base'}")
+    return Pretrained(str(draft / "base"), source.remote_code)
 
 
 def export_merged(folder: RunFolder, config: MethodConfig, inputs: Inputs) -> None:
@@ -95,8 +100,8 @@ def export_merged(folder: RunFolder, config: MethodConfig, inputs: Inputs) -> No
     trained = Adapter(
         str(folder.path / "model"), source.remote_code, source.tokenizer_source, as_scorer=source.as_scorer, base=base
     )
-    dtype = stored_dtype(config.save_dtype, source)
-    folder.export("merged", lambda draft: export_source(trained, inputs.encoder.tokenizer_if_any, draft, dtype))
+    tokenizer = inputs.encoder.tokenizer_if_any
+    folder.export("merged", lambda draft: export_source(trained, tokenizer, draft, config.save_dtype, config.quantize))
 
 
 def model_for_caller(config: MethodConfig, inputs: Inputs, policy: Policy | None) -> Any:
@@ -106,16 +111,13 @@ def model_for_caller(config: MethodConfig, inputs: Inputs, policy: Policy | None
         return None
     if config.lora_rank:
         notify("the model that was passed in is unchanged. `result.model` is that model with the trained adapter")
-        return load_adapter(source.weights(frozen=True), exported)
+        base = source.weights(frozen=True)
+        if config.quantize:
+            round_as_quantised(base, config.quantize)
+        return load_adapter(base, exported)
     if policy is None:
         trained = source.trained_copy(exported)
     else:
         trained = {name.removeprefix("module."): weight for name, weight in policy.weights.items()}
-    rounding = source.write_back(trained)
-    if rounding > _NOTABLE_ROUNDING:
-        exact = "" if config.save_dtype else f" The exact weights are in {exported}."
-        notify(
-            f"the model that was passed in has too few bits for this update: its rounding error is {rounding:.0%} of "
-            f"the update.{exact} To train on from memory, load it in float32"
-        )
+    source.write_back(trained, record_of(str(exported)).computed_in)
     return source.module

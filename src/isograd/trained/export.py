@@ -4,6 +4,7 @@ import sys
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from isograd.config.methods import METHODS
 from isograd.config.resolve import resolve
@@ -14,13 +15,13 @@ from isograd.core.errors import notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.data.encoder import Encoder
-from isograd.engine.exporting import export_source, stored_dtype
+from isograd.engine.exporting import export_source
 from isograd.engine.loading import Loader
 from isograd.inputs import is_placeholder, policy_source
-from isograd.models.fingerprint import model_difference, model_fingerprint
+from isograd.models.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
 from isograd.models.heads import VALUE_HEAD_FILE
 from isograd.models.pretrained import Pretrained
-from isograd.models.stages import notify_if_rounded_otherwise, open_model
+from isograd.models.stages import open_model
 from isograd.runtime.atomic import make_folder, publish, read_errors, write_errors
 from isograd.train.checkpoint_files import STATE
 from isograd.train.checkpoints import Checkpoints
@@ -39,25 +40,31 @@ def export(config: ExportConfig) -> Path:
     is_checkpoint = (model / STATE).exists()
     if not is_checkpoint:
         source = open_model(config.model, config.trust_remote_code)
-        dtype = stored_dtype(config.dtype, source)
 
     with write_errors(output), process_settings(ModelOptions(model=config.model, device="cpu")):
         make_folder(output.parent)
         with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
             if is_checkpoint:
-                started_from = _write_checkpoint(model, Path(scratch, "checkpoint"))
-                source = open_model(f"{scratch}/checkpoint", started_from.remote_code)
-                dtype = stored_dtype(config.dtype, started_from)
-            notify_if_rounded_otherwise(replace(source, name=str(model)) if is_checkpoint else source, config.quantize)
+                _write_checkpoint(model, Path(scratch, "checkpoint"), config.trust_remote_code)
+                source = open_model(f"{scratch}/checkpoint", config.trust_remote_code)
+            quantize = config.quantize if "quantize" in config.model_fields_set else source.quantize
             if Path(source.name, VALUE_HEAD_FILE).exists():
                 notify("the export leaves out PPO's value head, which serving has no use for")
             source = replace(source, as_scorer=source.score_weight() is not None)
-            if (tokenizer := Encoder(source).tokenizer_if_any) is None:
-                notify("the model has no tokenizer that can be read, so the export has none")
-            export_source(source, tokenizer, Path(scratch, "draft"), dtype, config.quantize)
+            export_source(source, _tokenizer_if_any(source), Path(scratch, "draft"), config.dtype, quantize)
             _require_unused(output)
             publish(Path(scratch, "draft"), output)
     return output
+
+
+def _tokenizer_if_any(source: Pretrained) -> Any:
+    """A model that trains on token ids may have no tokenizer. One that it has must load."""
+    encoder = Encoder(source)
+    if any(Path(folder, "tokenizer_config.json").exists() for folder in source.folders()):
+        return encoder.tokenizer
+    if encoder.tokenizer_if_any is None:
+        notify("the model has no tokenizer, so the export has none")
+    return encoder.tokenizer_if_any
 
 
 def _require_unused(output: Path) -> None:
@@ -66,12 +73,13 @@ def _require_unused(output: Path) -> None:
     require(is_unused, f"{output} is not an empty folder, and an export replaces nothing. Choose another --output")
 
 
-def _write_checkpoint(checkpoint: Path, folder: Path) -> Pretrained:
-    """Write what the run would have written had it ended there. Returns the model that it started from."""
+def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None:
+    """Write what the run would have written had it ended there. None of the run's own code is read."""
     run = checkpoint.parent.parent
     method = (run_options(run) or {}).get("method")
     require(method in METHODS, f"{checkpoint} must lie in the checkpoints of its run folder, which says what it holds")
-    config = resolve(METHODS[str(method)], str(method), {"output": str(run), "resume": True})
+    given = {"output": str(run), "resume": True, "trust_remote_code": remote_code}
+    config = resolve(METHODS[str(method)], str(method), given)
     # In float32 on the CPU, whatever the run computed in. An optimiser only has to take the stored state.
     config = config.model_copy(update={"device": "cpu", "dtype": "float32", "optimizer": "sgd", "momentum": 0.0})
     for name in (config.model, config.tokenizer):
@@ -83,6 +91,11 @@ def _write_checkpoint(checkpoint: Path, folder: Path) -> Pretrained:
     if config.lora_rank and state["contents"]:  # the checkpoint holds the adapter alone
         difference = model_difference(state["contents"]["models"]["model"], model_fingerprint(source), set())
         require(not difference, f"{config.model} is not the model that the run began with: {difference}. Restore it")
+    encoder = Encoder(source, None, config.chat_template, None, getattr(config, "response_template", None))
+    if state["contents"] and state["contents"]["tokenizer"]:
+        for part, digest in tokenizer_fingerprint(encoder.tokenizer).items():
+            is_same = digest == state["contents"]["tokenizer"][part]
+            require(is_same, f"the tokenizer's {part} is not the one that the run was trained with. Restore it")
     policy = Loader(config, Ranks()).policy(
         source,
         config,
@@ -91,6 +104,6 @@ def _write_checkpoint(checkpoint: Path, folder: Path) -> Pretrained:
         lora_tokens=lambda _: state.get("lora_tokens", []),
     )
     checkpoints.restore(policy)
-    encoder = Encoder(source, None, config.chat_template, None, getattr(config, "response_template", None))
+    assert policy.record is not None
+    policy.record = policy.record.updated(computed_in=state["settings"].get("dtype"), quantize=config.quantize)
     policy.export(folder, policy.snapshot_in_parts(), encoder.tokenizer_if_any)
-    return source
