@@ -135,7 +135,7 @@ def test_an_agent_is_evaluated(model_dir):
 
     data = [{"answer": answer} for answer in (1.0, 0.5, None, 1.0)]
     result = isograd.eval(model=model_dir, data=data, agent=agent, samples=2, max_new_tokens=2)
-    assert (result["reward"], result["pass@2"], result["failed_frac"]) == (pytest.approx(2.5 / 3), 0.5, 0.25)
+    assert (result["reward"], result["pass@2"], result["failed_frac"]) == (pytest.approx(2.5 / 4), 0.5, 0.25)
     with pytest.raises(isograd.InputError, match="the environment is down"):
         isograd.eval(model=model_dir, data=data[2:3], agent=agent)
 

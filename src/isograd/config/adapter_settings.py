@@ -31,7 +31,7 @@ def require_honoured(settings: Mapping[str, Any], place: object) -> None:
     require(task in _TASKS, f"{place}: task_type is {task}. Give an adapter of a causal language model")
     require(
         start in _PLAIN_STARTS,
-        f"{place}: init_lora_weights is {start}, under which the adapter is no plain LoRA on its base. Merge it in PEFT first",
+        f"{place}: init_lora_weights is {start}, so it is no plain LoRA on its base. Merge it in PEFT first",
     )
     for name in sorted(settings.keys() - _HONOURED - _INERT - {"task_type", "init_lora_weights"}):
         if settings[name] is not False and settings[name] not in (None, [], {}):
