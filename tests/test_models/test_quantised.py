@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM
 from zoo.checks import adapter_error, distance, load_adapter, stock_gradient, take_a_step
 from zoo.families import UNLOADED_TENSOR, publish
 
+EXTRA_LAYER = "mtp.layers.0.mlp.up_proj.weight"
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
@@ -38,6 +39,7 @@ def in_fp8(key, weight):
 def test_a_quantised_checkpoint(tmp_path, monkeypatch, family, quantise, ending, settings):
     plain, source = (publish(family, tmp_path / name) for name in ("plain", "source"))
     weights, stored = {key: x.clone() for key, x in load_file(plain / "model.safetensors").items()}, {}
+    weights[EXTRA_LAYER] = torch.randn(32, 48)
     for key, weight in weights.items():
         tensors, weights[key] = quantise(key, weight) if key.endswith(ending) else ({key: weight}, weight)
         stored |= tensors
@@ -50,6 +52,8 @@ def test_a_quantised_checkpoint(tmp_path, monkeypatch, family, quantise, ending,
     export = take_a_step(source, tmp_path / "full").folder / "model"
     keys = [key for file in export.glob("model-*.safetensors") for key in load_file(file)]
     assert sorted(keys) == sorted(weights) and UNLOADED_TENSOR in keys
+    unloaded = load_file(max(export.glob("model-*.safetensors")))[EXTRA_LAYER]
+    assert torch.equal(unloaded.float(), weights[EXTRA_LAYER])
     assert "quantization_config" not in (export / "config.json").read_text()
     stock, trained = (AutoModelForCausalLM.from_pretrained(folder) for folder in (plain, export))
     update = {name: (weight - trained.get_parameter(name)) / 64 for name, weight in stock.named_parameters()}

@@ -42,14 +42,13 @@ def export_source(
     record = record_from(source, "float32" if is_adapter or quantize else source.computed_in)
     dtype = stored_dtype(dtype_option, record) or torch.float32
     stock = source.base_weights(lazy=True) if isinstance(source, Adapter) else source.weights(lazy=True, frozen=True)
-    if stock.dtype != torch.float64 and (stock.dtype != dtype or is_adapter or quantize):
-        stock.float()  # a merge in a narrower type would round the adapter away
+    if stock.dtype not in (dtype, torch.float64) or quantize:
+        stock.float()  # so that a merged weight is rounded once
     if quantize:
         round_as_quantised(stock, quantize)
     if isinstance(source, Adapter):
         if source.record.computed_in == dtype_name(dtype) == "bfloat16":  # the adapter was trained on that base
             narrow_matrices(stock.parameters(), dtype, source.base.computed_in)
-            stock.float()
         stock = source.merged_into(stock)
 
     weights = dict(stock.named_parameters())

@@ -161,8 +161,9 @@ class Policy:
 
     def _export_adapter(self, weights: Weights, folder: Path) -> None:
         head = _take_head(weights)
-        peft_names = {weight: name for name, weight in self.model.module.named_parameters()}
-        save_adapter(self.model.module, {peft_names[self.weights[name]]: x for name, x in weights.items()}, folder)
+        values = {self.weights[name]: value for name, value in weights.items()}
+        named = self.model.module.named_parameters(remove_duplicate=False)  # PEFT stores a tied weight under each name
+        save_adapter(self.model.module, {name: values[x].clone() for name, x in named if x in values}, folder)
         if self._source.as_scorer:
             add_score_to_adapter(folder, head["weight"])
         elif head:

@@ -58,8 +58,6 @@ def save_as_published(
     except (OSError, InputError) as error:  # the trained weights are worth more than what can be copied later
         notify(f"the export lacks any towers and extra layers of {source.name}, which cannot be read: {error}")
         others = {}
-    if in_fp8 := [name for name, tensor in others.items() if tensor.is_floating_point() and tensor.itemsize == 1]:
-        notify(f"the export holds {len(in_fp8)} untrained tensors in FP8, such as {in_fp8[0]}: dequantise them for use")
     save_in_parts(stock, with_buffers(), others, folder)
     if dtype is not None:
         _declare_dtype(folder / "config.json", dtype)

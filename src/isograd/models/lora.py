@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import InputError, notify, require
 from isograd.models import token_rows
 from isograd.models.lora_targets import LoraTargets
+from isograd.models.rounding import narrow_matrices
 from isograd.models.towers import find_towers, moved_modules, with_wrapper_names
 from isograd.models.weight_files import update_json
 
@@ -140,17 +142,28 @@ def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
         # PEFT would go on with new weights for the missing ones, and without the unexpected ones.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['base_model\.model\.score\.weight'\]")
-        model = PeftModel.from_pretrained(
-            base, folder, config=config, key_mapping=key_mapping, is_trainable=True, torch_device="cpu"
-        )
+        options: dict[str, Any] = {"key_mapping": key_mapping, "is_trainable": True, "torch_device": "cpu"}
+        model = PeftModel.from_pretrained(base, folder, config=config, **options)
+        if narrow := [weight for weight in model.parameters() if weight.requires_grad and weight.itemsize < 4]:
+            # PEFT has rounded the adapter's biases and whole modules to the type of the base.
+            for weight in narrow:
+                weight.data = weight.data.float()
+            model.load_adapter(folder, model.active_adapter, **options)
     settle_config(model.active_peft_config, modules)
     return model
 
 
 def merge_lora(base: Any, adapter: Path) -> Any:
-    """`base`, with a saved adapter folded in."""
-    for weight in base.parameters():
-        weight.data = weight.data.clone()  # the merge writes in place, and a Python caller's model may share them
+    """`base`, with a saved adapter folded in.
+
+    The sums are taken in float32 or wider. To save memory, the blocks of a bfloat16 base are widened one at a time and
+    narrowed again, stochastically. All else is left in float32.
+    """
+    blocks = [module for module in base.modules() if isinstance(module, GradientCheckpointingLayer)]
+    narrow_blocks = blocks if base.dtype == torch.bfloat16 else []
+    widened_later = {weight for block in narrow_blocks for weight in block.parameters()}
+    for weight in set(base.parameters()) - widened_later:
+        _widen(weight)
     model = load_adapter(base, adapter)
     stock = model.get_base_model()
     head = stock.get_output_embeddings()
@@ -159,4 +172,25 @@ def merge_lora(base: Any, adapter: Path) -> Any:
         head = getattr(head, "base_layer", head)
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         stock.config.tie_word_embeddings = stock.config.get_text_config().tie_word_embeddings = False
-    return model.merge_and_unload()
+    for block in narrow_blocks:
+        _merge_narrow_block(block)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Already following adapters were merged|All adapters are already merged")
+        return model.merge_and_unload()
+
+
+def _widen(weight: torch.Tensor) -> None:
+    """Always a copy: the merge writes in place, and a Python caller's model may share the weight."""
+    weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+
+
+def _merge_narrow_block(block: torch.nn.Module) -> None:
+    from peft.tuners.lora import LoraLayer
+
+    narrow = [weight for weight in block.parameters() if weight.dtype == torch.bfloat16]
+    for weight in narrow:
+        _widen(weight)
+    for layer in block.modules():
+        if isinstance(layer, LoraLayer):
+            layer.merge()
+    narrow_matrices(narrow, torch.bfloat16, computed_in="float32")

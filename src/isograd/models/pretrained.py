@@ -18,7 +18,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file,
 from isograd.config.result_record import RECORD_FILE, ResultRecord, record_of
 from isograd.core.errors import InputError, notify, require
 from isograd.core.out_of_memory import is_out_of_memory
-from isograd.models.quantised import dequantising_options
+from isograd.models.quantised import dequantising_options, without_fp8
 from isograd.models.template_defaults import set_template_defaults
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
 from isograd.models.weight_files import holds_files_exactly, stored_tensor, tensors_beside, weight_files
@@ -190,8 +190,8 @@ class Pretrained:
         return [file for file in files if file.is_file() and not any(map(Path(file.name).match, _NOT_SIDE_FILES))]
 
     def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, torch.Tensor]:
-        """What it holds beside these weights of `stock`, such as towers and extra prediction layers, as stored."""
-        return tensors_beside(stock, names, self.folder)
+        """What it holds beside these weights of `stock`, such as towers and extra prediction layers."""
+        return without_fp8(tensors_beside(stock, names, self.folder), self.config())
 
     def _fetch_side_files(self) -> None:
         try:

@@ -209,7 +209,8 @@ class Adapter(Pretrained):
         model.active_peft_config.base_model_name_or_path = self.base.name  # a relative one holds in one directory only
         if frozen:
             return model.requires_grad_(False)
-        saved_whole = model.active_peft_config.modules_to_save or ()
+        config = model.active_peft_config
+        saved_whole = [*(config.modules_to_save or ()), *(getattr(config, "modules_to_tie", None) or ())]
         for found in filter(None, map(_WHOLE_EMBEDDING.search, self.tensors)):
             require(
                 found[1] in saved_whole,
