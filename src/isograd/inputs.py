@@ -103,11 +103,6 @@ class Inputs:
                 "the model has an adapter, which is what will train: remove lora_rank. "
                 "To resume a run that has lora_rank, pass the model that it began with",
             )
-        if isinstance(self.model, LoadedModel) and ranks.size > 1 and not shard:
-            require(
-                len(set(ranks.gather(self.model.trainable_hash()))) == 1,
-                "the ranks passed models with different weights. Call torch.manual_seed before creating any",
-            )
         response_template = getattr(config, "response_template", None)
         self.encoder = Encoder(
             self.model, config.max_length, config.chat_template, config.template_options, response_template

@@ -103,7 +103,7 @@ def test_data_in_any_form(cli):
     chats = [
         {"messages": [{"role": "user", "content": "a" * n}, {"role": "assistant", "content": "b"}]} for n in (1, 5)
     ]
-    chats[0]["messages"][0]["name"] = "x"  # Arrow then gives the other messages a null name
+    chats[0]["messages"][0]["id"] = "x"  # Arrow then gives the other messages a null id
     table = datasets.Dataset.from_list(chats)
     questions = datasets.Dataset.from_dict({"size": [1, 5]})
     questions.set_transform(lambda rows: {"messages": [chats[size > 1]["messages"] for size in rows["size"]]})
