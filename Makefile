@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint generated bench gpu-check
+.PHONY: demo test test-all test-latest lint generated bench gpu-check
 
 demo: .venv/base
 	$(BIN)/isograd demo
@@ -14,6 +14,17 @@ test: .venv/dev
 # Also the longest tests, and every case of the largest grids.
 test-all:
 	$(MAKE) test OPTIONS=--all
+
+# The tests that lean on private parts of torch and its kin, on their newest releases, even past the bounds in
+# pyproject.toml. Raise a bound only once this has passed. On Linux it downloads PyTorch's CUDA build of several GB.
+NEWEST := torch transformers peft torchao bitsandbytes
+PRIVATE_PARTS := tests/test_parallel tests/test_cpu tests/test_core tests/test_release.py \
+	$(addprefix tests/test_engine/,test_redo.py test_cuts.py) $(addprefix tests/test_models/,test_compile.py test_flex.py \
+	test_probe.py test_quantised.py) $(addprefix tests/test_train/,test_resume.py test_rank_failures.py test_safety.py) \
+	tests/test_job/test_small_gpus.py tests/test_audit/test_live.py
+test-latest: .venv-latest/base
+	.venv-latest/bin/pip install -q --upgrade $(NEWEST)
+	.venv-latest/bin/pytest -q -n 2 --dist loadfile $(PRIVATE_PARTS) $(OPTIONS)
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -39,6 +50,11 @@ gpu-check:
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[pinned]'
+	touch $@
+
+.venv-latest/base: pyproject.toml
+	$(PYTHON) -m venv .venv-latest
+	.venv-latest/bin/pip install -q -e '.[int8,quantize,server]' hypothesis pytest pytest-xdist
 	touch $@
 
 # xorl-client's wheel holds a top-level `tests` package, so it gets a folder of its own.
