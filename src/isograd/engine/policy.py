@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from isograd.config.result_record import ResultRecord
-from isograd.core.errors import InputError, require
+from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.engine.exporting import export_weights, names_in_parts, save_beside_weights
 from isograd.models.heads import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
@@ -51,13 +51,10 @@ class Policy:
 
     def step(self, max_grad_norm: float) -> dict[str, float]:
         """Update the weights from the batches that the engine has been given, and return the step's metrics."""
-        was_intact, self.is_intact = self.is_intact, False
         try:
             metrics = self.engine.optim_step(max_grad_norm)
-        except InputError:  # a refusal, which comes before the update
-            self.is_intact = was_intact
-            raise
-        self.is_intact = was_intact
+        finally:
+            self.is_intact = self.is_intact and not self.engine.is_mid_update
         if "skipped" not in metrics:
             self.version += 1
         return metrics
