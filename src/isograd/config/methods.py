@@ -96,6 +96,11 @@ class MethodConfig(LossOptions, TrainConfig):
         defaults["lam_returns"] = getattr(self, "lam", None)
         return defaults
 
+    def all_defaults(self) -> dict[str, Any]:
+        """What each of this command's options stands for if it is not stated, whether or not it applies to this run."""
+        defaults = self.defaults() if self.loss else self.resolved().loss_defaults() | self.defaults()
+        return {name: value for name, value in defaults.items() if name in type(self).model_fields}
+
     def defaults(self) -> dict[str, Any]:
         """See `Options.defaults`."""
         for_all_weights, for_an_adapter = self.default_lr

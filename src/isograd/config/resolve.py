@@ -1,6 +1,5 @@
 """From flags or keywords, and a YAML file, to one checked and frozen config."""
 
-import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
@@ -14,14 +13,11 @@ from isograd.config.fields import fields_of, flag, plain_type, unknown_option
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.stages import run_options
-from isograd.config.yaml_file import Entry, is_on, read_options
+from isograd.config.stored import file_options, folder_to_resume, resumed_options
+from isograd.config.yaml_file import Entry
 
 T = TypeVar("T", bound=Options)
 
-# A resumed run may have moved to other machines, and no file can grant trust in the caller's name.
-_NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
-# A new run takes these from the model that it starts from. A run that did not store them ran without them.
-_TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 _LENGTH_OPTIONS = ("steps", "epochs")  # two ways to say one thing
 
 
@@ -39,15 +35,15 @@ def resolve(
     with those that the caller has `found`.
     """
     mistakes = list(found)
-    from_file = read_options(Path(path).expanduser(), kind, command, mistakes) if path else {}
+    from_file = file_options(Path(path).expanduser(), kind, command, mistakes) if path else {}
     from_file = _unless_overridden(from_file, given)
     options = {name: entry.value for name, entry in from_file.items()} | dict(given)
-    resumed = _resumed_folder(options) if issubclass(kind, MethodConfig) else None
+    resumed = folder_to_resume(options) if issubclass(kind, MethodConfig) else None
     if resumed:
         options = {name: value for name, value in options.items() if value is not None}
-        stored = _unless_overridden(_stored_options(resumed, kind, command, mistakes), options)
-        from_file = stored | from_file
-        options = {name: entry.value for name, entry in stored.items()} | options
+        stored = _unless_overridden(resumed_options(resumed, kind, command, options, mistakes), options)
+        from_file |= stored
+        options |= {name: entry.value for name, entry in stored.items()}
 
     for name, field in fields_of(kind).items():
         if get_origin(plain_type(field.annotation)) is Literal and isinstance(options.get(name), str):
@@ -91,21 +87,6 @@ def _mistakes_across(kind: type[Options], options: Mapping[str, Any], invalid: s
 
 def _cause(error: ErrorDetails) -> str:
     return error["msg"].removeprefix("Value error, ")
-
-
-def _resumed_folder(options: Mapping[str, Any]) -> Path | None:
-    """The run folder that these options ask to resume, if it has stored options of its own."""
-    if not is_on(options.get("resume")) or not isinstance(options.get("output"), str):
-        return None
-    folder = Path(options["output"]).expanduser()
-    return folder if os.path.exists(folder / "config.yaml") else None
-
-
-def _stored_options(folder: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
-    """What a resumed run takes from its own config.yaml, for each option that the caller leaves out."""
-    file = folder / "config.yaml"
-    entries = dict.fromkeys(_TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | read_options(file, kind, command, mistakes)
-    return {name: entry for name, entry in entries.items() if name not in _NEVER_RESUMED}
 
 
 def _unless_overridden(entries: Mapping[str, Entry], stated: Collection[str]) -> dict[str, Entry]:

@@ -12,21 +12,32 @@ from isograd.config.fields import fields_of, unknown_option
 from isograd.core.errors import InputError, located, require
 
 _KNOWN_FORMATS = [str(version) for version in range(1, RUN_FORMAT + 1)]
+_LEFT_TO_DEFAULTS = "left_to_defaults"
 _MAX_BYTES = 2**20
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
 class Entry(NamedTuple):
-    """An option's value as text, and the file and line that set it."""
+    """An option's value as text, and the file and line that set it.
+
+    was_default: the file is a run's config.yaml, and that run had left the option to its default.
+    """
 
     value: Any
     place: str
+    was_default: bool = False
 
 
-def to_yaml(options: Mapping[str, Any], command: str, run_format: int) -> str:
-    """The text of a run's config.yaml."""
+def to_yaml(options: Mapping[str, Any], defaults: Mapping[str, Any], command: str, run_format: int) -> str:
+    """The text of a run's config.yaml. `defaults` are the values of the options that were not stated."""
     heading = {"format_version": run_format, "isograd_version": __version__, "method": command}
-    return yaml.safe_dump({**heading, **options}, sort_keys=False)
+    text = yaml.safe_dump({**heading, **options, **defaults}, sort_keys=False)
+    return text + yaml.safe_dump({_LEFT_TO_DEFAULTS: list(defaults)}, default_flow_style=None)
+
+
+def as_in_a_file(value: Any) -> Any:
+    """What `read_options` would give for an option with this value."""
+    return _as_text(yaml.compose(yaml.safe_dump(value), yaml.SafeLoader))
 
 
 def read_options(path: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
@@ -36,20 +47,25 @@ def read_options(path: Path, kind: type[Options], command: str, mistakes: list[s
     """
     options: dict[str, Entry] = {}
     known, skipped = fields_of(kind), kind.skipped_keys()
+    heading: dict[str, Any] = {}  # what a run writes about itself, beside its options
     for key, node in _key_value_nodes(path):
         name = "_".join(str(key.value).lower().replace("-", " ").split())
         place = f"{path}, line {key.start_mark.line + 1}"
-        if name == "format_version" or (name == "method" and name not in known):
+        if name in ("format_version", "isograd_version", "method", _LEFT_TO_DEFAULTS) and name not in known:
             with located(place):
-                _check_heading(name, _as_text(node), command)
-        elif name != "isograd_version" and name.removeprefix("no_") not in skipped:
+                heading[name] = _as_text(node)
+                _check_heading(name, heading[name], command)
+        elif name.removeprefix("no_") not in skipped:
             try:
                 name, value = _option(name, node, kind, command)
                 require(name not in options, f"{name} is set twice. Remove one")
                 options[name] = Entry(value, place)
             except InputError as error:
                 mistakes.append(f"{place}: {error}")
-    return options
+    if "format_version" in heading:
+        options.pop("trust_remote_code", None)  # the run may be someone else's, and trust comes only from the caller
+    defaults = heading.get(_LEFT_TO_DEFAULTS) or ()
+    return {name: entry._replace(was_default=name in defaults) for name, entry in options.items()}
 
 
 def is_on(value: Any) -> bool:
@@ -60,7 +76,7 @@ def is_on(value: Any) -> bool:
 def _check_heading(name: str, value: Any, command: str) -> None:
     if name == "format_version":
         require(value in _KNOWN_FORMATS, f"format {value} is from another isograd: upgrade")
-    else:
+    elif name == "method":
         require(str(value).strip().lower() == command, f"this file is for isograd {value}, not isograd {command}")
 
 

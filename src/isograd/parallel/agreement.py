@@ -2,12 +2,11 @@
 
 import os
 import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-import tenacity
 
 from isograd.core.errors import InputError
 from isograd.core.ranks import Ranks
@@ -54,11 +53,8 @@ def require_shared_folder(ranks: Ranks, folder: Path, flag: str) -> None:
         )
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_result(lambda exists: not exists),
-    wait=tenacity.wait_fixed(0.2),
-    stop=tenacity.stop_after_delay(_SECONDS_TO_APPEAR),
-    retry_error_callback=lambda _: False,
-)
 def _appears(file: Path) -> bool:
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while not os.path.exists(file) and time.monotonic() < deadline:
+        time.sleep(0.2)
     return os.path.exists(file)

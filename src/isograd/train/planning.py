@@ -84,7 +84,7 @@ def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
 
 def _frozen_size(source: Pretrained, quantize: str | None) -> ModelSize:
     model = source.skeleton()
-    return ModelSize.of(model).quantised(model, quantize)
+    return ModelSize.of(model).quantised(model, source.quantize or quantize)
 
 
 def _check_targets(targets: list[str], source: Pretrained, model: Any) -> None:

@@ -49,7 +49,7 @@ from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
 from isograd.train.results import Result, model_for_caller
 from isograd.train.schedule import Schedule
-from isograd.train.settings import dtype_name, options_to_store
+from isograd.train.settings import defaults_in_effect, dtype_name, options_to_store
 
 
 def main(config: MethodConfig) -> None:
@@ -202,13 +202,14 @@ def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
         elif run.best:
             run.best.resume(output.best_record())
         options = options_to_store(config, output.path, run.policy.model.dtype)
+        defaults = defaults_in_effect(config, inputs)
 
         with run.stop.listening():
-            output.start(to_yaml(options, config.method, config.run_format), run.recipe, position)
+            output.start(to_yaml(options, defaults, config.method, config.run_format), run.recipe, position)
             try:
                 with failing_together(run.ranks):
                     with (
-                        closing(Reporter(config, options, output.folder, display, first)) as reporter,
+                        closing(Reporter(config, options | defaults, output.folder, display, first)) as reporter,
                         run.stop.interruptible(),
                     ):
                         train_loop(run, position, initial_eval, reporter)

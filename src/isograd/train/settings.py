@@ -5,13 +5,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from pydantic import ValidationError
 
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.result_record import record_of
 from isograd.core.addresses import without_login
+from isograd.core.errors import InputError
 from isograd.data.sources import on_hub
-from isograd.inputs import is_placeholder
+from isograd.inputs import Inputs, is_placeholder
 from isograd.rollout.reward_model import names_model
+from isograd.runtime.json_values import json_value
+from isograd.train.objective import _named_loss
 
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
@@ -28,7 +33,26 @@ def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> 
     for switch in ("activation_checkpointing", "compile"):
         options[switch] = config.choice(switch)  # a stored "false" would mean never
     options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}
+    if config.adapter and not config.quantize and record_of(config.model).quantize:
+        options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would take the adapter's
     return {name: value for name, value in options.items() if name in stated and value is not None}
+
+
+def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
+    """The values of the options that shape this run and were not stated. A default of 0 is a feature that is off."""
+    stated = config.without_defaults()
+
+    def applies(name: str, value: Any) -> bool:
+        try:
+            with_it_stated = type(config).model_validate(stated | {name: value}).resolved()
+            if not config.loss:
+                _named_loss(with_it_stated, inputs)
+        except (InputError, ValidationError):
+            return False
+        return True
+
+    left_out = {name: x for name, x in config.all_defaults().items() if name not in (*stated, *_ALWAYS_STATED)}
+    return {name: json_value(value) for name, value in left_out.items() if value and applies(name, value)}
 
 
 def dtype_name(dtype: torch.dtype) -> str:

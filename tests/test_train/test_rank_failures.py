@@ -1,0 +1,163 @@
+"""Ranks prove that they agree before the first step, and an error on one of them loses no step."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from forking import on_ranks
+from runs import RL, saved, write_files
+from safetensors.torch import load_file, save_file
+
+from isograd.engine.policy import Policy
+from isograd.sampling.scheduler import Scheduler
+from isograd.train.methods.grpo import GRPO
+from isograd.train.reporting.reporter import Reporter
+
+GRPO_LINE = f"grpo {RL} --batch-size 2 --group-size 3 --lr 1e-2 --optimizer sgd --dtype float64"
+
+
+@pytest.fixture
+def cli(cli):
+    return write_files(cli)
+
+
+def outcome_of(cli, line):
+    try:
+        return cli.call(line), cli.stderr
+    except ZeroDivisionError:
+        return "traceback", ""
+
+
+def at_step_three(owner, name, action):
+    """Do this in place of the first call of a method once two steps are logged."""
+    method = getattr(owner, name)
+
+    def planted(*arguments, **keywords):
+        log = Path("run/metrics.jsonl")
+        if log.exists() and log.read_text().count("\n") == 2:
+            action()
+        return method(*arguments, **keywords)
+
+    setattr(owner, name, planted)
+
+
+def assert_keeps_two_steps(cli):
+    assert os.listdir("run/checkpoints") == ["step-2"]
+    cli.run(f"{GRPO_LINE} --steps 2", "two")
+    assert torch.allclose(saved(cli, "run"), saved(cli, "two"), atol=1e-9)
+    cli.run("grpo --resume")
+    cli.run(f"{GRPO_LINE} --steps 4", "four")
+    assert torch.allclose(saved(cli, "run"), saved(cli, "four"), atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("failing", "owner", "method", "flag"),
+    [
+        (1, Scheduler, "run", ""),
+        (1, Scheduler, "run", "--no-shard"),
+        (1, GRPO, "prepare", ""),
+        (0, Reporter, "step", ""),
+        (1, Policy, "step", ""),
+    ],
+)
+def test_an_error_on_one_rank_loses_no_step(cli, failing, owner, method, flag):
+    def run(rank):
+        if rank == failing:
+            at_step_three(owner, method, lambda: 1 / 0)
+        return outcome_of(cli, f"{GRPO_LINE} --steps 4 --output run {flag}")
+
+    outcomes = on_ranks(2, run)
+    assert outcomes[failing][0] == "traceback"
+    code, message = outcomes[1 - failing]
+    assert code == 2 and f"rank {failing} failed: ZeroDivisionError" in message
+    assert_keeps_two_steps(cli)
+
+
+def survivors_message(cli, dying, flags):
+    def run(rank):
+        if rank == dying:
+            at_step_three(Policy, "step", lambda: os.kill(os.getpid(), signal.SIGKILL))
+        Path("said").write_text(json.dumps(outcome_of(cli, f"{GRPO_LINE} --steps 4 --output run {flags}")))
+        os._exit(0)  # the other rank will join no barrier
+
+    on_ranks(2, run)
+    code, message = json.loads(Path("said").read_text())
+    assert code == 2 and "Traceback" not in message
+    return message.splitlines()[-1]
+
+
+def test_the_first_rank_saves_alone_if_another_dies_and_nothing_is_sharded(cli):
+    assert "keeps the checkpoint of step 2" in survivors_message(cli, 1, "--no-shard")
+    assert_keeps_two_steps(cli)
+
+
+@pytest.mark.parametrize("dying", [0, 1])
+def test_the_survivor_of_a_lost_rank_says_what_is_kept(cli, dying):
+    message = survivors_message(cli, dying, "--save-every 2")
+    assert message.startswith("isograd: error: another rank has died")
+    assert "keeps the checkpoint of step 2" in message and "--resume" in message
+
+
+def on_two_hosts(cli, change=lambda: None, flags=("", ""), output="../run"):
+    """Each host has a copy of the files in its own working directory. `change` runs in that of the second."""
+    for host in ("a", "b"):
+        shutil.copytree(cli.model, f"{host}/m")
+        for file in ("prompts.jsonl", "rewards.py"):
+            shutil.copy(file, host)
+        Path(host, "held_out.jsonl").write_text(json.dumps({"prompt": "Other", "target": "a"}))
+
+    def run(rank):
+        os.chdir("ab"[rank])
+        if rank:
+            change()
+        return outcome_of(cli, f"{GRPO_LINE} --model m --eval-data held_out.jsonl --output {output} {flags[rank]}")
+
+    return on_ranks(2, run)
+
+
+def change_one_weight():
+    weights = load_file("m/model.safetensors")
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] += 1e-6
+    save_file(weights, "m/changed")
+    os.replace("m/changed", "m/model.safetensors")
+
+
+def replace_in(file, old, new):
+    return lambda: Path(file).write_text(Path(file).read_text().replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("change", "flag", "message"),
+    [
+        (change_one_weight, "", "the weights of --model"),
+        (replace_in("m/config.json", "10000.0", "500.0"), "", "the configuration of --model"),
+        (replace_in("m/chat_template.jinja", "assistant", "model"), "", "chat template"),
+        (replace_in("prompts.jsonl", "Go on", "Go off"), "", "the contents of --data"),
+        (replace_in("held_out.jsonl", "Other", "Another"), "", "the held-out data"),
+        (replace_in("rewards.py", "/ 3", "/ 4"), "", "the code of your functions"),
+        (lambda: os.remove("prompts.jsonl"), "", "cannot read prompts.jsonl"),
+        (lambda: None, "--seed 1 --save-every 2", "in --save-every, --seed"),
+        (lambda: None, "--context-parallel 2", "in --context-parallel"),
+    ],
+    ids=["weights", "config", "template", "data", "held out", "code", "no file", "options", "groups"],
+)
+def test_hosts_that_differ_are_refused(cli, change, flag, message):
+    for code, said in on_two_hosts(cli, change, ("", flag)):
+        assert code == 2 and message in said and "step 1" not in said
+    assert not Path("run").exists()
+
+
+def test_hosts_that_share_no_output_folder_are_refused(cli, monkeypatch):
+    monkeypatch.setattr("isograd.parallel.agreement._SECONDS_TO_APPEAR", 0)
+    for code, said in on_two_hosts(cli, output="run"):
+        assert code == 2 and "rank 1 cannot see or write the folder" in said
+    assert not list(Path().glob("*/run"))
+
+
+def test_hosts_may_have_the_same_files_in_other_places(cli):
+    outcomes = on_two_hosts(cli, lambda: os.rename("m", "elsewhere"), ("", "--model elsewhere --threads 1"))
+    assert [code for code, _ in outcomes] == [0, 0]
