@@ -6,6 +6,7 @@ data: runs/sums/train.jsonl
 eval_data: runs/sums/held_out.jsonl
 max_new_tokens: 8
 steps: 20
+lr: 1e-5
 batch_size: 8
 objective: distill_full
 divergence: reverse_kl

@@ -6,5 +6,6 @@ eval_data: runs/sums/held_out.jsonl
 reward: examples/rewards.py:closeness
 max_new_tokens: 8
 steps: 40
+lr: 1e-5
 aggregation: seq_mean_token_const
 scale: none

@@ -6,6 +6,7 @@ eval_data: runs/sums/held_out.jsonl
 reward: examples/rewards.py:closeness
 max_new_tokens: 8
 steps: 40
+lr: 1e-5
 objective: gspo
 steps_per_rollout: 2
 clip_low: 3.0e-4
