@@ -23,6 +23,7 @@ from isograd.endpoint.episode_calls import EpisodeCalls
 from isograd.endpoint.loopback import LoopbackEndpoint
 from isograd.runtime.event_loop import BackgroundLoop
 from isograd.sampling.settings import Sampling
+from isograd.templates.template import THINKING_ON
 
 ENCODER = chats.encoder(calculator.tokenizer())
 QUESTION = {"role": "user", "content": "2 + 3?"}
@@ -266,10 +267,10 @@ def requests_without_reasoning(episode):
 
 @pytest.mark.parametrize(
     ("template", "switch"),
-    [("smollm2", {}), ("qwen3", {"enable_thinking": False}), ("deepseekv3_v5", {"thinking": False})],
+    [("smollm2", {}), ("qwen3", {"enable_thinking": False}), ("mistral_medium_3_5", {"reasoning_effort": "none"})],
 )
 def test_a_request_may_forbid_reasoning(episode, template, switch):
-    encoder = chats.bundled(template, **dict.fromkeys(switch, True))
+    encoder = chats.bundled(template, **{name: THINKING_ON[name] for name in switch})
     episode = episode("a", "b", "c", encoder=encoder)
     for request in requests_without_reasoning(episode):
         request()

@@ -1,19 +1,17 @@
-"""Autosaves by the clock and after a failed update, in a server whose clock and jobs the test drives."""
+"""Autosaves by the clock, and updates that fail or are empty, in a server whose clock and jobs the test drives."""
 
-import gc
-import time
-import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 
 from isograd import InputError
 from isograd.config.serve import ServeConfig
 from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
 from isograd.engine.loading import Loader
-from isograd.server.backend import learner
+from isograd.runtime import save_clock
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.jobs import Jobs
@@ -31,8 +29,7 @@ class Driven:
 
     def __init__(self, model_dir, folder, monkeypatch):
         self.now, self.save_seconds = 0, 0
-        for module in (cleanup, learner):
-            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now, sleep=time.sleep))
+        monkeypatch.setattr(save_clock, "time", SimpleNamespace(monotonic=lambda: self.now))
         config, self.store, self._jobs = ServeConfig(model=str(model_dir)), Store(folder), Jobs(10, 10, 1000)
         self.backend = TrainingBackend(config, self.store, SharedModel(config, Loader(config, Ranks())))
         self._cleanup = cleanup.Cleanup(config, self.backend, Sessions(), self._jobs, self.store)
@@ -44,8 +41,8 @@ class Driven:
 
         self.store.save = slow_save
 
-    def step(self):
-        self.backend.run("default", CALL, True)
+    def step(self, call=CALL):
+        self.backend.run("default", call, True)
         return self.backend.optim_step("default", AdamParams())
 
     def wait(self, seconds):
@@ -69,20 +66,14 @@ def test_unsaved_steps_are_saved_every_ten_minutes(server):
     assert server.wait(599) == {"autosave": 1}
     assert server.wait(1) == {"autosave": 2}
 
-    server.wait(500)
-    server.backend.save("weights", Save(model_id="default", path="own"))
-    server.step()
-    assert server.wait(500) == {"autosave": 2, "own": 2}
-    assert server.wait(100) == {"autosave": 3, "own": 2}
-
 
 def test_slow_saves_take_under_a_twentieth_of_the_time(server):
     server.save_seconds = 100
     server.step()
     assert server.wait(600) == {"autosave": 1}
     server.step()
-    assert server.wait(1900) == {"autosave": 1}
-    assert server.wait(100) == {"autosave": 2}
+    assert server.wait(3200) == {"autosave": 1}
+    assert server.wait(200) == {"autosave": 2}
 
 
 def test_an_autosave_never_replaces_the_checkpoint_of_another_model_or_of_the_client(server):
@@ -117,12 +108,13 @@ def test_a_step_that_breaks_off_before_its_update_loses_no_earlier_one(server, m
     assert server.wait(0) == {"autosave": 1}
 
 
-def test_a_freed_model_gives_up_its_memory_at_once(server):
+def test_a_step_with_no_scored_token_changes_nothing(server):
     server.step()
-    held = weakref.ref(server.backend.learner("default"))
-    gc.disable()
-    try:
-        server.backend.free("default")
-        assert held() is None
-    finally:
-        gc.enable()
+    policy = server.backend.learner("default").policy
+    before = {name: value.clone() for name, value in policy.state_dict().items()}
+    targets, zeros = np.array([6, 7]), np.zeros(2)
+    unscored = {"cross_entropy": {"weights": zeros}, "ppo": {"logprobs": zeros, "advantages": zeros}}
+    for loss, arrays in unscored.items():
+        metrics = server.step(Call([Datum(np.array([5, 6]), {"target_tokens": targets} | arrays)], loss, {}))
+        assert (metrics["skipped"], metrics["step"]) == (1, 1)
+    torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)

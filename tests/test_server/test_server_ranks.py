@@ -1,10 +1,13 @@
 """The server under torchrun."""
 
+import os
+
 import formulas
 import psutil
 import pytest
 import tiny
 import torch
+from forking import on_ranks
 from pytest import approx
 from runs import TORCHRUN
 from serving import Raw, Server, datum, step, tinker
@@ -43,3 +46,22 @@ def test_the_server_on_two_ranks_trains_and_saves_on_sigterm(model_dir, tmp_path
     assert read_header(server.file("xorl://default/weights/autosave"))["steps"] == 1
     assert len(ranks) == 2 and not any(rank.is_running() for rank in ranks)
     assert "SIGKILL" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
+    ("seed", "flags", "cause"),
+    [
+        (1, "", "rank 1 differs from rank 0 in the weights of --model"),
+        (0, "--dtype float64", "rank 1 differs from rank 0 in --dtype"),
+    ],
+)
+def test_ranks_that_differ_do_not_start_to_serve(cli, seed, flags, cause):
+    tiny.save("host0/base")
+    tiny.save("host1/base", seed=seed)
+
+    def serve(rank):
+        os.chdir(f"host{rank}")
+        return cli.call(f"serve --model base --port 0 --state-dir ../state {flags if rank else ''}"), cli.stderr
+
+    for code, message in on_ranks(2, serve, timeout=60):
+        assert code == 2 and cause in message

@@ -19,9 +19,9 @@ class ServeConfig(ModelOptions):
     teacher: str | None = None
     """The model that opd_loss distils from, over the whole vocabulary."""
     chat_template: Annotated[str, Field(min_length=1)] | None = None
-    """For the OpenAI and Anthropic routes: a Jinja file, in place of the tokenizer's chat template."""
+    """For the OpenAI and Anthropic routes: a Jinja file, in place of the chat template. Exports get it too."""
     template_options: TemplateOptions | None = None
-    """For those routes: keywords for the chat template, as in: enable_thinking=false."""
+    """For those routes: keywords for the chat template, as in: enable_thinking=false. Default: those of --model."""
     response_template: Annotated[str, Field(min_length=1)] | None = None
     """For those routes: a JSON file that says how to parse tool calls, in place of what the tokenizer says."""
     state_dir: str = "isograd-state"

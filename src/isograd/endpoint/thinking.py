@@ -4,20 +4,27 @@ from typing import Any
 
 from isograd.core.errors import require
 from isograd.templates.reasoning import find_markers
-from isograd.templates.template import ANSWER, REASONING, Template, assistant
+from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Template, assistant
 
-_SWITCHES = ("enable_thinking", "thinking")
+_THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat", "reasoning_effort": "none"}
 
 
 def options_without_reasoning(template: Template) -> dict[str, Any]:
     """The template's options that switch reasoning off. A template with reasoning and no switch is refused."""
-    options: dict[str, Any] = {name: False for name in _SWITCHES if name in template.variables}
-    markers = find_markers(template)
+    # A text counts only if the template names it: gpt-oss's would print any effort, and its model reasons anyway.
+    options = {
+        name: value
+        for name, value in _THINKING_OFF.items()
+        if name in template.variables and (value is False or value in template.keys)
+    }
     prompt = template.probe(add_generation_prompt=True, **options)
+    prompt_if_on = template.probe(add_generation_prompt=True, **{name: THINKING_ON[name] for name in options})
+
+    markers = find_markers(template)
     has_reasoning = markers.end in template.source or REASONING in template.probe(assistant(ANSWER, REASONING))
-    is_switched_off = prompt != template.probe(add_generation_prompt=True, **dict.fromkeys(options, True))
+    may_reason = markers.is_open(prompt) or (has_reasoning and prompt == prompt_if_on)
     require(
-        markers.is_closed(prompt) or not (markers.is_open(prompt) or (has_reasoning and not is_switched_off)),
+        markers.is_closed(prompt) or not may_reason,
         "the request forbids reasoning, but the chat template is that of a model that reasons, and has no "
         "enable_thinking to switch that off. Leave out thinking, or the reasoning effort",
     )

@@ -10,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from isograd.config.result_record import BaseFingerprint
 from isograd.core.errors import InputError, require
 
 FORMAT_VERSION = 1
@@ -26,6 +27,7 @@ class _StoredAdapter(BaseModel):
 class _Header(BaseModel):
     model_config = ConfigDict(strict=True)
     base_model: str
+    base_fingerprint: BaseFingerprint | None = None
     shape: _StoredAdapter
     normalization: str
     steps: NonNegativeInt

@@ -4,6 +4,7 @@ import shlex
 import sys
 import threading
 import time
+from contextlib import ExitStack
 
 import transformers
 
@@ -12,8 +13,9 @@ from isograd.core.errors import needing_extra, notify
 from isograd.engine.loading import Loader
 from isograd.engine.redo import explaining_out_of_memory
 from isograd.models.stages import open_model
-from isograd.parallel.launch import join_ranks, leaving_alone_on_error
+from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
 from isograd.runtime.open_files import raise_open_file_limit
+from isograd.server.agreement import require_same_server
 from isograd.server.key_file import TINKER_PREFIX, key_file, read_or_make_key
 from isograd.server.shutdown import exit_on_stop_signal
 
@@ -46,17 +48,22 @@ def _serve(config: ServeConfig) -> None:
     ranks = join_ranks(config)
     loader = Loader(config, ranks)
     if ranks.rank > 0:
+        with failing_together(ranks):
+            require_same_server(config, ranks)
         backend = TrainingBackend(config, Store(config.state_dir, writes=False), SharedModel(config, loader))
         with exit_on_stop_signal(_wait_for_first_rank):
             follow(backend)
         return
     _notify_of_given_key(config.api_key)
     raise_open_file_limit()
-    # Before the model loads, so that a port in use is reported at once.
-    with Listener(config.host, config.port) as listener:
-        sources = [open_model(name) for name in (config.model, config.teacher) if name]
-        store = Store(config.state_dir, inputs=[folder for source in sources for folder in source.folders()])
-        key = config.api_key or read_or_make_key(key_file(config.state_dir))
+    with ExitStack() as cleanup:
+        # All this comes before the model loads, so that a port in use, say, is reported at once.
+        with failing_together(ranks):
+            listener = cleanup.enter_context(Listener(config.host, config.port))
+            sources = [open_model(name) for name in (config.model, config.teacher) if name]
+            store = Store(config.state_dir, inputs=[folder for source in sources for folder in source.folders()])
+            key = config.api_key or read_or_make_key(key_file(config.state_dir))
+            require_same_server(config, ranks)
         service = Service(config, store, SharedModel(config, loader))
         app = close_when_crowded(create_app(service, key), listener)
         # Only asyncio's own loop accepts through the listener's method.

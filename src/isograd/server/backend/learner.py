@@ -1,9 +1,7 @@
 """One training client: its policy, and the step that it is accumulating."""
 
 import math
-import time
 import uuid
-import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -34,19 +32,15 @@ class Learner:
     """Runs one client's calls, with its weights swapped into the shared model.
 
     instance: unlike the model's id, which xorl-client uses again and again, no other model has it.
-    saved_at: when it was created or last saved, on the monotonic clock.
-    is_half_updated: the optimiser has begun an update and has not ended it, so the weights must never be saved.
     """
 
     def __init__(self, shared: SharedModel, spec: AdapterSpec, weights: Parameters, normalization: str) -> None:
         self._shared, self.spec, self.normalization = shared, spec, normalization
         optimizer = torch.optim.AdamW(weights.values(), fused=True)
-        self.is_half_updated = False
-        _watch_for_update(optimizer, weakref.proxy(self))
         engine = shared.loader.engine(shared.model, optimizer)
-        self.policy = Policy(engine, weights, is_adapter=spec.rank > 0, source=shared.source)
+        self.policy = Policy(engine, weights, is_adapter=spec.rank > 0, source=shared.source, record=shared.record)
         self.instance = uuid.uuid4().hex
-        self._saved_version, self.saved_at = self.policy.version, time.monotonic()
+        self._saved_version = self.policy.version
         self._step_normalization: str | None = None
         self._step_tokens = 0
 
@@ -57,11 +51,12 @@ class Learner:
 
     def mark_saved(self) -> None:
         """A checkpoint holds the weights and the optimiser's state as they are."""
-        self._saved_version, self.saved_at = self.policy.version, time.monotonic()
+        self._saved_version = self.policy.version
 
     def header(self) -> dict[str, Any]:
         """What a checkpoint records about this client."""
-        return {"shape": asdict(self.spec), "normalization": self.normalization, "steps": self.policy.version}
+        header = {"shape": asdict(self.spec), "normalization": self.normalization, "steps": self.policy.version}
+        return header | {"base_fingerprint": self._shared.fingerprint if self.policy.is_adapter else None}
 
     def resume(self, state: Mapping[str, Tensor], version: int) -> None:
         """Continue from a checkpoint's optimiser state and step count."""
@@ -71,8 +66,9 @@ class Learner:
         self.mark_saved()
 
     def export(self, folder: Path) -> None:
-        """As a PEFT adapter, or at rank 0 as a transformers model with its tokenizer."""
-        tokenizer = None if self.policy.is_adapter else self._shared.tokenizer
+        """As a PEFT adapter, or at rank 0 as a transformers model. It gets the tokenizer unless its base has that."""
+        uses_tokenizer_of_base = self.policy.is_adapter and not self._shared.has_own_template
+        tokenizer = None if uses_tokenizer_of_base else self._shared.tokenizer
         with self._shared.use_weights(self.spec, self.policy.weights):
             self.policy.export(folder, self.policy.snapshot(), tokenizer)
 
@@ -110,7 +106,6 @@ class Learner:
             lr=adam.learning_rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
         )
         metrics = self.policy.step(adam.grad_clip_norm)
-        self.is_half_updated = False
         metrics |= {"tokens": tokens, "divisor": divisor, "step": self.policy.version}
         # JSON has no NaN, and the SDK takes no null here.
         return {name: value for name, value in metrics.items() if math.isfinite(value)}
@@ -163,12 +158,3 @@ class Learner:
         if loss.normalization == "token_mean":
             total *= count
         return {"loss:sum": total, "tokens:sum": count}
-
-
-def _watch_for_update(optimizer: torch.optim.Optimizer, learner: Learner) -> None:
-    """`learner` must be a weak reference: in a cycle, a freed model would keep its memory until a collection."""
-
-    def before_update(*_: object) -> None:
-        learner.is_half_updated = True
-
-    optimizer.register_step_pre_hook(before_update)

@@ -3,7 +3,7 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -12,11 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from isograd.config.serve import ServeConfig
-from isograd.core.errors import InputError, require
+from isograd.core.errors import require
+from isograd.data.encoder import Encoder
 from isograd.engine.loading import Loader
+from isograd.models.fingerprint import model_difference
 from isograd.models.lora import add_lora, lora_config, new_lora_weight, settle_config
 from isograd.models.lora_targets import LoraTargets
-from isograd.models.stages import open_model
+from isograd.models.stages import base_fingerprint, open_model
 from isograd.models.towers import with_wrapper_names
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.checkpoints import Checkpoint
@@ -38,14 +40,19 @@ class _Slot(NamedTuple):
 
 
 class SharedModel:
-    """The model and tokenizer of all clients. PEFT holds one adapter, a slot, for each spec in recent use."""
+    """The model and tokenizer of all clients. PEFT holds one adapter, a slot, for each spec in recent use.
+
+    fingerprint: of the model, as the base of the clients' adapters.
+    record: what the clients' exports say of how they were trained.
+    has_own_template: the server was given a chat or a response template in place of the tokenizer's.
+    """
 
     def __init__(self, config: ServeConfig, loader: Loader) -> None:
-        self.loader = loader
+        self._config, self.loader = config, loader
         self.source = open_model(config.model, config.trust_remote_code).merged()  # clients' adapters go on top
-        self.tokenizer = None
-        with suppress(InputError):  # only stop strings need one
-            self.tokenizer = self.source.tokenizer()
+        self.fingerprint = base_fingerprint(self.source)
+        self.tokenizer = self.new_encoder().tokenizer_if_any  # clients that send only token ids need none
+        self.has_own_template = bool(config.chat_template or config.response_template)
         stock = loader.weights(self.source)
         self.targets = LoraTargets(stock)
         self._weight_order = {name: list(module._parameters) for name, module in stock.named_modules()}
@@ -55,9 +62,20 @@ class SharedModel:
             # No client uses this first adapter. It lets the probe see a model with LoRA.
             self._peft = add_lora(stock, rank=1, alpha=1, targets=[self.targets.head])
         self.model = loader.wrap(self._peft, activation_checkpointing=config.activation_checkpointing)
+        record = loader.record(self.source, self.model)
+        self.record = record.updated(template_options=record.template_options | (config.template_options or {}))
         self._slots: OrderedDict[AdapterSpec, _Slot] = OrderedDict()
         self._slot_numbers = count(1)
         self._active_slot: _Slot | None = None
+
+    def new_encoder(self) -> Encoder:
+        """An encoder with the server's templates, and with a copy of the tokenizer that no other thread uses."""
+        return Encoder(
+            self.source,
+            chat_template=self._config.chat_template,
+            template_options=self._config.template_options,
+            response_template=self._config.response_template,
+        )
 
     def make_room(self) -> None:
         """Give up the sampler's cache, unless there is memory to spare."""
@@ -73,8 +91,15 @@ class SharedModel:
         return self._as_parameters(values)
 
     def fitted(self, checkpoint: Checkpoint) -> Checkpoint:
-        """A checkpoint under this model's names. See `with_wrapper_names`."""
+        """A checkpoint under this model's names. See `with_wrapper_names`. An adapter of other weights is refused."""
         header, spec, state = checkpoint
+        if trained_on := header.get("base_fingerprint"):  # the earliest checkpoints have none
+            difference = model_difference(trained_on, self.fingerprint, ignored=set())
+            require(
+                not difference,
+                f"{self._config.model} is not the model that this checkpoint's adapter was trained on: {difference}. "
+                "Start the server with that model",
+            )
         targets = tuple(with_wrapper_names(self.model.stock, dict.fromkeys(spec.targets)))
         return Checkpoint(header, replace(spec, targets=targets), with_wrapper_names(self.model.stock, state))
 

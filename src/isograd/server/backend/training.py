@@ -131,9 +131,9 @@ class TrainingBackend:
         return key
 
     def autosave(self, model_id: str) -> None:
-        """Save a model's unsaved steps, if the server holds it and it has any."""
+        """Save a model's unsaved steps, if the server holds it and it has any. A half-updated one is never saved."""
         learner = self.learners.get(model_id)
-        if learner is None or not learner.has_unsaved_steps or learner.is_half_updated:
+        if learner is None or not learner.has_unsaved_steps or not learner.policy.is_intact:
             return
         key = self._store.autosave(model_id, learner.instance, learner.policy.state_dict(), self._header(learner))
         learner.mark_saved()

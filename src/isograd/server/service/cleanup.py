@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from isograd.config.serve import ServeConfig
+from isograd.runtime.save_clock import SaveClock
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.fair_queue import Job
 from isograd.server.jobs import Jobs
@@ -15,8 +16,6 @@ from isograd.server.store import Store
 
 _SERVER = "(server)"  # owns the server's own jobs. No session can have this name
 _SHUTDOWN_SECONDS = 20  # torchrun and Kubernetes kill a process 30 s after SIGTERM
-_SAVE_SECONDS = 600
-_PAUSE_PER_SAVING_SECOND = 20  # so that saving by the clock takes under 5% of the time
 _QUIET_SECONDS = 1  # a closing client that has sent nothing for this long has nothing left to send
 _MAX_CLOSING_SECONDS = 30  # the SDK gives a request 60
 _logger = logging.getLogger("isograd")
@@ -31,7 +30,7 @@ class Cleanup:
         self._config, self._backend, self._sessions = config, backend, sessions
         self._jobs, self._store = jobs, store
         self._last_round: Job | None = None
-        self._pause_until = 0.0
+        self._clock = SaveClock()
 
     async def wait_for_last_requests(self, name: str) -> None:
         """The SDK asks to close while it is still sending its last calls, and gives them up once it is answered."""
@@ -88,19 +87,11 @@ class Cleanup:
         self._store.delete_expired()
 
     def _save_and_free(self) -> None:
-        self._save_by_the_clock()  # first, since it needs no other rank, and one may be lost
+        if self._clock.is_due():  # first, since it needs no other rank, and one may be lost
+            with self._clock.saving():
+                self._autosave(list(self._backend.learners))
         self._backend.keep_alive()
         self._free_abandoned_sessions()
-
-    def _save_by_the_clock(self) -> None:
-        """Save the models that have gone ten minutes without a save, unless the last saves were too slow for that."""
-        start = time.monotonic()
-        if start < self._pause_until:
-            return
-        learners = self._backend.learners
-        self._autosave([model_id for model_id in learners if start - learners[model_id].saved_at >= _SAVE_SECONDS])
-        end = time.monotonic()
-        self._pause_until = end + _PAUSE_PER_SAVING_SECOND * (end - start)
 
     def _free_abandoned_sessions(self) -> None:
         with self._sessions.lock:

@@ -1,7 +1,6 @@
 """The server's parts, put together."""
 
 from isograd.config.serve import ServeConfig
-from isograd.data.encoder import Encoder
 from isograd.server.backend.sampling import SamplingBackend
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend
@@ -20,12 +19,7 @@ class Service:
     def __init__(self, config: ServeConfig, store: Store, shared: SharedModel) -> None:
         self.config, self.store = config, store
         self.max_length = shared.model.max_length
-        self.encoder = Encoder(
-            shared.source,
-            chat_template=config.chat_template,
-            template_options=config.template_options,
-            response_template=config.response_template,
-        )
+        self.encoder = shared.new_encoder()
         self.sessions = Sessions()
         self.jobs = Jobs(config.max_queue, config.max_results, max_bytes=4 * config.max_body_mib * 2**20)
         backend = TrainingBackend(config, store, shared)
