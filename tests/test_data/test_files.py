@@ -180,6 +180,30 @@ def test_folders_and_patterns(tmp_path, check):
         check(tmp_path / "d")
 
 
+@pytest.mark.parametrize("name", ["b.jsonl.bz2", "b.json.zst", "sub/b.xlsx", "b.txt", "notice.csv.xz", "part-00001"])
+def test_a_folder_with_records_that_would_not_be_read(cli, name):
+    save(cli.path / "d/a.jsonl", jsonl(QA))
+    save(cli.path / "d" / name, "records")
+    error = cli.error("sft --data d")
+    assert f"such as {name}" in error and "--data 'd/**/*.jsonl'" in error
+    assert cli.call("inspect --data d/**/*.jsonl") == 0
+
+
+def test_a_folder_with_a_link_to_a_shard_that_is_gone(cli):
+    save(cli.path / "d/a.jsonl", jsonl(QA))
+    Path("d/b.jsonl").symlink_to("gone")
+    assert "such as b.jsonl" in cli.error("sft --data d")
+
+
+@pytest.mark.parametrize("entry", ["d", "d/*"])
+def test_files_that_are_no_data_are_harmless(tmp_path, check, entry):
+    save(tmp_path / "d/a.jsonl", jsonl(QA))
+    for name in ("README.md", "LICENSE", "notes.txt", "make.py", "a.jsonl.md5", "_SUCCESS", "dataset_info.json"):
+        save(tmp_path / "d" / name, "About")
+    with pytest.warns(match="skipping"):
+        check(tmp_path / entry)
+
+
 def test_a_pipe(check, monkeypatch):
     monkeypatch.setattr(sets, "_EAGER_CHARACTERS", 1)
     reader, writer = os.pipe()
@@ -195,7 +219,7 @@ def test_what_datasets_saves_and_loads(tmp_path, check, monkeypatch, cli):
 
     # A folder laid out as a Hub repository stands in for the Hub.
     save(tmp_path / "repo/a.parquet", parquet(QA))
-    save(tmp_path / "repo/b.parquet", parquet(QA[:1]))
+    save(tmp_path / "repo/b.parquet", parquet([{"question": "Another?", "answer": "No."}]))
     files = "[{split: train, path: a.parquet}, {split: test, path: b.parquet}]"
     subsets = "".join(f"- {{config_name: {name}, data_files: {files}}}\n" for name in ("main", "other"))
     save(tmp_path / "repo/README.md", f"---\nconfigs:\n{subsets}---\n")

@@ -1,14 +1,21 @@
 """Validation splits, mixtures, and keeping the best model."""
 
 import json
+import re
 import shutil
 from collections import Counter
 
 import pytest
+import tiny
+from chats import turns
 from job import CHATS, write_all
 
 import isograd
 from isograd.config.methods import SFTConfig
+from isograd.data.encoder import Encoder
+from isograd.data.memory import InMemory
+from isograd.data.sets import Examples
+from isograd.models.pretrained import Pretrained
 from isograd.train.schedule import Schedule
 
 
@@ -30,6 +37,68 @@ def prompts(letter, count):
 def test_a_split_is_never_trained_on(model_dir, tmp_path, amount, count):
     train, held_out = seen_prompts(model_dir, tmp_path, data=prompts("a", 20), eval_split=amount, batch_size=8)
     assert len(held_out) == count and sorted(train + held_out) == sorted(x["prompt"] for x in prompts("a", 20))
+
+
+def held_out_texts(model_dir, use, *entries, **options):
+    """The decoded records, or chosen sides, that a run would train on and hold out."""
+    in_memory = {str(number): InMemory("data", entry) for number, entry in enumerate(entries)}
+    config = SFTConfig(model="m", data=list(in_memory), **options)
+    data = Examples(config, Encoder(Pretrained(str(model_dir))), use, in_memory=in_memory)
+    held_out = data.hold_out(config.eval_split, config.seed)
+    return [sorted(tiny.tokenizer().decode(sides[0].input_ids) for sides in part) for part in (data, held_out)]
+
+
+def token_ids(prompt, reply):
+    prompt, reply = map(tiny.tokenizer().encode, (prompt, reply))
+    return {"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply}
+
+
+RECORDS = {
+    "chats": ("supervised", lambda prompt, reply: {"messages": turns(prompt, reply, f"And {reply}?", "No.")}),
+    "after a greeting": ("supervised", lambda prompt, reply: {"messages": turns("", "Hi", prompt, reply)[1:]}),
+    "completions": ("supervised", lambda prompt, reply: {"prompt": prompt, "completion": reply}),
+    "texts": ("supervised", lambda prompt, reply: {"text": prompt, "id": reply}),
+    "token ids": ("supervised", token_ids),
+    "pairs": ("preference", lambda prompt, reply: {"chosen": turns(prompt, reply), "rejected": turns(prompt, "No.")}),
+    "labels": ("labelled", lambda prompt, reply: {"question": prompt, "answer": reply, "label": reply == "a"}),
+}
+
+
+@pytest.mark.parametrize(("use", "record"), RECORDS.values(), ids=RECORDS)
+def test_all_records_of_a_prompt_are_on_one_side_whatever_the_seed_and_the_order(model_dir, use, record):
+    entries = [[record(f"Q{number}?", reply) for number in range(10)] for reply in "abc"]
+    train, held_out = held_out_texts(model_dir, use, *entries, eval_split=0.2)
+    trained_prompts, held_out_prompts = ({re.search(r"Q\d", text)[0] for text in part} for part in (train, held_out))
+    assert (len(train), len(held_out), len(trained_prompts), len(held_out_prompts)) == (24, 6, 8, 2)
+    backwards = [entry[::-1] for entry in entries[::-1]]
+    assert held_out_texts(model_dir, use, *backwards, eval_split=0.2, seed=5) == [train, held_out]
+
+
+def test_a_prompt_is_the_same_in_any_format(model_dir):
+    same = [{"messages": turns("Name a fruit.", "Fig.")}, {"prompt": " Name a  fruit.\n", "completion": "Pear."}]
+    same.append({"instruction": "Name a", "input": "fruit.", "output": "Plum."})
+    with pytest.raises(isograd.InputError, match="have the same prompt"):
+        held_out_texts(model_dir, "supervised", same, eval_split=1)
+
+
+def test_a_prompt_with_more_records_than_are_wanted_is_held_out_whole(model_dir, tmp_path):
+    train, held_out = seen_prompts(model_dir, tmp_path, data=prompts("a", 3) * 2, eval_split=1)
+    assert len(held_out) == 2 and len(train) == 4 and not set(train) & set(held_out)
+
+
+def test_held_out_records_whose_prompt_is_trained_on_are_left_out(model_dir, tmp_path):
+    data, eval_data = prompts("a", 3), [*prompts("a", 2), *prompts("b", 2)]
+    with pytest.warns(isograd.Notice, match="2 of 4 records have a prompt that is also in --data"):
+        train, held_out = seen_prompts(model_dir, tmp_path, data=data, eval_data=eval_data)
+    assert (sorted(train), held_out) == (["a0", "a1", "a2"], ["b0", "b1"])
+
+
+def test_eval_data_inside_the_training_data_is_refused_unless_both_are_the_same(cli):
+    cli.write("a.jsonl", CHATS[:2])
+    cli.write("b.jsonl", CHATS[2:])
+    assert "every prompt of --eval-data b.jsonl" in cli.error("sft --data *.jsonl --eval-data b.jsonl")
+    assert cli.call("sft --dry-run --data *.jsonl --eval-data ./b.jsonl a.jsonl") == 0
+    assert "measures what is trained on" in cli.stderr
 
 
 def test_a_split_of_data_that_is_tokenised_late(model_dir, tmp_path, monkeypatch):
@@ -59,7 +128,7 @@ def test_a_mixture_uses_all_of_a_source_before_it_repeats_any():
 @pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
 def test_the_best_model_is_kept_and_stands_for_its_run(cli, lora):
     write_all(cli)
-    cli.write("other.jsonl", [{"messages": [CHATS[0]["messages"][0], {"role": "assistant", "content": "abXYZ"}]}])
+    cli.write("other.jsonl", [{"messages": turns("Say ?", "abXYZ")}])
     line = f"sft --data chats.jsonl --eval-data other.jsonl --lr 0.03 {lora} --keep-best eval_loss --eval-every 1"
     cli.run(f"{line} --steps 10 --save-every 5")
     losses = [row["eval_loss"] for row in cli.run(f"{line} --steps 14 --resume")]

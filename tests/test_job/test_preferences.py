@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoModelForSequenceClassification
 
 import isograd
+from isograd.engine.engine import Engine
 
 CUTS = ["", "--micro-batch-tokens 7 --no-share-prefixes"]
 TOKENIZER = tiny.tokenizer()
@@ -71,6 +72,47 @@ def test_the_reward_models_loss_is_its_formula(job, changes):
     loss = weights @ (-logsigmoid(chosen - rejected) + 0.2 * (chosen + rejected) ** 2)
     row = check_every_cut(job, "reward --model judge --data chat_pairs.jsonl --center-coef 0.2", loss, model)
     assert row["accuracy"] == pytest.approx(float(weights @ (chosen > rejected).float()))
+
+
+def test_a_pairs_margin_is_subtracted(job):
+    model, margins = saved_classifier(job.path / "judge"), [1.5, None, "0,25", -1, 0]
+    job.write("margins.jsonl", [pair | {"margin": margin} for pair, margin in zip(CHAT_PAIRS, margins, strict=True)])
+    gaps = torch.stack([score(model, pair["chosen"]) - score(model, pair["rejected"]) for pair in CHAT_PAIRS])
+    weights = torch.tensor(WEIGHTS) / sum(WEIGHTS)
+    loss = weights @ -logsigmoid(gaps - torch.tensor([1.5, 0, 0.25, -1, 0]))
+    check_every_cut(job, "reward --model judge --data margins.jsonl", loss, model)
+    assert "--ignore-keys margin" in job.error("dpo --data margins.jsonl")
+    job.write("margins.jsonl", [CHAT_PAIRS[0] | {"margin": "wide"}])
+    assert "line 1: margin must be a number" in job.error("reward --data margins.jsonl")
+
+
+@pytest.mark.parametrize("method", ["reward", "dpo", "kto"])
+def test_a_record_whose_replies_are_cut_off_counts_in_no_figure(job, method):
+    saved_classifier(job.path / "judge")
+    tiny.save(job.path / "reference", seed=1)
+    fitting = [record for record in (LABELLED if method == "kto" else PAIRS) if len(record["prompt"]) < 4]
+    useless = [fitting[0] | {"prompt": "Q" * 50}]
+    if method != "kto":
+        useless.append(fitting[0] | {"rejected": fitting[0]["chosen"]})
+    line = f"{method} --max-length 48 " + ("--model judge" if method == "reward" else "--reference reference")
+
+    def figures(records, output):
+        (row,) = job.run(f"{line} --data {job.write('d.jsonl', records)} --no-shuffle", output)
+        return {name: row.get(name) for name in ("loss", "grad_norm", "accuracy", "margin")}
+
+    assert figures(fitting, "without") == pytest.approx(figures(useless + fitting, "with"), rel=1e-5)
+    assert "left out of the loss and the metrics" in job.stderr
+    assert "--max-length" in job.error(f"{line} --data {job.write('d.jsonl', useless)}")
+
+
+def test_a_resumed_dpo_run_asks_the_reference_only_for_the_pairs_that_are_left(job, monkeypatch):
+    line = "dpo --data pairs.jsonl --batch-size 1 --lr 0.01 --save-every 4"
+    whole = job.run(f"{line} --steps 5", "whole")
+    job.run(f"{line} --steps 4")
+    asked, forward = [], Engine.forward
+    monkeypatch.setattr(Engine, "forward", lambda engine, pairs: asked.extend(pairs) or forward(engine, pairs))
+    assert job.run(f"{line} --steps 5 --resume")[-1]["loss"] == whole[-1]["loss"]
+    assert len(asked) == 1
 
 
 @pytest.mark.parametrize("lora", ["", "--lora-rank 2 --merge-lora"])
