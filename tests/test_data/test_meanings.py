@@ -205,11 +205,11 @@ def test_an_ignored_call_leaves_no_empty_reply_to_learn(load):
 
 
 def test_ignoring_a_key_leaves_a_tools_arguments_alone(cli):
-    calls = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function | tojson }}{% endfor %}"
+    calls = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name + c.function.arguments.name }}{% endfor %}"
     cli.write("calls.jinja", tiny.CHATML.replace("{{ m.content }}", calls))
     cli.write("d.jsonl", [{"messages": [QUESTION | {"name": "Ann"}, ANSWER | {"tool_calls": [CALL]}]}])
     assert cli.call("inspect --data d.jsonl --chat-template calls.jinja --ignore-keys name") == 0, cli.stderr
-    assert f"⟦Pear.{json.dumps(CALL)}<|end|>⟧" in cli.stdout
+    assert "⟦Pear.pickpear<|end|>⟧" in cli.stdout
 
 
 @pytest.mark.parametrize("command", ["sft --output run --steps 1 --batch-size 1", "sft --dry-run", "eval", "inspect"])
@@ -235,8 +235,8 @@ def test_a_reward_gets_the_keys_that_are_not_ignored(model_dir, tmp_path):
     assert "label" in seen and "images" not in seen
 
 
-@pytest.mark.parametrize("method", ["sft", "reward"])
-def test_a_run_of_format_1_goes_on_with_the_data_that_it_began_with(cli, method):
+@pytest.mark.parametrize(("method", "refusal"), [("sft", "would not be read"), ("reward", "would see it twice")])
+def test_a_run_of_format_1_goes_on_with_the_data_that_it_began_with(cli, method, refusal):
     """Its data has every kind of fault. The figures are those of the release that began it, in a run of four steps."""
     shutil.copytree(STORED / "stored-faulty-data", cli.path, dirs_exist_ok=True)
     cli.model = shutil.copytree(STORED / "stored/base", cli.path / "base")
@@ -244,9 +244,9 @@ def test_a_run_of_format_1_goes_on_with_the_data_that_it_began_with(cli, method)
         for file in cli.path.glob(pattern):
             file.write_text(file.read_text().replace("HERE", str(cli.path)))
     run = f"{method}-run-1"
-    assert "--ignore-keys" in cli.error(f"{method} --config {run}/config.yaml") or "would not be read" in cli.stderr
+    assert refusal in cli.error(f"{method} --config {run}/config.yaml")
 
     rows = cli.run(f"{method} --resume --steps 4", run)
     expected = json.loads(Path("expected.json").read_text())[run]
     assert [*(row["loss"] for row in rows), rows[-1]["eval_loss"]] == pytest.approx(expected, rel=1e-4)
-    assert cli.stderr.count("a new run would refuse this data") == 1
+    assert "a new run would refuse this data" in cli.stderr

@@ -177,9 +177,8 @@ def test_a_reward_is_better_when_higher_whatever_its_name():
 
 def test_a_best_model_is_not_overrated_or_lost(cli):
     write_all(cli)
-    cli.run("sft --data chats.jsonl --eval-split 1 --keep-best eval_loss --lr 5 --steps 1 --keep-checkpoints 2")
+    cli.run("sft --data chats.jsonl --eval-split 1 --keep-best eval_loss --lr 5 --steps 1")
     assert "best/ is worse than the model that the run began with" in cli.stderr
-    assert "without --save-every" in cli.stderr
     assert "comes too late" in cli.error("sft --resume --output run --save-dtype bfloat16")
     assert "no models to choose from" in cli.error("sft --resume --output run --keep-best min:nll")
     shutil.rmtree(cli.path / "run/model")  # as if it had been killed

@@ -98,7 +98,7 @@ def test_a_record_whose_replies_are_cut_off_counts_in_no_figure(job, method):
 
     def figures(records, output):
         (row,) = job.run(f"{line} --data {job.write('d.jsonl', records)} --no-shuffle", output)
-        return {name: row.get(name) for name in ("loss", "grad_norm", "accuracy", "margin")}
+        return {name: row[name] for name in ("loss", "grad_norm", "accuracy", "margin") if name in row}
 
     assert figures(fitting, "without") == pytest.approx(figures(useless + fitting, "with"), rel=1e-5)
     assert "left out of the loss and the metrics" in job.stderr

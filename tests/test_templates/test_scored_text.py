@@ -53,7 +53,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
         (tiny.CHATML, {"messages": [QUESTION, ANSWER | {"tool_calls": [{"name": "add"}]}]}, "leaves out tool calls"),
         (NO_SYSTEM, {"messages": [SYSTEM, QUESTION, ANSWER]}, "text of system messages"),
         (NO_SYSTEM, {"prompt": [SYSTEM, QUESTION]}, "text of system messages"),
-        (tiny.CHATML.replace("m.content", "m.content[:14]"), {"messages": turns("Hi", "a b " * 9)}, "of assistant"),
+        (tiny.CHATML.replace("m.content", "m.content[:16]"), {"messages": turns("Hi", "a b " * 9)}, "of assistant"),
         (tiny.CHATML, {"messages": turns("Hi", "Pear.<|end|>Plum.")}, "stop token before its end"),
     ],
 )

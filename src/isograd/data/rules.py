@@ -31,9 +31,12 @@ class _Format1Rules(Rules):
     """Such a run must go on with the very records, split and loss that it has had so far."""
 
     mends = False
+    _has_told = False
 
     def refuse(self, fault: str) -> None:
-        notify("a new run would refuse this data, and isograd inspect says why. This run goes on as it began")
+        if not self._has_told:
+            notify("a new run would refuse this data, and isograd inspect says why. This run goes on as it began")
+        self._has_told = True
 
     def held_out(self, prompts: np.ndarray, count: int, seed: int) -> np.ndarray:
         return np.random.default_rng(seed).permutation(len(prompts)) < count

@@ -33,6 +33,8 @@ _WRITTEN_BY_A_RUN = (
     "best",
     "checkpoints",
     "sampler",
+    "tensorboard",
+    "wandb",
 )
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "dev"}
 _HUB_ENTRY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[^:]*))?(?::(?P<split>.+))?")
