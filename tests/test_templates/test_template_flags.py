@@ -88,7 +88,9 @@ def test_the_export_gets_the_template_and_the_callers_tokenizer_does_not(cli):
         output="run",
         steps=1,
     )
-    assert AutoTokenizer.from_pretrained(result.folder / "model").chat_template == MOODY
+    exported = AutoTokenizer.from_pretrained(result.folder / "model")
+    assert exported.chat_template.endswith(MOODY)
+    assert exported.apply_chat_template(turns("hi"), add_generation_prompt=True, tokenize=False).endswith("\n!")
     assert tokenizer.chat_template == tiny.CHATML
 
 
