@@ -67,6 +67,13 @@ def _uses_records(config: MethodConfig) -> bool:
     return config.run_format > 1
 
 
+def _is_base_of(model: Pretrained, other: Pretrained) -> bool:
+    """Whether `model` is an adapter on the whole model `other`."""
+    if not isinstance(model, Adapter) or other.has_adapter:
+        return False
+    return Path(model.base.name).resolve() == Path(other.name).resolve()
+
+
 class Inputs:
     """All that a method needs to set itself up. Creating it is quick, and loads no weight.
 
@@ -89,7 +96,7 @@ class Inputs:
         self.ranks, self.output, self.stop = ranks, output, StopRequest()
         self.loss_errors: list[InputError] = []
         shard = ranks.size > 1 and config.shard and not config.bitwise
-        self.loader = Loader(config, ranks, shard, config.bitwise, config.quantize)
+        self.loader = Loader(config, ranks, shard, config.bitwise, config.quantize, config.quantize_others)
         require(
             not (shard and config.optimizer == "adamw8bit"),
             "bitsandbytes' optimiser cannot update sharded weights: add --no-shard, or choose another --optimizer",
@@ -140,7 +147,10 @@ class Inputs:
 
     def companion(self, name: str, role: str) -> Pretrained:
         """A teacher or a reference. It reads the policy's sequences, so its length limit applies to them too."""
-        source = self.models[role] = with_vocabulary_of(self.model, self._source_of(name), role)
+        source = self._source_of(name)
+        if role == "reference" and _is_base_of(self.model, source):  # the adapter's run measured from it so
+            source = source.with_base_quantised(self.model.quantize)
+        source = self.models[role] = with_vocabulary_of(self.model, source, role)
         self.encoder.max_length = min(self.encoder.max_length, Encoder(source).max_length)
         return source
 

@@ -76,6 +76,19 @@ def test_the_quantisation_is_carried_on(job, where):
     assert row["loss"] == pytest.approx(0, abs=1e-6)
 
 
+def test_a_quantisation_that_was_not_stated_spares_the_other_models(job):
+    rows = job.run("dpo --data pairs.jsonl --eval-data pairs.jsonl --lr 0.02 --steps 2 --lora-rank 2 --quantize nf4")
+    measured = isograd.eval(model="run", reference=job.model, data=PAIRS)
+    assert measured["loss"] == pytest.approx(rows[-1]["eval_loss"], rel=1e-5)
+
+    isograd.export(model="run", output="out")
+    line = "distill --model run --teacher out --data prompts.jsonl --max-new-tokens 4 --lr 0 --save-every 1 --steps 1"
+    job.run(line, "spared")
+    assert [row["loss"] for row in job.run(f"{line} --steps 2 --resume", "spared")] == pytest.approx([0, 0], abs=1e-6)
+    for name, flags in (("stated", "--quantize nf4"), ("asked", "--quantize-others")):
+        assert job.run(f"{line} {flags}", name)[0]["loss"] > 1e-3
+
+
 def test_a_checkpoint_the_best_model_and_a_callers_model_are_quantised_as_trained(job):
     options = {"lora_rank": 2, "quantize": "int8", "eval_data": CHATS, "lr": 0.02, "steps": 1}
     result = isograd.sft(model=job.model, data=CHATS, save_every=1, keep_best="eval_loss", output="run", **options)

@@ -6,9 +6,10 @@ import pytest
 import tiny
 import torch
 from job import CHATS, SAMPLING, logits, stock, write_all
-from transformers import AutoConfig, AutoTokenizer
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import isograd
+from zoo.families import publish
 
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 
@@ -94,6 +95,16 @@ def test_a_config_that_the_caller_changed_is_written_under_the_sources_keys(job)
     rope = {"rope_theta": 9.0, "rope_scaling": {"rope_type": "linear", "factor": 2.0}}
     assert changes(job.model, result) == rope | {"torch_dtype": "float32"}
     torch.testing.assert_close(logits(stock(result)), logits(model))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
+def test_a_wrapper_keeps_its_config_and_is_merged_alike_in_any_type(cli, family):
+    cli.model, half = publish(family, cli.path / "published"), cli.path / "half"
+    AutoModelForImageTextToText.from_pretrained(cli.model, dtype=torch.bfloat16).save_pretrained(half)
+    (half / "config.json").write_text(json.dumps(read(half)))
+    run = isograd.sft(model=half, data=[{"input_ids": [3, 4, 5, 6]}], steps=1, lora_rank=2, merge_lora=True).folder
+    direct, through_float32 = (isograd.export(model=run / name, output=name) for name in ("model", "merged"))
+    assert same_bytes(half, direct, ["config.json"]) and same_bytes(direct, through_float32, ["model.safetensors"])
 
 
 def test_a_file_that_cannot_be_read_is_not_passed_over(job):

@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from isograd.config.base import Names, Options
 from isograd.config.data import RecordOptions, SourceOptions, TokenizerOptions
 from isograd.config.rewards import RewardOptions
-from isograd.config.training import ModelOptions, Quantization, QuantizeOptions, StoredType
+from isograd.config.training import ModelOptions, Quantization, QuantizeOptions, QuantizeOthersOptions, StoredType
 
 
 class InferenceOptions(ModelOptions):
@@ -50,7 +50,7 @@ class DrawOptions(Options):
         return super().defaults() | {"max_new_tokens": 256, "temperature": 0.0, "top_p": 1.0}
 
 
-class EvalConfig(RewardOptions, DrawOptions, QuantizeOptions, InferenceOptions, RecordOptions):
+class EvalConfig(RewardOptions, DrawOptions, QuantizeOthersOptions, InferenceOptions, RecordOptions):
     """Measure a model on held-out data: its loss or, with a reward, the mean reward and pass@k."""
 
     samples: PositiveInt | None = None

@@ -51,7 +51,7 @@ class QuantizeOptions(Options):
     """For the commands that leave the base model's weights as they are."""
 
     quantize: Quantization | None = None
-    """Hold the frozen linear layers of every model in 4 or 8 bits. Default: as the adapter in --model was trained."""
+    """Hold the frozen linear layers in 4 or 8 bits. Default: as the adapter in --model was trained."""
 
     @model_validator(mode="before")
     @classmethod
@@ -59,14 +59,16 @@ class QuantizeOptions(Options):
         trained_with = record_of(options["model"]).quantize if isinstance(options.get("model"), str) else None
         if not trained_with:
             return options
-        if str(options.get("lora_rank")) != "0":
-            return {"quantize": trained_with} | options
+        folds_it_in = str(options.get("lora_rank")) == "0"
         require(
-            options.get("quantize") != "none",
+            not (folds_it_in and options.get("quantize") == "none"),
             f"lora_rank 0 folds the adapter into its base as {trained_with} rounded it. For the base as it is, first "
             "run isograd export --quantize none",
         )
-        return options
+        if folds_it_in or "quantize" in options:
+            return options
+        for_others = {"quantize_others": False} if "quantize_others" in cls.model_fields else {}
+        return {"quantize": trained_with} | for_others | options
 
     @field_validator("quantize")
     @classmethod
@@ -80,7 +82,14 @@ class QuantizeOptions(Options):
             yield "compile does not cover quantize, since it may keep every layer's expanded weights: remove it"
 
 
-class TrainConfig(QuantizeOptions, ModelOptions, DataOptions):
+class QuantizeOthersOptions(QuantizeOptions):
+    """For the commands that may load further models."""
+
+    quantize_others: bool = True
+    """--quantize also holds for a reference, a teacher and a reward model. Off if it was taken from --model."""
+
+
+class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
     """The run folder, the schedule, the optimiser and LoRA."""
 
     data_weights: list[PositiveFloat] | None = None

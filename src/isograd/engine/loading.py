@@ -36,6 +36,7 @@ class Loader:
     shard: bool = False
     bitwise: bool = False
     quantize: str | None = None
+    quantize_others: bool = True
 
     def weights(self, source: Pretrained, frozen: bool = False) -> Any:
         """The stock model, still mapped from its files, and with its towers hidden."""
@@ -96,9 +97,13 @@ class Loader:
             ranks=ranks,
         )
 
+    def quantize_of(self, other: Pretrained) -> str | None:
+        """How a reference, a teacher or a reward model is quantised. One that was trained so keeps its own way."""
+        return other.quantize or (self.quantize if self.quantize_others else None)
+
     def frozen_engine(self, source: Pretrained) -> Engine:
         """For a reference, a teacher or a reward model."""
-        return self.engine(self._frozen(source, compile=False))
+        return self.engine(replace(self, quantize=self.quantize_of(source))._frozen(source, compile=False))
 
     def frozen_policy(self, source: Pretrained) -> Policy:
         """For sampling and evaluating only. Nothing of it trains, and so nothing is held in float32 for that."""
@@ -107,8 +112,7 @@ class Loader:
 
     def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
         head = source.as_scorer and new_head(source)
-        loader = replace(self, quantize=source.quantize or self.quantize)
-        return loader.wrap(loader.weights(source, frozen=True), value_head=head, compile=compile)
+        return self.wrap(self.weights(source, frozen=True), value_head=head, compile=compile)
 
     def policy(
         self,

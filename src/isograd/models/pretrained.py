@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,7 @@ class Pretrained:
     embedding_rows: the embeddings and the head are cut or padded to this size.
     as_scorer: it is loaded as a reward model, which needs no head for tokens.
     uses_record: it is loaded as its `ResultRecord` says. Runs of format 1 did not do that, and resume as they began.
+    base_quantize: the quantisation whose rounding of these weights an adapter has learnt to work with.
     """
 
     name: str
@@ -49,6 +50,7 @@ class Pretrained:
     embedding_rows: int | None = None
     as_scorer: bool = False
     uses_record: bool = True
+    base_quantize: str | None = None
 
     @cached_property
     def record(self) -> ResultRecord:
@@ -63,11 +65,11 @@ class Pretrained:
     @property
     def quantize(self) -> str | None:
         """How the weights that it loads must be quantised to give the model that was trained."""
-        return None
+        return self.base_quantize
 
     def with_base_quantised(self, kind: str | None) -> "Pretrained":
-        """For an adapter, a source whose base is quantised in this way, however it was trained."""
-        return self
+        """A source whose weights, other than an adapter's own, are quantised in this way, however it was trained."""
+        return replace(self, base_quantize=kind)
 
     @property
     def is_stored(self) -> bool:

@@ -123,13 +123,11 @@ class Adapter(Pretrained):
 
     is_merged: it is folded into the weights, so that it loads as a stock model.
     dropout: in place of the adapter's own.
-    base_quantize: the quantisation whose rounding of the base the adapter has learnt to work with.
     """
 
     base: Pretrained = field(kw_only=True)
     is_merged: bool = field(default=False, kw_only=True)
     dropout: float | None = field(default=None, kw_only=True)
-    base_quantize: str | None = field(default=None, kw_only=True)
 
     @property
     def computed_in(self) -> str | None:
@@ -140,10 +138,6 @@ class Adapter(Pretrained):
     def quantize(self) -> str | None:
         """See `Pretrained`. A merged adapter has the rounding in its weights already."""
         return None if self.is_merged else self.base_quantize
-
-    def with_base_quantised(self, kind: str | None) -> Pretrained:
-        """See `Pretrained`."""
-        return replace(self, base_quantize=kind)
 
     @property
     def has_adapter(self) -> bool:

@@ -28,7 +28,6 @@ class Chat:
     def __init__(self, config: ChatConfig, objects: Mapping[str, Any] | None = None) -> None:
         source = source_of(config.model, objects or {}, config.trust_remote_code, config.tokenizer)
         require(source.score_weight() is None, f"{config.model} is a reward model, which writes no text")
-        source = source.with_base_quantised(config.quantize)
         self._config, self._encoder = config, Encoder(source, None, config.chat_template, config.template_options)
         require(self._encoder.template.source, "the tokenizer has no chat template: give one with --chat-template")
         with process_settings(config), explaining_out_of_memory():
