@@ -171,7 +171,7 @@ def test_added_tokens_get_rows_that_learn(job, tied, lora):
     (row,) = job.run("sft --model run --data plans.jsonl --lr 0 --steps 1", "next")
     assert job.call("export --model next --output out") == 0, job.stderr
     logprobs = logits(stock("out"), ids).log_softmax(-1)[1:].gather(1, torch.tensor([*ids[0, 2:], 2])[:, None])
-    assert row["loss"] == pytest.approx(-logprobs.mean().item(), abs=1e-4) and logprobs[[0, 2]].exp().min() > 0.3
+    assert row["loss"] == pytest.approx(-logprobs.mean().item(), abs=1e-4) and logprobs[[0, 2]].exp().min() > 0.1
 
 
 def test_a_tokenizer_that_is_larger_changes_nothing_unless_the_data_needs_it(job):

@@ -9,7 +9,6 @@ import json
 import shutil
 import tempfile
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -42,15 +41,17 @@ def keep_config_form(file: Path, original: Path, kind: Any) -> None:
         return _without_incidental(kind.from_dict(deepcopy(stored)).to_dict())
 
     written = _read(file)
-    with suppress(OSError, ValueError, TypeError, KeyError):  # the original may be gone, or be another model's
-        stored = _read(original)
-        if stored.get("model_type") != written.get("model_type"):
-            return
+    try:
+        content = original.read_bytes()
+        stored = json.loads(content)
         patched = _with_dtype_of(written, _patched(stored, meaning(stored), meaning(written)))
-        if patched == stored:
-            shutil.copyfile(original, file)
-        elif meaning(patched) == meaning(written):
-            _write(file, patched)
+        is_faithful = stored.get("model_type") == written.get("model_type") and meaning(patched) == meaning(written)
+    except Exception:  # the original is gone or is another model's, for which each config class has its own errors
+        return
+    if is_faithful and patched == stored:
+        file.write_bytes(content)
+    elif is_faithful:
+        _write(file, patched)
 
 
 def _without_incidental(config: Json) -> Json:
