@@ -205,8 +205,8 @@ def test_an_ignored_call_leaves_no_empty_reply_to_learn(load):
 
 
 def test_ignoring_a_key_leaves_a_tools_arguments_alone(cli):
-    calls = "{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }} name={{ c.function.arguments.name }}{% endfor %}"
-    cli.write("calls.jinja", tiny.CHATML.replace("{{ m.content }}", calls))
+    calls = "{% for c in m.tool_calls %}{{ c.function.name }} name={{ c.function.arguments.name }}{% endfor %}"
+    cli.write("calls.jinja", tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}" + calls))
     cli.write("d.jsonl", [{"messages": [QUESTION | {"name": "Ann"}, ANSWER | {"tool_calls": [CALL]}]}])
     assert cli.call("inspect --data d.jsonl --chat-template calls.jinja --ignore-keys name") == 0, cli.stderr
     assert "⟦Pear.pick name=pear<|end|>⟧" in cli.stdout

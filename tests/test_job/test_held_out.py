@@ -56,6 +56,7 @@ def token_ids(prompt, reply):
 RECORDS = {
     "chats": ("supervised", lambda prompt, reply: {"messages": turns(prompt, reply, f"And {reply}?", "No.")}),
     "after a greeting": ("supervised", lambda prompt, reply: {"messages": turns("", "Hi", prompt, reply)[1:]}),
+    "after two greetings": ("supervised", lambda prompt, reply: {"messages": turns("Hi there!", "Hi", prompt, reply)}),
     "completions": ("supervised", lambda prompt, reply: {"prompt": prompt, "completion": reply}),
     "texts": ("supervised", lambda prompt, reply: {"text": prompt, "id": reply}),
     "token ids": ("supervised", token_ids),
@@ -79,6 +80,12 @@ def test_a_prompt_is_the_same_in_any_format(model_dir):
     same.append({"instruction": "Name a", "input": "fruit.", "output": "Plum."})
     with pytest.raises(isograd.InputError, match="have the same prompt"):
         held_out_texts(model_dir, "supervised", same, eval_split=1)
+
+
+def test_prompts_that_open_with_the_same_worked_example_are_not_one_prompt(model_dir, tmp_path):
+    data = [{"prompt": turns("1+1?", "2", f"{number}+2?")} for number in range(4)] * 2
+    train, held_out = seen_prompts(model_dir, tmp_path, data=data, eval_split=2)
+    assert len(train) == 6 and held_out[0] == held_out[1] and held_out[0] not in train
 
 
 def test_a_prompt_with_more_records_than_are_wanted_is_held_out_whole(model_dir, tmp_path):

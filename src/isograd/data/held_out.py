@@ -1,6 +1,7 @@
 """Telling which records share a prompt, so that no prompt is both trained on and held out."""
 
 import hashlib
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -11,14 +12,15 @@ from isograd.data.spelling import normal_name
 
 # Two records that differ only in these keys set the same task.
 _BOOKKEEPING = frozenset(("id", "idx", "index", "uid", "uuid", "source", "data_source", "split", "weight", "group_id"))
+_GREETING = re.compile(r"\W*(hi|hello|hey|good (morning|afternoon|evening))( there)?\W*", re.IGNORECASE)
 
 
-def prompt_hash(contents: Sequence[Content]) -> int:
+def prompt_hash(contents: Sequence[Content], has_reply: bool = True) -> int:
     """A hash of what comes before a record's first scored reply or, if nothing does, of all that it holds.
 
     Only the words count. So a question has the same hash in any format, and with any white space.
     """
-    prompt = _prompt_texts(contents[0])
+    prompt = _prompt_texts(contents[0]) if has_reply else []
     return _hash(prompt if any(prompt) else [text for content in contents for text in _all_texts(content)])
 
 
@@ -49,19 +51,20 @@ def _prompt_texts(content: Content) -> list[str]:
     if isinstance(content, Text):
         return [content.prompt]
     if isinstance(content, Chat):
-        return _all_texts(content)[: _first_reply(content)] or [""]
+        return _all_texts(content)[: _first_reply(content)]
     unscored = content.input_ids[: content.positions[0] + 1] if len(content.positions) else content.input_ids
     return [str(unscored.tolist())] if len(unscored) > 1 else []  # a first token is never scored
 
 
 def _first_reply(chat: Chat) -> int:
-    """The index of the first scored reply. A greeting with which the assistant opens the chat is no reply."""
+    """The index of the first scored reply to a question. Greetings are passed over, unless nothing follows them."""
     is_asked = False
     for index, message in enumerate(chat.messages):
-        if is_asked and index >= chat.start and message["role"] == "assistant" and message.get("weight", 1):
+        is_scored = index >= chat.start and message["role"] == "assistant" and message.get("weight", 1)
+        if is_scored and is_asked:
             return index
-        is_asked |= message["role"] == "user"
-    return len(chat.messages)
+        is_asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"])
+    return len(chat.messages) - 1
 
 
 def _all_texts(content: Content) -> list[str]:

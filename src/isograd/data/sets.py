@@ -363,7 +363,7 @@ class Prompts(DataSet[Prompt]):
         return record
 
     def _prompt_hash(self, record: Recognised) -> int:
-        return task_hash(record.fields) if self._are_tasks else super()._prompt_hash(record)
+        return task_hash(record.fields) if self._are_tasks else prompt_hash(record.contents, has_reply=False)
 
     def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
         prompt = self._encoder.prompt(record, report)
