@@ -23,7 +23,7 @@ from isograd.rollout.source import TrainerState
 from isograd.runtime.user_code import UserFunction
 
 _CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look_up", "arguments": {"word": "tide"}}}
-_EPISODE_WITH_A_TOOL = [
+_EPISODE_WITH_A_TOOL: list[dict[str, Any]] = [
     {"role": "user", "content": "What is a tide?"},
     {"role": "assistant", "content": "", "tool_calls": [_CALL]},
     {"role": "tool", "name": "look_up", "tool_call_id": _CALL["id"], "content": "The rise and fall of the sea."},
