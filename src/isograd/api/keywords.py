@@ -32,7 +32,7 @@ class _TokenizerOptions(TypedDict, total=False):
     chat_template: Path | None
     """A Jinja file, in place of the tokenizer's chat template. The export gets it too."""
     template_options: Mapping[str, Any] | None
-    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low."""
+    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low. Default: those of --model."""
 
 
 class _RecordOptions(TypedDict, total=False):
@@ -71,8 +71,13 @@ class _ModelOptions(TypedDict, total=False):
 
 
 class _QuantizeOptions(TypedDict, total=False):
-    quantize: Literal["nf4", "int8"] | None
-    """Hold the frozen linear layers in 4 or 8 bits, also those of a reference, a teacher or a reward model."""
+    quantize: Literal["nf4", "int8", "none"] | None
+    """Hold the frozen linear layers in 4 or 8 bits. Default: as the adapter in --model was trained."""
+
+
+class _QuantizeOthersOptions(TypedDict, total=False):
+    quantize_others: bool
+    """--quantize also holds for a reference, a teacher and a reward model. Off if it was taken from --model."""
 
 
 class _TrainConfig(TypedDict, total=False):
@@ -269,7 +274,7 @@ class _PolicyParameters(TypedDict, total=False):
     kl_coef: float | None
     """Add the KL divergence from the reference, times this. Default: 0, and no reference is run."""
     kl_estimator: Literal["k1", "k2", "k3", "abs"] | None
-    """Default: k3."""
+    """Default: k3. As a loss term, k1 needs --kl-weight or --kl-grad."""
     kl_weight: Literal["ratio", "seq_ratio", "sampler_ratio", "score"] | None
     """Multiply the estimate by this ratio, with its gradient."""
     kl_input_clamp: float | None
@@ -351,6 +356,8 @@ class _RewardOptions(TypedDict, total=False):
     """One weight for each reward. Default: all 1."""
     reward_timeout: float | None
     """Seconds in which a reward function must score a batch, or the run saves and ends. Default: no limit."""
+    missing_reward: float | None
+    """What an episode with no reward counts as, as when an agent runs out of turns. Default: 0, if that is low."""
     tools: Function | Sequence[Function] | None
     """Functions that the model may call, each as FILE.py:FUNCTION. As TRL's tools."""
     env: Function | None
@@ -487,6 +494,7 @@ class SFTKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _TokenParameters,
@@ -502,6 +510,7 @@ class DPOKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _ReferenceOptions,
@@ -519,6 +528,7 @@ class KTOKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _ReferenceOptions,
@@ -536,6 +546,7 @@ class RewardModelKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _RewardModelConfig,
@@ -551,6 +562,7 @@ class GRPOKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _ReferenceOptions,
@@ -573,6 +585,7 @@ class PPOKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _ReferenceOptions,
@@ -595,6 +608,7 @@ class DistillKeywords(
     _DataOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _TrainConfig,
     _LossOptions,
     _ReferenceOptions,
@@ -615,6 +629,7 @@ class EvalKeywords(
     _RecordOptions,
     _ModelOptions,
     _QuantizeOptions,
+    _QuantizeOthersOptions,
     _DrawOptions,
     _RewardOptions,
     _EvalConfig,

@@ -37,7 +37,9 @@ def to_yaml(options: Mapping[str, Any], defaults: Mapping[str, Any], command: st
 
 def as_in_a_file(value: Any) -> Any:
     """What `read_options` would give for an option with this value."""
-    return _as_text(yaml.compose(yaml.safe_dump(value), yaml.SafeLoader))
+    node = yaml.compose(yaml.safe_dump(value), yaml.SafeLoader)
+    assert node is not None
+    return _as_text(node)
 
 
 def read_options(path: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:

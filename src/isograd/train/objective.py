@@ -41,7 +41,7 @@ def build_objective(
     config: MethodConfig, inputs: Inputs, supplied: Sequence[str] = (), paired: bool = False
 ) -> Objective:
     """--loss, or else the method's own. `supplied` names the inputs that the method can give it."""
-    loss = _user_loss(config, inputs.function(config.loss)) if config.loss else _named_loss(config, inputs)
+    loss = _user_loss(config, inputs.function(config.loss)) if config.loss else named_loss(config, inputs)
     names = [*_MODEL_OUTPUTS, *supplied]
     if loss.divergence:
         names.append("divergences")
@@ -68,7 +68,8 @@ def aggregation_of(config: MethodConfig, inputs: Inputs) -> Aggregation:
     return Aggregation(config.aggregation or "token_mean", length, config.aggregation_denominator, config.count_empty)
 
 
-def _named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
+def named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
+    """The method's own loss. An option that would have no effect on it is refused."""
     parameters = config.loss_parameters()
     if parameters.get("kl_coef") == 0:
         del parameters["kl_coef"]  # so that no reference runs

@@ -16,7 +16,7 @@ from isograd.data.sources import on_hub
 from isograd.inputs import Inputs, is_placeholder
 from isograd.rollout.reward_model import names_model
 from isograd.runtime.json_values import json_value
-from isograd.train.objective import _named_loss
+from isograd.train.objective import named_loss
 
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
@@ -46,7 +46,7 @@ def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
         try:
             with_it_stated = type(config).model_validate(stated | {name: value}).resolved()
             if not config.loss:
-                _named_loss(with_it_stated, inputs)
+                named_loss(with_it_stated, inputs)
         except (InputError, ValidationError):
             return False
         return True
