@@ -111,7 +111,7 @@ def test_a_session_that_closes_loses_no_step_and_no_save_that_it_did_not_wait_fo
             client.forward_backward(DATA, "cross_entropy")
             client.optim_step(tinker.AdamParams())
         clients[0].save_state("final")
-    wait_until(lambda: not any(Raw(small_server, client.model_id).is_held() for client in clients), seconds=20)
+    assert not any(Raw(small_server, client.model_id).is_held() for client in clients)
     steps = [{name: saved_steps(small_server, c.model_id, name) for name in ("final", "autosave")} for c in clients]
     assert steps == [{"final": 5, "autosave": None}, {"final": None, "autosave": 5}]
 

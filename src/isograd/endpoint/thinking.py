@@ -12,13 +12,14 @@ _THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "
 def options_without_reasoning(template: Template) -> dict[str, Any]:
     """The template's options that switch reasoning off. A template with reasoning and no switch is refused."""
     # A text counts only if the template names it: gpt-oss's would print any effort, and its model reasons anyway.
-    options = {
+    options: dict[str, Any] = {
         name: value
         for name, value in _THINKING_OFF.items()
         if name in template.variables and (value is False or value in template.keys)
     }
     prompt = template.probe(add_generation_prompt=True, **options)
-    prompt_if_on = template.probe(add_generation_prompt=True, **{name: THINKING_ON[name] for name in options})
+    switched_on: dict[str, Any] = {name: THINKING_ON[name] for name in options}
+    prompt_if_on = template.probe(add_generation_prompt=True, **switched_on)
 
     markers = find_markers(template)
     has_reasoning = markers.end in template.source or REASONING in template.probe(assistant(ANSWER, REASONING))

@@ -91,9 +91,10 @@ def _add_session_routes(api: APIRouter, service: Service) -> None:
 
     @api.post("/sessions/{session_id}/finish")
     async def finish(session_id: str, body: Body) -> Json:
-        if not parse(Finish, body or b"{}").was_interrupted:
-            await service.cleanup.wait_for_last_requests(session_id)
-        await run_in_threadpool(service.cleanup.close_session, session_id)
+        if parse(Finish, body or b"{}").was_interrupted:
+            await run_in_threadpool(service.cleanup.close_session, session_id)
+        else:
+            await service.cleanup.close_when_done(session_id)
         return {}
 
     @api.post("/retrieve_future")

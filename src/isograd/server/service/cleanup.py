@@ -17,7 +17,7 @@ from isograd.server.store import Store
 _SERVER = "(server)"  # owns the server's own jobs. No session can have this name
 _SHUTDOWN_SECONDS = 20  # torchrun and Kubernetes kill a process 30 s after SIGTERM
 _QUIET_SECONDS = 1  # a closing client that has sent nothing for this long has nothing left to send
-_MAX_CLOSING_SECONDS = 30  # the SDK gives a request 60
+_MAX_CLOSING_SECONDS = 45  # the SDK gives a request 60
 _logger = logging.getLogger("isograd")
 
 
@@ -32,28 +32,38 @@ class Cleanup:
         self._last_round: Job | None = None
         self._clock = SaveClock()
 
-    async def wait_for_last_requests(self, name: str) -> None:
-        """The SDK asks to close while it is still sending its last calls, and gives them up once it is answered."""
+    async def close_when_done(self, name: str) -> None:
+        """Close a session once it has sent its last calls, and wait for a while until its steps are on the disk.
+
+        The SDK asks to close while it is still sending the calls that nobody waited for. Once answered, it drops them.
+        """
         session = self._sessions.find(name)
-        if session is None or session.closed or not session.models:
+        if session is None or not session.models:
+            await asyncio.to_thread(self.close_session, name)
             return
         deadline = time.monotonic() + _MAX_CLOSING_SECONDS
         requests_seen = None
         while session.model_requests != requests_seen and time.monotonic() < deadline:
             requests_seen = session.model_requests
             await asyncio.sleep(_QUIET_SECONDS)
+        if last_jobs := await asyncio.to_thread(self.close_session, name):
+            await asyncio.wait(
+                [asyncio.wrap_future(job.reply) for job in last_jobs], timeout=deadline - time.monotonic()
+            )
 
-    def close_session(self, name: str) -> None:
-        """Finish a session's steps and saves, drop its other waiting requests, and then save and free it."""
+    def close_session(self, name: str) -> list[Job]:
+        """Let a session's steps and saves run, and drop its other requests. Returns the jobs that save and free it."""
         with self._sessions.lock:
             session = self._sessions.by_name.get(name)
             if session is None or session.closed:
-                return
+                return []
             self._jobs.cancel(name)
             session.closed = True
             # One job at the end of each model's lane. The last of them finds the session with no request open.
-            for lane in session.models or [name]:
-                self._jobs.submit(Job(self._free_abandoned_sessions, name, lane, internal=True))
+            jobs = [Job(self._free_abandoned_sessions, name, lane, internal=True) for lane in session.models or [name]]
+            for job in jobs:
+                self._jobs.submit(job)
+            return jobs
 
     def sweep_forever(self) -> None:
         """The loop of the thread that looks for unsaved steps, idle sessions and expired checkpoints."""
