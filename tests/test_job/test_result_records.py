@@ -136,6 +136,14 @@ def test_the_template_options_are_carried_on(job, where, lora):
     assert tokenizer.chat_template.count("as trained") == 1
 
 
+def test_a_result_has_no_default_that_its_run_went_without(job):
+    job.run(f"{SFT} --chat-template brief.jinja --template-options brief=true")
+    job.write("both.jinja", "{{ mark }}" + BRIEF)
+    line = f"{SFT} --model run --eval-data chats.jsonl --chat-template both.jinja --template-options mark=x"
+    trained = job.run(line, "next")[-1]["eval_loss"]
+    assert loss(isograd.export(model="next", output="out")) == pytest.approx(trained, rel=1e-5)
+
+
 @pytest.mark.parametrize("value", [False, None, -1e-7, "a'b\"\\n\n%} {{ é😀\x85", [1, {"k": {"j": None}}]], ids=ascii)
 @pytest.mark.parametrize("name", ["style", "bos_token", "documents"])
 def test_a_default_renders_as_the_option_does(name, value):

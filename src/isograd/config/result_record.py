@@ -82,7 +82,7 @@ def record_of(name: str) -> ResultRecord:
         raise InputError(f"cannot read {first['loc'][0]} in {place}: {first['msg'].lower()}. Restore it") from None
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"cannot read {file}, which says how the model was trained: {error!r}. Restore it") from None
-    raise InputError(f"{file} has format {version}, from another isograd: upgrade")
+    raise InputError(f"{file} has format {version!r}, from another isograd: upgrade")
 
 
 def _from_run_folder(folder: Path) -> ResultRecord:

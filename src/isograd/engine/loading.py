@@ -150,5 +150,6 @@ class Loader:
         is_adapter = model.module is not model.stock
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or not is_adapter}
         record = self.record(source, model, with_base=is_adapter)
-        record = record.updated(template_options=record.template_options | (config.template_options or {}))
+        earlier = {} if config.chat_template else record.template_options  # the source's template has them as defaults
+        record = record.updated(template_options=earlier | (config.template_options or {}))
         return Policy(self.engine(model, build_optimizer(config, model, value_lr)), weights, is_adapter, source, record)

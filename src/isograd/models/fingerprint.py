@@ -18,6 +18,7 @@ from isograd.runtime.json_values import json_value
 Fingerprint = dict[str, Any]
 # They say how a model was saved or is run, and do not change what it computes.
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache", "pad_token_id")
+_NOT_STORED = "not stored"  # in place of the hash of a weight that is random at each load
 
 
 def model_fingerprint(source: Pretrained) -> Fingerprint:
@@ -41,20 +42,17 @@ def _fingerprint_of_files(source: Pretrained, _states: object) -> Fingerprint:
 def _fingerprint(source: Pretrained) -> Fingerprint:
     config = source.config().get_text_config().to_dict()
     model = hide_towers(source.weights(lazy=True, frozen=True))
-    weights = dict(model.named_parameters())
     head = model.get_output_embeddings().weight
-    if source.as_scorer and head is not model.get_input_embeddings().weight and _is_classifier(source.whole_model()):
-        # Its files hold no head for tokens, so that one is random.
-        weights = {name: weight[:0] if weight is head else weight for name, weight in weights.items()}
+    is_tied = head is model.get_input_embeddings().weight
+    lacks_head = source.as_scorer and not is_tied and source.whole_model().score_weight() is not None  # a classifier
     return {
         "transformers": transformers.__version__,
         "config": json_value({key: x for key, x in config.items() if key not in _INCIDENTAL and key[0] != "_"}),
-        "weights": {name: weight_hash(weight) for name, weight in weights.items()},
+        "weights": {
+            name: _NOT_STORED if lacks_head and weight is head else weight_hash(weight)
+            for name, weight in model.named_parameters()
+        },
     }
-
-
-def _is_classifier(source: Pretrained) -> bool:
-    return source.score_weight() is not None
 
 
 def weight_hash(weight: torch.Tensor) -> str:
@@ -72,7 +70,7 @@ def model_difference(before: Fingerprint, now: Fingerprint, ignored: set[str]) -
             if before["config"][key] != now["config"][key]:
                 return f"its {key} was {before['config'][key]}, and is now {now['config'][key]}"
     for name in sorted(names - ignored):
-        if before["weights"].get(name) != now["weights"].get(name):
+        if now["weights"].get(name) not in (before["weights"].get(name), _NOT_STORED):
             return f"its weight {name} differs"
     return None
 
