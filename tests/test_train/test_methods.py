@@ -253,10 +253,11 @@ def test_a_non_finite_step_is_skipped_and_reported(cli):
         "mine.py",
         OWN_LOSS.format("(p + 2).sqrt()"),
     )
-    (row,) = cli.run(f"sft --data {cli.write('d.jsonl', [{'text': 'abc'}])} --loss mine.py:loss")
+    said = cli.error(f"sft --data {cli.write('d.jsonl', [{'text': 'abc'}])} --loss mine.py:loss --output run")
+    (row,) = cli.rows("run/metrics.jsonl")
     assert (row["skipped"], row["grad_norm"]) == (1, None)
-    assert "step 1 is skipped" in cli.stderr
-    assert torch.equal(formulas.flat_weights(load("run/model")), formulas.flat_weights(load(cli.model)))
+    assert "step 1 is skipped" in said and "no step has trained anything" in said
+    assert not (cli.path / "run/model").exists()
 
 
 def test_a_weighted_record_that_is_its_own_group_counts_as_so_many_groups(cli):
