@@ -74,6 +74,7 @@ def test_a_resume_takes_no_code_from_a_file_that_others_can_write(cli):
     cli.run(f"grpo {RL} --steps 1 --save-every 1")
     os.chmod("run/config.yaml", 0o666)
     assert "Give --reward yourself" in cli.error("grpo --resume --steps 2 --output run")
+    assert cli.call("export --model run/checkpoints/step-1 --output out") == 0
     assert len(cli.run("grpo --resume --steps 2 --reward rewards.py:trl_style")) == 2
 
 

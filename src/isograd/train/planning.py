@@ -31,9 +31,9 @@ def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
         optimizer_states=states_per_weight(config, size),
         shards=inputs.ranks.size if inputs.loader.shard else 1,
         bitwise=config.bitwise,
-        frozen_models=[_frozen_size(source, config.quantize) for source in method.frozen_models],
+        frozen_models=[_frozen_size(source, inputs) for source in method.frozen_models],
         versions=config.versions_kept,
-        reward_models=[_frozen_size(source, config.quantize) for source in inputs.reward_models],
+        reward_models=[_frozen_size(source, inputs) for source in inputs.reward_models],
     )
     shared = 0 if inputs.loader.shard else _shared_with_caller(config, inputs.model, device, dtype)
     sizes = method.unit_sizes()
@@ -82,9 +82,9 @@ def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
     return size.quantised(model, config.quantize)
 
 
-def _frozen_size(source: Pretrained, quantize: str | None) -> ModelSize:
+def _frozen_size(source: Pretrained, inputs: Inputs) -> ModelSize:
     model = source.skeleton()
-    return ModelSize.of(model).quantised(model, source.quantize or quantize)
+    return ModelSize.of(model).quantised(model, inputs.loader.quantize_of(source))
 
 
 def _check_targets(targets: list[str], source: Pretrained, model: Any) -> None:

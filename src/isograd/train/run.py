@@ -19,6 +19,7 @@ from isograd.engine.policy import Policy
 from isograd.engine.redo import explaining_out_of_memory
 from isograd.inputs import Inputs
 from isograd.models.loaded import LoadedModel
+from isograd.models.rounding import dtype_name
 from isograd.parallel.agreement import require_shared_folder
 from isograd.parallel.launch import (
     LostRankError,
@@ -49,7 +50,7 @@ from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
 from isograd.train.results import Result, model_for_caller
 from isograd.train.schedule import Schedule
-from isograd.train.settings import defaults_in_effect, dtype_name, options_to_store
+from isograd.train.settings import defaults_in_effect, options_to_store
 
 
 def main(config: MethodConfig) -> None:

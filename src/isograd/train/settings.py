@@ -14,6 +14,7 @@ from isograd.core.addresses import without_login
 from isograd.core.errors import InputError
 from isograd.data.sources import on_hub
 from isograd.inputs import Inputs, is_placeholder
+from isograd.models.rounding import dtype_name
 from isograd.rollout.reward_model import names_model
 from isograd.runtime.json_values import json_value
 from isograd.train.objective import named_loss
@@ -53,11 +54,6 @@ def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
 
     left_out = {name: x for name, x in config.all_defaults().items() if name not in (*stated, *_ALWAYS_STATED)}
     return {name: json_value(value) for name, value in left_out.items() if value and applies(name, value)}
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    """As --dtype spells it."""
-    return str(dtype).removeprefix("torch.")
 
 
 def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.methods import METHODS
+from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.resolve import resolve
 from isograd.config.stages import run_options
 from isograd.config.trained import ExportConfig
@@ -76,9 +77,11 @@ def _require_unused(output: Path) -> None:
 def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None:
     """Write what the run would have written had it ended there. None of the run's own code is read."""
     run = checkpoint.parent.parent
-    method = (run_options(run) or {}).get("method")
+    stored = run_options(run) or {}
+    method = stored.get("method")
     require(method in METHODS, f"{checkpoint} must lie in the checkpoints of its run folder, which says what it holds")
     given = {"output": str(run), "resume": True, "trust_remote_code": remote_code}
+    given |= {name: stored[name] for name in CODE_OPTIONS if name in stored}  # so whose file names them is no matter
     config = resolve(METHODS[str(method)], str(method), given)
     # In float32 on the CPU, whatever the run computed in. An optimiser only has to take the stored state.
     config = config.model_copy(update={"device": "cpu", "dtype": "float32", "optimizer": "sgd", "momentum": 0.0})
