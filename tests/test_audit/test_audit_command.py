@@ -73,3 +73,11 @@ def test_a_message_holds_no_secret_of_the_step_or_of_a_setting(tmp_path, capsys,
 def test_an_unknown_adapter_exits_2_with_a_suggestion(capsys):
     assert main(["audit", "trl-grp"]) == 2
     assert "Did you mean 'trl-grpo'?" in capsys.readouterr().err
+
+
+def test_a_step_that_never_reads_its_batch_is_not_clean():
+    def step(model, micro_batches):
+        sum(weight.square().sum() for weight in model.parameters()).backward()
+
+    with pytest.raises(ValueError, match="does not depend on its batch"):
+        assert_clean(step)

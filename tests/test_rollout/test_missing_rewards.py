@@ -135,3 +135,17 @@ def test_a_held_out_reply_that_is_cut_off_stays_in_the_loss_of_distillation(cli)
     line += " --batch-size 16 --max-new-tokens 2 --stop-tokens " + " ".join(map(str, range(3, 60)))
     (kept,), (filtered,) = cli.run(line), cli.run(f"{line} --no-train-on-truncated", "filtered")
     assert filtered["initial_eval_loss"] == kept["initial_eval_loss"] > 0
+
+
+def test_a_task_that_fails_does_not_count_as_zero_once_a_wrong_answer_has_counted_as_less(cli):
+    def reward(completions, easy, trainer_state, log_metric):
+        log_metric("accuracy", 1.0)
+        hard = -1.0 if trainer_state.global_step < 2 else None
+        return [1.0 if is_easy else hard for is_easy in easy]
+
+    data = [{"prompt": f"Task {index}:", "easy": index == 0} for index in range(4)]
+    options = {"steps": 2, "eval_every": 1, "batch_size": 1, "group_size": 2, "max_new_tokens": 1, "output": "run"}
+    training = [{"prompt": "Go", "easy": True}]
+    first, second = isograd.grpo(model=cli.model, data=training, eval_data=data, reward=reward, **options).metrics
+    assert (first["eval_reward"], first["eval_reward/accuracy"]) == (-0.5, 1.0)
+    assert second.keys().isdisjoint({"eval_reward", "eval_reward/reward", "eval_reward/accuracy"})

@@ -48,6 +48,11 @@ def test_a_run_cancels_the_tasks_that_failed_code_has_left(cli, role):
         "{{'Authorization': 'Bearer x{}'}}",
         "Client(api_key='x{}')",
         '{{"hub_token": "x{}"}}',
+        "x-api-key: x{}",
+        "api_key = 'p@ss {}!'",
+        "login(token=x{})",
+        "Authorization: Basic x{}",
+        "no such key as sk-proj-X1{}",
     ],
 )
 def test_secrets_are_redacted(monkeypatch, text):
@@ -58,7 +63,7 @@ def test_secrets_are_redacted(monkeypatch, text):
 
 def test_other_text_is_not(monkeypatch):
     monkeypatch.setenv("VLLM_API_KEY", "EMPTY")
-    text = "EMPTY reply at https://example.org/a@b with max_tokens=5, pad_token=None, key 'answer'"
+    text = "EMPTY reply at https://example.org/a@b with max_tokens=5, pad_token=None, key 'answer', api_key: required"
     assert redact(text) == text
 
 

@@ -148,6 +148,11 @@ class ProbeRunner:
             "the step left no gradient. It must call backward, and leave .grad in place or take an `optimizer` "
             "parameter and step that",
         )
+        require(
+            result.called_model or self.gradient_error(self.split(self.rows.ragged[1:], 1), self.least_cut) > 0,
+            "the step's gradient does not depend on its batch, so there is nothing to audit. It must run the `model` "
+            "on its `micro_batches`",
+        )
         if result.used_16_bits:
             self.tolerance, self.is_rough = _AUTOCAST_TOLERANCE, True
         # A step that writes .grad itself bypasses the hook. Its gradient then seems to double when the scale halves.

@@ -21,6 +21,13 @@ class MissingRewards:
 
     def __init__(self, stated: float | None, names: Sequence[str], player: str | None) -> None:
         self._stated, self._names, self._player = stated, names, player
+        self._can_be_negative: set[str | None] = set()  # of the names, and None for the total
+
+    def _note_negatives(self, episodes: Sequence[Episode]) -> None:
+        """One evaluation may show no negative score, precisely because the episodes that would get one have none."""
+        for episode in episodes:
+            scores = {None: episode.reward or 0.0} | episode.scores
+            self._can_be_negative |= {name for name, score in scores.items() if score < 0}
 
     def fill_in(self, episodes: Sequence[Episode]) -> None:
         """Give a reward to those training episodes that lack one through the policy's own doing.
@@ -29,6 +36,7 @@ class MissingRewards:
         batch. An episode for which every reward returned None gets the stated reward, if there is one. A failed
         episode gets none, since its sandbox or its network may be to blame.
         """
+        self._note_negatives(episodes)
         played = [episode for episode in episodes if not episode.failure]
         seen = [score for score in self._scores(played, self._player) if score is not None]
         lowest = min(0.0, *seen) if seen else None
@@ -43,16 +51,19 @@ class MissingRewards:
     def held_out_means(self, episodes: Sequence[Episode]) -> Metrics:
         """`reward` and each `reward/NAME`. Each is a mean over all the episodes, or else it is absent.
 
-        The figures that reward functions logged themselves are passed on as they are.
+        A figure that a reward function logs itself has no known scale, so it is absent if an episode has no reward.
         """
-        metrics = self._mean_over_all("reward", episodes, self._totals(episodes))
+        self._note_negatives(episodes)
+        metrics = self._mean_over_all(None, episodes, self._totals(episodes))
         for name in self._names:
             scores = self._scores(episodes, name)
             is_scored = [score is not None for score in scores]
             if any(is_scored):
-                metrics |= self._mean_over_all(f"reward/{name}", episodes, scores)
+                metrics |= self._mean_over_all(name, episodes, scores)
             if any(is_scored) and not all(is_scored):
                 metrics |= weighted_mean(f"scored_frac/{name}", list(zip(episodes, is_scored, strict=True)))
+        if any(episode.reward is None and episode.prompt.weight for episode in episodes):
+            return metrics
         scored = {"reward", *(f"reward/{name}" for name in self._names)}
         return metrics | {name: value for name, value in reward_metrics(episodes).items() if name not in scored}
 
@@ -61,7 +72,7 @@ class MissingRewards:
         own_scores = self._scores(episodes, self._player)
         if self._stated is None and all(score is None for score in own_scores):
             return [episode.reward for episode in episodes]  # it is an agent that leaves the scoring to --reward
-        stand_in = self._held_out_stand_in(own_scores)
+        stand_in = self._held_out_stand_in(self._player, own_scores)
         totals = []
         for episode in episodes:
             total = episode.reward
@@ -70,8 +81,8 @@ class MissingRewards:
             totals.append(total)
         return totals
 
-    def _mean_over_all(self, name: str, episodes: Sequence[Episode], scores: Scores) -> Metrics:
-        stand_in = self._held_out_stand_in(scores)
+    def _mean_over_all(self, name: str | None, episodes: Sequence[Episode], scores: Scores) -> Metrics:
+        metric, stand_in = f"reward/{name}" if name else "reward", self._held_out_stand_in(name, scores)
         values = []
         for episode, score in zip(episodes, scores, strict=True):
             if score is not None:
@@ -80,22 +91,22 @@ class MissingRewards:
                 values.append((episode, stand_in))
             elif episode.prompt.weight:
                 notify(
-                    f"an evaluation gives no mean for {name}: some episodes have no such score, and on its scale 0 may "
-                    "be a good one. Say what they count as, with --missing-reward"
+                    f"an evaluation gives no mean for {metric}: some episodes have no such score, and on its scale 0 "
+                    "may be a good one. Say what they count as, with --missing-reward"
                 )
                 return {}
-        return weighted_mean(name, values)
+        return weighted_mean(metric, values)
 
-    def _held_out_stand_in(self, scores: Scores) -> float | None:
-        """The stated reward, or else 0 if the scores show that 0 is a bad one: none is below it, and some are above.
+    def _held_out_stand_in(self, name: str | None, scores: Scores) -> float | None:
+        """The stated reward, or else 0 if that is a bad one: some scores are above it, and none has been below.
 
         The lowest score would not do. Evaluations are compared with each other, and one in which only the easy tasks
         were finished has a high lowest score.
         """
         if self._stated is not None:
             return self._stated
-        seen = [score for score in scores if score is not None]
-        return 0.0 if seen and min(seen) >= 0 and max(seen) > 0 else None
+        is_bad = name not in self._can_be_negative and any(score and score > 0 for score in scores)
+        return 0.0 if is_bad else None
 
     @staticmethod
     def _scores(episodes: Sequence[Episode], name: str | None) -> Scores:

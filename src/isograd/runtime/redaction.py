@@ -5,14 +5,18 @@ import re
 
 HIDDEN = "***"
 _SECRET_NAME = r"(?:(?:api|access|secret)[-_]?key|(?:access|api|auth|hf|hub)[-_]token|secret|password)"
-_SECRET_VARIABLE = re.compile(r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(^|_)(KEY|APIKEY|TOKEN|SECRET|PASSWORD|PASS|PAT)(_?\d+)?$", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # a shorter value, such as EMPTY, would match ordinary words
+_KEY = rf"[\w.~+/=-]{{{_SHORTEST_SECRET},}}"
 # The first group of each pattern stays, and the rest of the match is the secret.
 _PATTERNS = [
     re.compile(r"(://)[^/\s]+(?=@)"),  # the user and the password of an address
     re.compile(r"([?&](?:key|token|sig|signature)=)[^&\s'\"]+", re.IGNORECASE),
-    re.compile(rf"(\bBearer\s+)[\w.~+/=-]{{{_SHORTEST_SECRET},}}"),
-    re.compile(rf"({_SECRET_NAME}(?:=['\"]?|['\"]:\s*['\"]))[\w.~+/=-]+", re.IGNORECASE),
+    re.compile(rf"(\bBearer\s+|Authorization\W+(?:Basic|Token)\s+|\btoken=){_KEY}"),
+    re.compile(rf"({_SECRET_NAME}['\"]?\s*[:=]\s*(['\"])).+?(?=\2)", re.IGNORECASE),  # a quoted value, whole
+    re.compile(rf"({_SECRET_NAME}=)[^\s'\",)]+", re.IGNORECASE),
+    re.compile(rf"({_SECRET_NAME}\s*[:=]\s*)(?=\S*\d){_KEY}", re.IGNORECASE),  # with a digit, so no word of a sentence
+    re.compile(r"(\b(?:sk-|tml-|hf_|gh[pos]_))(?=\S*[A-Z\d])[\w-]{16,}"),  # as the best known services begin a key
 ]
 
 
@@ -20,7 +24,7 @@ def redact(text: str) -> str:
     """Replace each secret in the text by asterisks.
 
     A secret is the value of an environment variable with a name like HF_TOKEN, a password in an address, a bearer
-    token, or a value that follows a name like api_key.
+    token, a value that follows a name like api_key, or a key with a well-known prefix.
     """
     secrets = [value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name)]
     for secret in sorted(secrets, key=len, reverse=True):
