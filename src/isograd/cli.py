@@ -17,6 +17,7 @@ from isograd.config.commands import COMMANDS
 from isograd.config.fields import POSITIONAL, flag, unknown_option
 from isograd.config.flags import Parser, add_flags
 from isograd.config.resolve import resolve
+from isograd.core.addresses import without_login
 from isograd.core.errors import InputError, Notice
 from isograd.runtime.interrupted import Interrupted
 
@@ -76,7 +77,7 @@ def _unknown_arguments(arguments: Sequence[str], kind: type[Options], command: s
             name = as_typed.lstrip("-")
             mistakes.append(unknown_option(name, kind, command, flag).replace(flag(name), as_typed, 1))
         elif not mistakes:
-            mistakes.append(f"unexpected argument {argument!r}. See isograd {command} --help")
+            mistakes.append(f"unexpected argument {without_login(argument)!r}. See isograd {command} --help")
     return mistakes
 
 

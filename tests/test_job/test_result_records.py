@@ -179,10 +179,24 @@ def test_an_adapter_is_refused_on_a_changed_base_wherever_it_is_named(job, where
     assert loss(model) == before
 
 
-def test_a_base_with_another_configuration_is_another_base(job):
+@pytest.mark.parametrize("where", ["copied", "format 1"])
+def test_a_base_with_another_configuration_is_another_base(job, where):
     job.run(f"{SFT} --lora-rank 2")
     tiny.save(job.model, rms_norm_eps=0.1)
-    assert "its rms_norm_eps was" in job.error("export --model run")
+    assert "its rms_norm_eps was" in job.error(f"export --model {located(job, where)}")
+
+
+@pytest.mark.parametrize("lora_rank", [0, 2])
+def test_a_returned_model_keeps_its_template_and_its_options(job, lora_rank):
+    template = {"chat_template": "brief.jinja", "template_options": {"brief": True}}
+    result = isograd.sft(model=stock(job.model), data=CHATS, lr=0.02, lora_rank=lora_rank, output="run", **template)
+    assert loss(result.model) == pytest.approx(loss(result), rel=1e-5)
+    assert loss(result.model, template_options={"brief": False}) != pytest.approx(loss(result), rel=1e-3)
+
+
+def test_none_leaves_an_option_to_the_result(job):
+    job.run(QLORA)
+    assert loss("run", quantize=None, template_options=None) == loss("run") != loss("run", quantize="none")
 
 
 def test_a_base_that_was_saved_inside_its_adapter_moves_with_it(job):
@@ -212,10 +226,13 @@ def test_a_run_does_not_stand_for_a_model_from_before_its_last_steps(job, has_re
         isograd.sft(output="run", resume=True, steps=9, callbacks=[interrupt])
     if not has_record:
         os.remove("run/model/isograd.json")
+        os.utime("run/model/config.json")  # as a copy of the folder may
     for line in ("export --model run", f"{SFT} --model run", "dpo --data pairs.jsonl --reference run"):
         assert "went on to step 3" in job.error(line) and "run/checkpoints/step-3" in job.stderr
     assert loss("run/model") == loss("early")
     job.run("sft --resume --steps 4")
+    if not has_record:
+        os.remove("run/model/isograd.json")
     assert loss("run") != loss("early")
 
 

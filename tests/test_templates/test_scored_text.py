@@ -3,6 +3,7 @@
 import pytest
 import tiny
 from chats import turns
+from transformers import AutoTokenizer
 
 THINKING_OFF = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
@@ -73,3 +74,15 @@ def test_a_command_that_the_template_takes_out_of_a_message_is_not_lost(cli):
     template = tiny.CHATML.replace("m.content", "m.content.replace('/no_think', '')")
     record = {"messages": [SYSTEM | {"content": "Be brief. /no_think"}, QUESTION, ANSWER]}
     assert "system\nBe brief. <|end|>" in inspect(cli, template, record)
+
+
+@pytest.mark.parametrize(("replies", "prompt_ends"), [([REASONED], "<think>"), ([REASONED, ANSWER], "</think>")])
+def test_a_result_keeps_thinking_on_if_all_its_records_had_it(cli, replies, prompt_ends):
+    cli.write("d.jsonl", [{"messages": [QUESTION, reply]} for reply in replies])
+    cli.run(f"sft --data d.jsonl --chat-template {cli.write('t.jinja', THINKING_OFF)} --save-every 1")
+    assert cli.call("export --model run/checkpoints/step-1 --output out") == 0
+    for folder in ("run/model", "out"):
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        assert tokenizer.apply_chat_template([QUESTION], add_generation_prompt=True, tokenize=False).endswith(
+            prompt_ends
+        )

@@ -186,3 +186,15 @@ def test_only_work_that_can_exist_counts_towards_compiling(cli, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: pytest.fail("compiled"))
     rows = cli.run(f"grpo {RL} --steps 1 --batch-size 1000000000 --max-length 24 --max-new-tokens 100000000")
     assert len(rows) == 1
+
+
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_a_long_run_that_never_has_a_gradient_fails_and_replaces_nothing(cli, monkeypatch, overwrites):
+    monkeypatch.setattr("isograd.train.loop._STEPS_THAT_MUST_LEARN", 3)
+    if overwrites:
+        cli.run(f"grpo {RL} --steps 1")
+    before = tree(cli.path / "run")
+    write_reward(cli, "[0] * len(completions)")
+    said = cli.error(f"{GRPO} --steps 3 --save-every 1 --output run --overwrite")
+    assert "no step has had a gradient" in said and ("is untouched" in said) == overwrites
+    assert tree(cli.path / "run") == before if overwrites else checkpoints() == [3]

@@ -7,11 +7,13 @@ import signal
 from pathlib import Path
 
 import pytest
+import tiny
 import torch
 from forking import on_ranks
 from runs import RL, saved, write_files
 from safetensors.torch import load_file, save_file
 
+import isograd
 from isograd.engine.policy import Policy
 from isograd.sampling.scheduler import Scheduler
 from isograd.train.methods.grpo import GRPO
@@ -161,3 +163,34 @@ def test_hosts_that_share_no_output_folder_are_refused(cli, monkeypatch):
 def test_hosts_may_have_the_same_files_in_other_places(cli):
     outcomes = on_two_hosts(cli, lambda: os.rename("m", "elsewhere"), ("", "--model elsewhere --threads 1"))
     assert [code for code, _ in outcomes] == [0, 0]
+
+
+def test_ranks_whose_loaded_models_train_other_weights_are_refused(cli):
+    def run(rank):
+        model = tiny.model()
+        model.model.layers[rank].requires_grad_(False)
+        with pytest.raises(isograd.InputError) as refusal:
+            isograd.sft(model=model, data="d.jsonl", output="run", shard=False)
+        return str(refusal.value)
+
+    assert all("which weights are frozen" in message for message in on_ranks(2, run))
+
+
+def test_hosts_must_agree_on_an_adapters_scale_and_on_a_value_head(cli):
+    cli.run(f"ppo {RL} --lora-rank 2 --steps 1", "earlier")
+    for copy in ("0", "1"):
+        shutil.copytree("earlier/model", copy)
+    replace_in("1/adapter_config.json", '"use_rslora": false', '"use_rslora": true')()
+    os.remove("1/value_head.safetensors")
+    for code, said in on_ranks(2, lambda rank: outcome_of(cli, f"ppo {RL} --model {rank} --output run")):
+        assert code == 2 and "the value head or score of --model, the configuration of --model" in said
+
+
+def test_the_ranks_of_an_evaluation_must_agree_too(cli):
+    tiny.save("0"), tiny.save("1", seed=1)
+
+    def run(rank):
+        return [outcome_of(cli, f"eval --data d.jsonl --model {model}") for model in (0, rank)]
+
+    for (same, _), (other, said) in on_ranks(2, run):
+        assert (same, other) == (0, 2) and "the weights of --model" in said

@@ -65,3 +65,9 @@ def test_a_stored_default_is_not_in_the_way_of_another_flag_and_can_be_edited(cl
     assert stored("other")["tau_neg"] == 1.05 and "clip_low" not in stored("other")
     Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("clip_high: 0.2", "clip_high: 0.3"))
     assert parse(["grpo", "--config", "run/config.yaml"])[1].loss_parameters() == {"clip_high": 0.3}
+
+
+def test_none_on_a_resume_switches_off_what_may_change_and_keeps_the_rest(cli):
+    cli.run("sft --data d.jsonl --eval-data d.jsonl --lr 0.5 --steps 1 --save-every 1")
+    last = isograd.sft(output="run", resume=True, steps=2, eval_data=None, lr=None).metrics[-1]
+    assert last["lr"] == 0.5 and "eval_loss" not in last

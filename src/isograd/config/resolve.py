@@ -13,7 +13,7 @@ from isograd.config.fields import fields_of, flag, plain_type, unknown_option
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.stages import run_options
-from isograd.config.stored import file_options, folder_to_resume, resumed_options
+from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
 from isograd.config.yaml_file import Entry
 
 T = TypeVar("T", bound=Options)
@@ -38,9 +38,10 @@ def resolve(
     from_file = file_options(Path(path).expanduser(), kind, command, mistakes) if path else {}
     from_file = _unless_overridden(from_file, given)
     options = {name: entry.value for name, entry in from_file.items()} | dict(given)
+    options = {name: x for name, x in options.items() if x is not None or name not in TAKEN_FROM_THE_MODEL}
     resumed = folder_to_resume(options) if issubclass(kind, MethodConfig) else None
     if resumed:
-        options = {name: value for name, value in options.items() if value is not None}
+        options = {name: value for name, value in options.items() if value is not None or name in FREE_ON_RESUME}
         stored = _unless_overridden(resumed_options(resumed, kind, command, options, mistakes), options)
         from_file |= stored
         options |= {name: entry.value for name, entry in stored.items()}

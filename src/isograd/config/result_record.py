@@ -10,13 +10,10 @@ from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 from isograd.config.stages import (
     ADAPTER_CONFIG,
     holds_model,
-    latest_checkpoint,
     model_in,
     options_behind,
-    run_options,
-    steps_taken,
 )
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError
 
 RECORD_FILE = "isograd.json"
 _FORMAT_VERSION = 1
@@ -36,7 +33,7 @@ class BaseFingerprint(BaseModel):
 class ResultRecord(BaseModel):
     """How a model was trained. For a model that isograd did not write, every field is empty.
 
-    step: how many steps its run had taken, for a run's `model`.
+    step: how many steps its run had taken, for a run's `model` or `best`.
     computed_in: the type that its layers computed in. Its figures are those of its weights rounded to that type.
     published_dtype: the type that the model had before any run.
     template_options: the keywords that its chat template was given.
@@ -113,31 +110,7 @@ def _base_in_recipe(run: Path) -> BaseFingerprint | None:
             # Rows may have been added to the embeddings, and an adapter may have brought biases of its own.
             if not name.endswith(".bias") and (not is_grown or ".layers." in name or ".h." in name)
         }
-        # With no version, only the weights that both sides name are compared.
-        return BaseFingerprint(transformers="", config={}, weights=weights)
+        config = {key: x for key, x in stored.config.items() if key != "vocab_size" and not key.endswith("_token_id")}
+        # With no version, only what both sides name is compared.
+        return BaseFingerprint(transformers="", config=config, weights=weights)
     return None
-
-
-def require_newest(name: str) -> None:
-    """Refuse a run folder whose `model` is from before the run's last steps."""
-    run, model = Path(name).expanduser(), Path(model_in(name))
-    if model != run / "model":
-        return
-    step, taken, checkpoint = record_of(name).step, steps_taken(run), latest_checkpoint(run)
-    is_stale = _was_resumed_since(model) if step is None else taken > step
-    newest = f", or give isograd export {checkpoint}" if checkpoint else ""
-    require(
-        not is_stale,
-        f"the run in {name} went on to step {taken} after it wrote its model. Finish it with --resume{newest}. For "
-        f"the earlier weights, name {model}",
-    )
-
-
-def _was_resumed_since(model: Path) -> bool:
-    """For a model of run format 1, which does not know its step. A resume writes config.yaml again."""
-    run = model.parent
-    checkpoint = latest_checkpoint(run)
-    if checkpoint is None or (run_options(run) or {}).get("steps") == steps_taken(run):
-        return False
-    written = max(file.stat().st_mtime_ns for file in model.glob("*config.json"))
-    return written < (run / "config.yaml").stat().st_mtime_ns < checkpoint.stat().st_mtime_ns

@@ -1,6 +1,8 @@
 """Reading options back from the config.yaml that a run wrote, to resume the run or to repeat it."""
 
+import grp
 import os
+import pwd
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,10 +16,20 @@ from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.yaml_file import Entry, as_in_a_file, is_on, read_options
 
+# Options that leave the training as it is, up to rounding. A resume may change them, or switch them off with None.
+FREE_ON_RESUME = {
+    *("output", "overwrite", "resume", "save_every", "eval_data", "eval_every", "merge_lora"),
+    *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
+    *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
+    *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
+    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward"),
+}
 # A resumed run may have moved to other machines, and no file can grant trust in the caller's name.
 _NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
+# They name code to run, or an address that gets the sampler's key.
+NEED_TRUST = (*CODE_OPTIONS, "sampler_url")
 # A new run takes these from the model that it starts from. A run that did not store them ran without them.
-_TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
+TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 
 
 def file_options(file: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
@@ -52,14 +64,26 @@ def resumed_options(
 ) -> dict[str, Entry]:
     """What a resumed run takes from its own config.yaml: each option that is not among those `given`."""
     file = folder / "config.yaml"
-    entries = dict.fromkeys(_TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | file_options(file, kind, command, mistakes)
+    entries = dict.fromkeys(TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | file_options(file, kind, command, mistakes)
     entries = {name: entry for name, entry in entries.items() if name not in (*_NEVER_RESUMED, *given)}
-    code = [flag(name) for name in CODE_OPTIONS if name in entries and ":" in str(entries[name].value)]
-    if code and _others_can_write(file):
-        mistakes.append(f"{file} names code to run, but another user can write it. Give {' and '.join(code)} yourself")
+    # A built-in reward, which needs no trust, has no colon.
+    risky = [flag(name) for name in NEED_TRUST if name in entries and ":" in str(entries[name].value)]
+    if risky and _others_can_write(file):
+        mistakes.append(f"another user can write {file}, so it is not trusted. Give {' and '.join(risky)} yourself")
     return entries
 
 
 def _others_can_write(file: Path) -> bool:
     status = file.stat()
-    return status.st_uid not in (0, os.geteuid()) or bool(status.st_mode & stat.S_IWOTH)
+    if status.st_uid not in (0, os.geteuid()) or status.st_mode & stat.S_IWOTH:
+        return True
+    return bool(status.st_mode & stat.S_IWGRP) and not _is_private_group(status.st_gid, status.st_uid)
+
+
+def _is_private_group(group_id: int, user_id: int) -> bool:
+    """Many systems give each user a group of the same name, which may write all that the user creates."""
+    try:
+        group = grp.getgrgid(group_id)
+        return group.gr_name == pwd.getpwuid(user_id).pw_name and set(group.gr_mem) <= {group.gr_name}
+    except KeyError:
+        return False

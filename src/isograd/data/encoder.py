@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from isograd.config.data import options_read_by
 from isograd.core.errors import InputError, require
 from isograd.data.chat import NOTICES, ChatEncoder, Report
 from isograd.data.contents import Chat, Content, Text
@@ -22,7 +23,7 @@ from isograd.models.pretrained import Pretrained
 from isograd.templates.reasoning import ReplyReader
 from isograd.templates.source import read_response_template, replace_template
 from isograd.templates.stops import Stops, find_stops
-from isograd.templates.template import Template
+from isograd.templates.template import THINKING_ON, Template
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Encoder:
         require(not too_long, f"max_length {max_length} is above the model's own limit of {limit}")
         self.max_length: int = max_length or limit or 2**31
         self.used_ids: set[int] = set()
+        self.common_thinking: dict[str, Any] | None = None  # the options on thinking that all chats so far have had
         if chat_template or template_options:
             self._check_template()
 
@@ -109,7 +111,8 @@ class Encoder:
         ((name, value),) = options.items()
         report.notice(
             f"records that have reasoning are trained with the template option {name}={json.dumps(value)}, which "
-            "leaves room for it. Set it at inference too, for the model to reason"
+            "leaves room for it. If all records have some, the result keeps that option. Otherwise it chooses whether "
+            "the model reasons"
         )
         contents = [chat._replace(template_options={**chat.template_options, **options}) for chat in chats]
         return replace(record, contents=[*contents])
@@ -135,6 +138,7 @@ class Encoder:
             shown = text = content.prompt
             ids = self._with_start_token(encode(self.tokenizer, text))
         else:
+            self._note_thinking(content)
             shown, text, prefill = content.messages, self._chats.prompt(content, report), content.prefill
             ids = encode(self.tokenizer, text)
         require(ids, "the prompt is empty")
@@ -148,11 +152,19 @@ class Encoder:
     @cached_property
     def template(self) -> Template:
         """The chat template, with the run's options."""
-        return Template(self.tokenizer, self._template_options)
+        # A stored result has the options that it was trained with as its template's defaults. A loaded one has not.
+        earlier = {} if self._model.is_stored else self._model.record.template_options
+        inherited = options_read_by(str(self.tokenizer.chat_template), earlier)
+        return Template(self.tokenizer, inherited | dict(self._template_options))
 
     @cached_property
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self.template, self.stops)
+
+    def _note_thinking(self, chat: Chat) -> None:
+        own = {name: value for name, value in chat.template_options.items() if name in THINKING_ON}
+        so_far = own if self.common_thinking is None else self.common_thinking
+        self.common_thinking = {name: value for name, value in own.items() if (name, value) in so_far.items()}
 
     def _take_ids(self, name: str, ids: list[int]) -> None:
         distinct, known = set(ids), self.config.vocab_size
@@ -189,6 +201,7 @@ class Encoder:
         if self._model.as_scorer:
             return self._to_score(content, report)
         if isinstance(content, Chat):
+            self._note_thinking(content)
             return self._chats.example(content, report)
         if isinstance(content, Text):
             return self._plain(content)

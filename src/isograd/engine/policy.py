@@ -59,6 +59,11 @@ class Policy:
             self.version += 1
         return metrics
 
+    def carry_template_options(self, options: Mapping[str, Any]) -> None:
+        """Add to the template options that an export says it was trained with."""
+        assert self.record is not None
+        self.record = self.record.updated(template_options={**self.record.template_options, **options})
+
     def state_dict(self, with_optimizer: bool = True) -> Weights:
         """`weights/NAME`, and `PART/NAME` for each part of the optimiser's state. Live tensors, sharded or not."""
         reshard(self.model)

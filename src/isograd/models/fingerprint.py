@@ -18,6 +18,7 @@ from isograd.runtime.json_values import json_value
 Fingerprint = dict[str, Any]
 # They say how a model was saved or is run, and do not change what it computes.
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache", "pad_token_id")
+_SCALE_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora")  # its other settings show in its weights
 _NOT_STORED = "not stored"  # in place of the hash of a weight that is random at each load
 
 
@@ -42,6 +43,8 @@ def _fingerprint_of_files(source: Pretrained, _states: object) -> Fingerprint:
 def _fingerprint(source: Pretrained) -> Fingerprint:
     config = source.config().get_text_config().to_dict()
     model = hide_towers(source.weights(lazy=True, frozen=True))
+    if source.has_adapter:
+        config |= {f"adapter's {name}": getattr(model.active_peft_config, name) for name in _SCALE_OF_AN_ADAPTER}
     head = model.get_output_embeddings().weight
     is_tied = head is model.get_input_embeddings().weight
     lacks_head = source.as_scorer and not is_tied and source.whole_model().score_weight() is not None  # a classifier
@@ -62,17 +65,26 @@ def weight_hash(weight: torch.Tensor) -> str:
 
 def model_difference(before: Fingerprint, now: Fingerprint, ignored: set[str]) -> str | None:
     """The first thing that differs, apart from the `ignored` weights."""
-    names = before["weights"].keys() & now["weights"].keys()
     # Another release of transformers may name weights otherwise, and add keys to a configuration.
-    if before["transformers"] == now["transformers"]:
+    is_same_release = before["transformers"] == now["transformers"]
+    for key in sorted(before["config"].keys() & now["config"].keys()):
+        old, new = before["config"][key], now["config"][key]
+        if old != new and (is_same_release or _contradict(old, new)):
+            return f"its {key} was {old}, and is now {new}"
+    names = before["weights"].keys() & now["weights"].keys()
+    if is_same_release:
         names = before["weights"].keys() | now["weights"].keys()
-        for key in sorted(before["config"].keys() & now["config"].keys()):
-            if before["config"][key] != now["config"][key]:
-                return f"its {key} was {before['config'][key]}, and is now {now['config'][key]}"
     for name in sorted(names - ignored):
         if now["weights"].get(name) not in (before["weights"].get(name), _NOT_STORED):
             return f"its weight {name} differs"
     return None
+
+
+def _contradict(old: Any, new: Any) -> bool:
+    """Whether two values of a setting differ by more than one of them filling in what the other leaves open."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_contradict(old[key], new[key]) for key in old.keys() & new.keys())
+    return old is not None and new is not None and old != new
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:

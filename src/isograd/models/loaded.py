@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import xxhash
@@ -23,6 +24,14 @@ from isograd.models.pretrained import Pretrained
 from isograd.models.rounding import narrowed
 from isograd.models.towers import hide_towers, with_wrapper_names
 from isograd.parallel.placement import whole
+
+# Of each model that a call has returned: the tokenizer and the template options that it was trained with.
+_TRAINED_WITH: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
+
+
+def remember_training(module: nn.Module, tokenizer: Any, template_options: dict[str, Any]) -> None:
+    """A later call that is given this model then renders its prompts as the one that trained it did."""
+    _TRAINED_WITH[module] = tokenizer, template_options
 
 
 @dataclass(frozen=True)
@@ -61,8 +70,9 @@ class LoadedModel(Pretrained):
 
     @cached_property
     def record(self) -> ResultRecord:
-        """The caller's model is taken as it is."""
-        return ResultRecord()
+        """The caller's weights are taken as they are, so this holds template options at most."""
+        _, template_options = _TRAINED_WITH.get(self.module, (None, {}))
+        return ResultRecord(template_options=template_options)
 
     @property
     def is_stored(self) -> bool:
@@ -90,9 +100,12 @@ class LoadedModel(Pretrained):
         return getattr(self.module, "generation_config", None)
 
     def tokenizer(self) -> Any:
-        """The one that the caller gave, or else the one from where the model was loaded."""
+        """The one that the caller gave, the one that it was trained with, or else the one from where it was loaded."""
         if self.tokenizer_source is not None:
             return super().tokenizer()
+        trained_with, _ = _TRAINED_WITH.get(self.module, (None, {}))
+        if trained_with is not None:
+            return copy.deepcopy(trained_with)
         require(self.module.name_or_path, "the model was not loaded from a folder or the Hub, so pass tokenizer=")
         return Pretrained(self.module.name_or_path, self.remote_code).tokenizer()
 

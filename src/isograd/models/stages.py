@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from isograd.config.adapter_settings import require_honoured
-from isograd.config.result_record import ResultRecord, record_of, require_newest
+from isograd.config.result_record import ResultRecord, record_of
 from isograd.config.stages import ADAPTER_CONFIG, adapter_options, holds_model, model_in, options_behind
 from isograd.core.errors import InputError, located, notify, require
 from isograd.models.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
 from isograd.models.lora import adapter_config, load_adapter, merge_lora
 from isograd.models.low_bit import round_as_quantised
+from isograd.models.newest import require_newest
 from isograd.models.pretrained import Pretrained, load_errors
 from isograd.models.rounding import dtype_name
 from isograd.models.towers import find_towers, hide_towers, is_within

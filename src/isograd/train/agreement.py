@@ -8,6 +8,9 @@ from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
 from isograd.core.ranks import Ranks
 from isograd.inputs import Inputs, is_placeholder
+from isograd.models.fingerprint import weight_hash
+from isograd.models.heads import new_head
+from isograd.models.loaded import LoadedModel
 from isograd.parallel.agreement import require_agreement
 from isograd.parallel.launch import own_device
 from isograd.train.method import Method
@@ -43,11 +46,14 @@ def check_same_options(config: MethodConfig, ranks: Ranks) -> None:
 def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
     """Every rank works the recipe out from its own files. If the contents agree, all get the first rank's."""
     recipe = recipe_of(config, inputs, method, steps)
+    if inputs.ranks.size == 1:
+        return recipe
     contents = recipe["contents"]
     facts = {
         "the contents of --data": method.source.data.digest,
         "the held-out data": method.source.eval_data.digest,
         "the tokenizer or its chat template": contents["tokenizer"],
+        "the contents of --response-template": inputs.encoder.response_template,
         "the tokens that end a reply": getattr(inputs.model.generation_config(), "eos_token_id", None),
         "the reward models": contents["reward_models"],
         # A reward or a tool that is passed as an object may have settings of its rank's own, such as a device.
@@ -57,6 +63,11 @@ def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: i
             if spec == config.loss or not is_placeholder(spec)
         ],
     }
+    if isinstance(inputs.model, LoadedModel):
+        weights = inputs.model.module.named_parameters()
+        facts["which weights are frozen"] = [name for name, weight in weights if not weight.requires_grad]
+    if method.value_lr is not None:
+        facts["the value head or score of --model"] = list(map(weight_hash, new_head(inputs.model).parameters()))
     for role, fingerprint in contents["models"].items():
         facts["the version of transformers"] = fingerprint["transformers"]
         facts[f"the configuration of {flag(role)}"] = fingerprint["config"]

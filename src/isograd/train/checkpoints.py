@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
@@ -19,6 +18,7 @@ from isograd.engine.policy import Policy, Weights
 from isograd.parallel.launch import on_every_rank, on_first_rank
 from isograd.rollout.versions import copy_weights
 from isograd.runtime.atomic import ABSENT, make_folder, publish, read_errors, remove, sync, write_errors
+from isograd.runtime.checkpoint_reader import CheckpointReader
 from isograd.runtime.json_values import to_json
 from isograd.runtime.save_clock import SaveClock
 from isograd.train.checkpoint_files import (
@@ -31,7 +31,6 @@ from isograd.train.checkpoint_files import (
     remove_older_checkpoints,
     stored_checkpoints,
 )
-from isograd.train.checkpoint_index import read_index
 from isograd.train.folder import LOGS
 from isograd.train.position import Position, batches_from_bytes, batches_to_bytes
 
@@ -125,12 +124,11 @@ class Checkpoints:
         path = self._root / f"step-{self.saved_step}"
         with read_errors(path):
             try:
-                reader = _Reader(path)
+                reader = CheckpointReader(path)
                 batches = batches_from_bytes((path / ROUND).read_bytes()) if (path / ROUND).exists() else []
             except (*ABSENT, EOFError, RuntimeError, pickle.UnpicklingError) as error:
                 raise InputError(f"the checkpoint {path} is damaged: {error}") from None
-        stored = reader.index.state_dict_metadata
-        shapes = {key: _shape_of(entry) for key, entry in stored.items()}
+        shapes = reader.tensors
         tensors = policy.state_to_fill({key: like for key, like in shapes.items() if not key.startswith(_VERSIONS)})
         steps = {int(key.split("/")[1]) for key in shapes if key.startswith(_VERSIONS)}
         versions = {step: copy_weights(policy) for step in sorted(steps)}
@@ -148,7 +146,7 @@ class Checkpoints:
         with _distributed_errors(explain), self._collective():
             dcp.save(tensors, checkpoint_id=path, no_dist=self._ranks.size == 1)
 
-    def _read(self, tensors: dict[str, Tensor], reader: "_Reader") -> None:
+    def _read(self, tensors: dict[str, Tensor], reader: CheckpointReader) -> None:
         def explain(reason: BaseException) -> str:
             is_disk_error = isinstance(reason, OSError) and not isinstance(reason, ABSENT)
             return f"cannot load the checkpoint {reader.path}: {reason}" + ("" if is_disk_error else ". It is damaged")
@@ -166,23 +164,8 @@ def _checked_state(checkpoint: Path) -> dict[str, Any]:
     return _FROM_FORMAT_1 | state
 
 
-def _shape_of(entry: Any) -> Tensor:
-    return torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
-
-
 def _as_stored(versions: dict[int, Weights]) -> Weights:
     return {f"{_VERSIONS}{step}/{name}": x for step, weights in versions.items() for name, x in weights.items()}
-
-
-class _Reader(dcp.FileSystemReader):
-    """Reads the index itself, since `dcp.load` would run any code in it, and answer a damaged one with tracebacks."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self.index = read_index(path)
-
-    def read_metadata(self, *_: Any, **__: Any) -> dcp.Metadata:
-        return self.index
 
 
 @contextmanager

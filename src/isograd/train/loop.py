@@ -28,6 +28,9 @@ from isograd.train.reporting.speed import speed_of
 from isograd.train.schedule import Schedule
 from isograd.train.skipped import SkippedSteps
 
+# A few steps may all have a gradient of 0 by chance, as on a hard task. A run of this many has a mistake in it.
+_STEPS_THAT_MUST_LEARN = 20
+
 
 @dataclass(frozen=True)
 class Run:
@@ -73,10 +76,12 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
             if step == 1:
                 row |= {f"initial_eval_{name}": value for name, value in initial_eval.items()}
             position.step, position.batches, position.unlogged = step, later, row
-            position.has_trained |= "skipped" not in row
             needed = set(map(schedule.version_of, schedule.rounds_under_way(step)))
             position.versions = {done: weights for done, weights in position.versions.items() if done in needed}
-            if position.has_trained:
+            # A step with a gradient of 0 is a step, but in a long run it is no reason to give up an earlier result.
+            has_learnt = row["grad_norm"] > 0 or schedule.steps < _STEPS_THAT_MUST_LEARN
+            if "skipped" not in row and (has_learnt or not run.output.holds_earlier_run):
+                position.has_trained = True
                 run.output.replace_earlier_run()
 
         speed = speed_of(row, ended - update_started, policy.engine)
@@ -93,8 +98,18 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
             _save_if_due(run, position, is_requested=bool(requests))
         if "stop" in requests:
             break
-    if not position.has_trained:
+    if skipped.count == position.step:
         raise skipped.nothing_trained()
+    if schedule.steps >= _STEPS_THAT_MUST_LEARN and not (position.has_trained and _has_had_a_gradient(run, position)):
+        raise InputError(
+            "no step has had a gradient, so nothing was learnt. With a reward, that is because all replies to each "
+            "prompt got the same one"
+        )
+
+
+def _has_had_a_gradient(run: Run, position: Position) -> bool:
+    """A run that a callback has stopped early gets the benefit of the doubt."""
+    return position.step < _STEPS_THAT_MUST_LEARN or any(row["grad_norm"] for row in run.output.metrics())
 
 
 def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:

@@ -155,22 +155,24 @@ class Output:
             folder.manifest.recipe = recipe
             folder.manifest.update()
 
-        def start_or_defer(folder: RunFolder) -> None:
-            if folder.earlier_results and starts_afresh:
-                self._deferred_start = start
-            else:
-                start(folder)
+        if starts_afresh and self._on_folder(lambda folder: folder.earlier_results):
+            self._deferred_start = start
+        else:
+            self._on_folder(start)
 
-        self._on_folder(start_or_defer)
+    @property
+    def holds_earlier_run(self) -> bool:
+        """Whether this run has yet to replace an earlier one. Until then it writes nothing."""
+        return self._deferred_start is not None
 
     def replace_earlier_run(self) -> None:
-        """Call this once the run has trained. It involves no other rank."""
+        """Every rank calls this once the run has trained, but none waits for another."""
         if self.folder is not None and self._deferred_start:
             with read_errors(self.path):
                 self._deferred_start(self.folder)
             for name, rows in self._deferred_rows:
                 append_rows(self.path / name, rows)
-            self._deferred_start, self._deferred_rows = None, []
+        self._deferred_start, self._deferred_rows = None, []
 
     def log(self, name: str, rows: list[Row]) -> None:
         """Add rows to one of the logs. It involves no other rank."""

@@ -4,6 +4,7 @@ settings: the options that shape the training, by their values in effect, and a 
 contents: fingerprints of the models, the tokenizer and the user's functions.
 peft_matches: see `add_lora`. A checkpoint without this key is one for which it holds.
 lora_tokens, embedding_rows: the ids whose rows train beside the adapter, and the rows that a run adds up to, if any.
+thinking: the template options on thinking that all records have, and that the results therefore carry.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 from isograd.config.fields import flag
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.stored import FREE_ON_RESUME
 from isograd.core.errors import notify, require
 from isograd.inputs import Inputs, is_placeholder
 from isograd.models.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
@@ -24,14 +26,6 @@ from isograd.train.settings import with_absolute_paths
 
 Recipe = dict[str, Any]
 
-# Options that leave the training as it is, up to rounding.
-_FREE = {
-    *("output", "overwrite", "resume", "save_every", "eval_data", "eval_every", "merge_lora", "steps", "epochs"),
-    *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
-    *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
-    *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
-    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward"),
-}
 _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 _MODELS = ("model", "reference", "teacher")
 _BY_CONTENTS = {*_MODELS, "tokenizer", "chat_template", "response_template", "data", *CODE_OPTIONS, "reward_weights"}
@@ -56,7 +50,7 @@ class History(NamedTuple):
 
 def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
     """As JSON values. It reads every weight of every model once."""
-    settings = with_absolute_paths(config.model_dump(mode="json", exclude=_FREE))
+    settings = with_absolute_paths(config.model_dump(mode="json", exclude={*FREE_ON_RESUME, "steps", "epochs"}))
     settings |= {"method": config.method, "data": method.source.data.digest, "max_length": inputs.encoder.max_length}
     if config.lr_decay != "constant":
         settings["steps"] = steps
@@ -70,7 +64,8 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
         "functions": {spec: inputs.function(spec).fingerprint() for spec in specs},
     }
     rows = inputs.model.embedding_rows
-    return json_value({"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows})
+    recipe = {"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows}
+    return json_value(recipe | {"thinking": inputs.encoder.common_thinking or {}})
 
 
 def check_same_recipe(
@@ -163,7 +158,7 @@ def _check_functions(before: Recipe, now: Recipe, failed: bool) -> None:
         if spec == now["settings"]["loss"] and not failed:
             definitions = {old[before["settings"]["loss"]]["definition"], fingerprint["definition"]}
             require(len(definitions) == 1, f"cannot resume: {spec} has changed. {_NEW_RUN}")
-        notify(f"the code of {fingerprint['name']} has changed since the checkpoint. The run goes on with the new code")
+        notify(f"the code of {fingerprint['name']} has changed since the checkpoint. Further steps use the new code")
 
 
 def _notify_of_changed_reward_models(before: Recipe, now: Recipe) -> None:

@@ -13,7 +13,7 @@ from isograd.engine.exporting import export_source, stored_dtype
 from isograd.engine.planner import Plan
 from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
-from isograd.models.loaded import LoadedModel
+from isograd.models.loaded import LoadedModel, remember_training
 from isograd.models.lora import load_adapter, set_base_name
 from isograd.models.low_bit import round_as_quantised
 from isograd.models.pretrained import Pretrained
@@ -50,7 +50,8 @@ def export_model(
     """Write `model`, and `merged` if it was asked for."""
     if config.merge_lora:
         folder.remove_export("merged")  # a crash must not leave an older one beside the new model
-    folder.export("model", lambda draft: _write(draft, folder.path / "model", config, inputs, policy, snapshot))
+    destination, step = folder.path / "model", steps_taken(folder.path)
+    folder.export("model", lambda draft: _write(draft, destination, config, inputs, policy, snapshot, step))
     if config.merge_lora:
         export_merged(folder, config, inputs)
 
@@ -66,18 +67,24 @@ def export_best(
     """Write `best`. Its record goes inside, so that the two are replaced together."""
 
     def write(draft: Path) -> None:
-        _write(draft, folder.path / "best", config, inputs, policy, snapshot)
+        _write(draft, folder.path / "best", config, inputs, policy, snapshot, record["step"])
         (draft / BEST_RECORD).write_text(to_json(record), encoding="utf-8")
 
     folder.export("best", write)
 
 
 def _write(
-    draft: Path, destination: Path, config: MethodConfig, inputs: Inputs, policy: Policy, snapshot: Iterator[Weights]
+    draft: Path,
+    destination: Path,
+    config: MethodConfig,
+    inputs: Inputs,
+    policy: Policy,
+    snapshot: Iterator[Weights],
+    step: int,
 ) -> None:
     assert policy.record is not None
     policy.export(draft, snapshot, inputs.encoder.tokenizer_if_any, stored_dtype(config.save_dtype, policy.record))
-    record = policy.record.updated(step=steps_taken(destination.parent))
+    record = policy.record.updated(step=step)
     if policy.is_adapter and isinstance(inputs.model, LoadedModel):
         record = record.updated(base=base_fingerprint(_stored_base(inputs.model, draft, destination)))
     record.write(draft)
@@ -109,6 +116,12 @@ def model_for_caller(config: MethodConfig, inputs: Inputs, policy: Policy | None
     source, exported = inputs.model, inputs.output / "model"
     if not isinstance(source, LoadedModel) or source.as_scorer:
         return None
+    model = _trained_model(config, source, exported, policy)
+    remember_training(model, inputs.encoder.tokenizer_if_any, record_of(str(exported)).template_options)
+    return model
+
+
+def _trained_model(config: MethodConfig, source: LoadedModel, exported: Path, policy: Policy | None) -> Any:
     if config.lora_rank:
         notify("the model that was passed in is unchanged. `result.model` is that model with the trained adapter")
         base = source.weights(frozen=True)

@@ -157,7 +157,9 @@ def _load_policy(
 
     steps_left = schedule.steps - (resumed["step"] if resumed else 0)
     compiled = choose_compiled(config, inputs, method, steps_left)
-    return inputs.loader.policy(inputs.model, config, method.value_lr, recipe["peft_matches"], compiled, lora_tokens)
+    policy = inputs.loader.policy(inputs.model, config, method.value_lr, recipe["peft_matches"], compiled, lora_tokens)
+    policy.carry_template_options(recipe["thinking"])
+    return policy
 
 
 def _result(config: MethodConfig, inputs: Inputs, output: Output, policy: Policy | None) -> Result:
@@ -241,6 +243,8 @@ def _keep_the_work(
         run.checkpoints.go_on_alone()
         run.output.go_on_alone()
     if position.step == first_step or not position.has_trained:
+        if run.output.holds_earlier_run and run.config.overwrite:
+            display.say(f"The earlier run in {run.output.path} is untouched. To try again, repeat --overwrite.")
         return
     failed = not isinstance(error, KeyboardInterrupt)
     run.output.replace_earlier_run()  # in case it was this that failed

@@ -19,7 +19,7 @@ class SkippedSteps:
 
     def __init__(self, steps_per_batch: int) -> None:
         self._most_in_a_row = _MOST_BATCHES_IN_A_ROW * steps_per_batch
-        self._in_a_row = 0
+        self.count = self._in_a_row = 0
         self._last_reason = ""
 
     def note(self, row: Mapping[str, float], is_sampled: bool) -> None:
@@ -27,6 +27,7 @@ class SkippedSteps:
         if "skipped" not in row:
             self._in_a_row = 0
             return
+        self.count += 1
         reason = _NO_REPLY if is_sampled else _NO_RECORD
         if not math.isfinite(row["grad_norm"]):
             reason = _NOT_FINITE

@@ -16,11 +16,12 @@ from isograd.core.terminal import printable
 from isograd.engine.policy import Policy
 from isograd.engine.redo import explaining_out_of_memory
 from isograd.inputs import Inputs, source_of
-from isograd.parallel.launch import join_ranks, leaving_alone_on_error
+from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
 from isograd.rollout.metrics import pass_metrics
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Metrics, TrainerState
 from isograd.runtime.json_values import to_json
+from isograd.train.agreement import agreed_recipe, check_same_options
 from isograd.train.methods.registry import METHODS
 from isograd.train.process import process_settings, seed_generators
 from isograd.train.schedule import Schedule
@@ -48,6 +49,8 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
         for context in (process_settings(config), leaving_alone_on_error(), explaining_out_of_memory()):
             cleanup.enter_context(context)
         ranks, run = join_ranks(config), _as_run(config, objects)
+        cleanup.enter_context(failing_together(ranks))
+        check_same_options(run, ranks)
         inputs = Inputs(run, objects, ranks, Path())
         try:
             method = METHODS[run.method](run, inputs)
@@ -59,6 +62,8 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
         schedule = Schedule(run, sizes=[])
         source.tokenize(schedule.records_used())
         inputs.add_missing_rows()
+        if ranks.size > 1:
+            agreed_recipe(run, inputs, method, schedule.steps)
         source.check()
 
         policy = inputs.loader.frozen_policy(inputs.model)

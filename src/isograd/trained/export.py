@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.methods import METHODS
-from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.resolve import resolve
 from isograd.config.stages import run_options
+from isograd.config.stored import NEED_TRUST
 from isograd.config.trained import ExportConfig
 from isograd.config.training import ModelOptions
 from isograd.core.errors import notify, require
@@ -81,7 +81,7 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
     method = stored.get("method")
     require(method in METHODS, f"{checkpoint} must lie in the checkpoints of its run folder, which says what it holds")
     given = {"output": str(run), "resume": True, "trust_remote_code": remote_code}
-    given |= {name: stored[name] for name in CODE_OPTIONS if name in stored}  # so whose file names them is no matter
+    given |= {name: stored[name] for name in NEED_TRUST if name in stored}  # none is used, so anyone's will do
     config = resolve(METHODS[str(method)], str(method), given)
     # In float32 on the CPU, whatever the run computed in. An optimiser only has to take the stored state.
     config = config.model_copy(update={"device": "cpu", "dtype": "float32", "optimizer": "sgd", "momentum": 0.0})
@@ -109,4 +109,5 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
     checkpoints.restore(policy)
     assert policy.record is not None
     policy.record = policy.record.updated(computed_in=state["settings"].get("dtype"), quantize=config.quantize)
+    policy.carry_template_options(state.get("thinking", {}))
     policy.export(folder, policy.snapshot_in_parts(), encoder.tokenizer_if_any)

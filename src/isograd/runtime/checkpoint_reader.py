@@ -1,11 +1,11 @@
-"""Reading the index of a torch distributed checkpoint. It is a pickle, so anything in it could be code."""
+"""Reading a torch distributed checkpoint without running code. Its index is a pickle, which could hold any."""
 
 import pickle
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.distributed.checkpoint import Metadata, TensorStorageMetadata
+from torch.distributed.checkpoint import FileSystemReader, Metadata, TensorStorageMetadata
 
 _INDEX_CLASSES = (
     *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
@@ -29,8 +29,25 @@ class _IndexUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def read_index(checkpoint: Path) -> Metadata:
-    """Raises `pickle.UnpicklingError` for an index that describes anything but tensors, or that is damaged."""
+class CheckpointReader(FileSystemReader):
+    """A reader for `dcp.load`. It reads the index at once, and raises `pickle.UnpicklingError` for a damaged one."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        super().__init__(checkpoint)
+        self._index = _read_index(checkpoint)
+
+    def read_metadata(self, *_: Any, **__: Any) -> Metadata:
+        """The index."""
+        return self._index
+
+    @property
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """For each stored tensor, one of its shape and type on the meta device."""
+        entries: dict[str, Any] = self._index.state_dict_metadata
+        return {key: torch.empty(x.size, dtype=x.properties.dtype, device="meta") for key, x in entries.items()}
+
+
+def _read_index(checkpoint: Path) -> Metadata:
     with (checkpoint / ".metadata").open("rb") as file:
         try:
             index = _IndexUnpickler(file).load()
