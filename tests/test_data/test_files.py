@@ -21,6 +21,7 @@ from isograd.data.encoder import Encoder
 from isograd.data.files import read
 from isograd.data.formats import Formats
 from isograd.data.sets import Examples
+from isograd.data.sources import HubSet, expand
 from isograd.models.pretrained import Pretrained
 
 TURNS = [
@@ -204,6 +205,30 @@ def test_files_that_are_no_data_are_harmless(tmp_path, check, entry):
         check(tmp_path / entry)
 
 
+@pytest.mark.parametrize("entry", ["d", "d/*.txt"])
+def test_a_text_whose_name_only_starts_like_a_note_is_data(tmp_path, entry):
+    texts = ["a.txt", "license-to-kill.txt", "notice-2020-17.txt"]
+    for name in (*texts, "LICENSE-MIT.txt", "NOTICE.txt"):
+        save(tmp_path / "d" / name, "Words")
+    with pytest.warns(match="skipping 2 of its 5 files"):
+        assert [Path(file).name for file in expand([str(tmp_path / entry)], "train")] == texts
+
+
+def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):
+    for name in ("train-0.jsonl", "train-1.jsonl", "test-0.jsonl"):
+        save(tmp_path / "hub/data" / name, jsonl(QA))
+    save(tmp_path / "hub/data/train-2.csv", table(QA))
+    save(tmp_path / "hub/README.md", "About")
+    monkeypatch.setattr(sets, "expand", lambda entries, *_: [HubSet(str(tmp_path / "hub"), None, *entries)])
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
+    assert "would not be read: 1, such as data/train-2.csv" in cli.error("sft --data train")
+    assert cli.call("sft --dry-run --data test") == 0, cli.stderr
+    card = "---\nconfigs:\n- config_name: default\n  data_files: data/train-*.jsonl\n---\n"
+    save(tmp_path / "hub/README.md", card)
+    assert cli.call("sft --dry-run --data train") == 0, cli.stderr
+
+
 def test_a_pipe(check, monkeypatch):
     monkeypatch.setattr(sets, "_EAGER_CHARACTERS", 1)
     reader, writer = os.pipe()
@@ -230,6 +255,8 @@ def test_what_datasets_saves_and_loads(tmp_path, check, monkeypatch, cli):
         return load(str(tmp_path / "repo"), subset, split=split, cache_dir=tmp_path / "cache")
 
     monkeypatch.setattr(datasets, "load_dataset", stand_in)
+    find = datasets.load.dataset_module_factory
+    monkeypatch.setattr(datasets.load, "dataset_module_factory", lambda _, **more: find(str(tmp_path / "repo"), **more))
     check("someone/sums:main")
     cli.run("sft --data someone/sums:main --eval-data someone/sums:other")
     assert "main: 3 records" in cli.stderr and "other: 1 records" in cli.stderr

@@ -31,6 +31,7 @@ IDS = {"input_ids": [5, 6, 7, 8]}
 PAIR = {"prompt": "Name a fruit.", "chosen": " Pear.", "rejected": " Saw."}
 CHAT_PAIR = {"chosen": [QUESTION, ANSWER], "rejected": turns("Name a fruit.", "Saw.")}
 PROMPT = {"prompt": "Name a fruit."}
+HH = "\n\nHuman: Name a fruit.\n\nAssistant:"
 CALL = {"name": "pick", "arguments": {"name": "pear"}}
 
 
@@ -101,6 +102,18 @@ def refused_keys(load, use, plain, record):
         ("supervised", IDS, {"label": False}),
         ("supervised", CHAT, {"is_correct": False}),
         ("supervised", COMPLETION, {"reward": -1.0}),
+        ("supervised", CHAT, {"is_valid": False, "verified": "no", "status": "failed", "rating": "bad", "is_bad": 1}),
+        ("supervised", CHAT, {"Complex_CoT": "Hm.", "thinking_trajectories": ["Hm."], "deepseek_reasoning": "Hm."}),
+        ("supervised", CHAT, {"cot": "Hm.", "rationale": "Hm."}),
+        ("supervised", CHAT, {"sql_context": "T", "article": "T", "schema": "T", "answer_choices": ["T"]}),
+        ("supervised", CHAT, {"option_a": "Fig", "choices": [4, 6], "input": 7, "context": {"temp": 31}}),
+        ("supervised", COMPLETION, {"input": "pear", "system": "Pear."}),
+        ("supervised", CHAT, {"context": "pear", "input": "???"}),
+        ("supervised", CHAT, {"url": "https://example.com/a.jpg", "train_on_inputs": True}),
+        ("preference", PAIR, {"rejected_prompt": "Name a tool.", "chosen_system": "Be brief."}),
+        ("prompt", PROMPT, {"choices": ["Saw", "Fig"], "passage": "Figs.", "input": 7, "file_name": "scene.jpg"}),
+        ("preference", {"chosen": HH + " Pear.", "rejected": HH + " Saw."}, PROMPT),
+        ("preference", {"chosen": HH.strip() + " Pear.", "rejected": HH.strip() + " Saw."}, {"question": "a fruit"}),
         ("preference", PAIR, {"margin": 0.5}),
         ("preference", PAIR, {"ref_chosen_logps": -3.0, "ref_rejected_logps": -4.0}),
         ("preference", {"chosen": "Pear.", "rejected": "Saw."}, {"article": "Name a fruit."}),
@@ -127,7 +140,12 @@ def test_a_key_whose_meaning_would_be_lost(load, use, plain, more):
         ({}, {"masked": True}),
         ({}, {"label": "bad"}),
         ({}, {"loss_scale": 2}),
+        ({"masked": False}, {}),
         ({}, {"refusal": "No."}),
+        ({}, {"thought": "Hm."}),
+        ({}, {"reasoning_details": [{"type": "reasoning.text", "text": "Hm."}]}),
+        ({}, {"thinking_blocks": [{"type": "thinking", "thinking": "Hm."}]}),
+        ({}, {"tool_call": CALL}),
         ({}, {"tool_calls": [CALL]}),
     ],
     ids="+".join,
@@ -167,7 +185,17 @@ def test_a_part_of_a_message(load, parts, key):
         ("supervised", IDS, COMPLETION),
         ("labelled", CHAT | {"label": False}, {"correct": False, "reward": 0}),
         ("preference", CHAT_PAIR, PROMPT | CHAT | {"score_chosen": 8, "score_rejected": 0, "margin": 0}),
-        ("prompt", PROMPT, {"label": "bad", "context": "Figs.", "weights": [1, 2], "docker_image": "python"}),
+        ("prompt", PROMPT, {"label": "bad", "answer": "a.png", "weights": [1, 2], "docker_image": "python"}),
+        ("prompt", {"prompt": "A. 4 B. 6"}, {"choices": [4, 6.0], "options": "[4, 6]", "cot": "Hm."}),
+        ("supervised", TEXT, {"url": "https://example.com/File:Cat.jpg", "hate_speech": "mild", "verified": False}),
+        ("supervised", CHAT, {"avatarUrl": "a.png", "part_of_speech": "noun", "contains_image": "no", "n_images": "0"}),
+        ("supervised", CHAT, {"reasoning": "off", "masked": False, "train_on_inputs": False, "status": 0}),
+        ("supervised", CHAT, {"mascot": "Owl", "cot_type": "math", "context_length": 9, "judge_reasoning": "Fine."}),
+        ("supervised", CHAT, {"messages": [QUESTION | {"masked": True}, ANSWER | {"masked": False}]}),
+        ("supervised", {"messages": turns("Hi", "Ho", "Name a fruit.", "Pear.")}, {"history": [["Hi", "Ho"]]}),
+        ("supervised", {"question": "Which?", "answer": "Hm. Pear."}, {"cot": "Hm."}),
+        ("labelled", CHAT | {"label": True}, {"reward": -1}),
+        ("preference", PAIR, {"rationale": "A saw is a tool.", "chosen_prompt": "Name a fruit."}),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, dict) else value,
 )
@@ -182,12 +210,80 @@ def test_a_key_that_loses_nothing(load, use, plain, more):
         (BRIEF["messages"], turns("Name a fruit.", "Saw.")),
         (turns("Hi", "Ho", "Name a fruit.", "Pear."), turns("Hi", "Ho", "Name a tool.", "Saw.")),
         ("\n\nHuman: A fruit?\n\nAssistant: Pear.", "\n\nHuman: A tool?\n\nAssistant: Saw."),
+        *(
+            (layout.format("A fruit?", "Pear."), layout.format("A tool?", "Saw."))
+            for layout in (
+                "Human: {}\n\nAssistant: {}",
+                "User: Hi\nAssistant: Ho\nUser: {}\nAssistant: {}",
+                "A chat. USER: {} ASSISTANT: {}",
+                "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n{}",
+                "<s>[INST] {} [/INST] {}",
+                "### Instruction:\n{}\n\n### Response:\n{}",
+            )
+        ),
+        ("System: Be brief.\nUser: Hi\nAssistant: Ho", "User: Hi\nAssistant: Ha"),
         ({"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {"input_ids": [5, 8, 9], "labels": [-100, -100, 9]}),
     ],
 )
 def test_replies_to_different_prompts(load, chosen, rejected):
     with pytest.raises(InputError, match=r"record 1: .* replies to different prompts"):
         load("preference", PAIR, {"chosen": chosen, "rejected": rejected})
+
+
+def test_replies_may_be_dialogues(load):
+    sides = {"chosen": "User: Hi\nAssistant: Ho", "rejected": "User: Hey\nAssistant: Ha"}
+    assert len(load("preference", {"prompt": "Write a dialogue.\n"} | sides)) == 2
+
+
+def test_a_blank_reply_is_not_learnt_in_place_of_what_its_keys_hold(load):
+    blank = {"role": "assistant", "content": "", "action": CALL}
+    record = {"messages": [QUESTION, blank, QUESTION, ANSWER]}
+    assert refused_keys(load, "supervised", CHAT, record) == ["action"]
+    ((_, targets, _),) = load("supervised", record, ignore_keys=["action"])
+    assert tiny.tokenizer().decode(targets) == "Pear.<|end|>"
+    assert load("supervised", {"messages": [QUESTION, ANSWER | {"action": "reply"}]}) == load("supervised", CHAT)
+
+
+def test_an_ignored_key_that_no_record_has_gets_a_notice(load):
+    record = {"messages": json.dumps([QUESTION | {"name": "Ann"}, ANSWER]), "Images": ["a"]}
+    with pytest.warns(isograd.Notice, match="names imagez, which no record of data has"):
+        load("supervised", record, ignore_keys=["imagez", "images", "messages.name"])
+
+
+OWN_CODE = """
+def named(completions, choices): return [0.0] * len(completions)
+def any_key(completions, **keys): return [0.0] * len(completions)
+def no_key(completions): return [0.0] * len(completions)
+def verl(solution_str, **keys): return 0.0
+class Reads:
+    def reset(self, choices): pass
+    def get_reward(self): return 0.0
+class Blind(Reads):
+    def reset(self): pass
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "is_refused"),
+    [
+        ("grpo --reward exact_match", True),
+        ("grpo --reward own.py:no_key", True),
+        ("grpo --reward own.py:verl", True),
+        ("grpo --env own.py:Blind", True),
+        ("distill --teacher MODEL", True),
+        ("inspect --method distill", True),
+        ("grpo --reward exact_match own.py:named", False),
+        ("grpo --reward own.py:any_key", False),
+        ("grpo --env own.py:Reads", False),
+        ("inspect --method grpo", False),
+    ],
+)
+def test_an_input_that_the_prompt_lacks_must_reach_the_users_own_code(cli, command, is_refused):
+    cli.write("own.py", OWN_CODE)
+    cli.write("d.jsonl", [{"question": "Which?", "choices": ["Saw", "Fig"], "answer": "B"}])
+    command = command.replace("MODEL", str(cli.model)) + ("" if "inspect" in command else " --dry-run")
+    assert cli.call(f"{command} --data d.jsonl") == 2 * is_refused, cli.stderr
+    assert ("--ignore-keys choices" if is_refused else "choices, which is no part of the prompt") in cli.stderr
 
 
 def test_an_ignored_key_may_be_one_that_is_honoured_or_too_large(load):

@@ -13,6 +13,7 @@ from job import CHATS, write_all
 import isograd
 from isograd.config.methods import SFTConfig
 from isograd.data.encoder import Encoder
+from isograd.data.held_out import task_hash
 from isograd.data.memory import InMemory
 from isograd.data.sets import Examples
 from isograd.models.pretrained import Pretrained
@@ -106,6 +107,41 @@ def test_eval_data_inside_the_training_data_is_refused_unless_both_are_the_same(
     assert "every prompt of --eval-data b.jsonl" in cli.error("sft --data *.jsonl --eval-data b.jsonl")
     assert cli.call("sft --dry-run --data *.jsonl --eval-data ./b.jsonl a.jsonl") == 0
     assert "measures what is trained on" in cli.stderr
+
+
+def test_eval_data_that_only_opens_like_the_training_data_gets_a_hint(cli):
+    for name in "ab":
+        cli.write(f"{name}.jsonl", [{"messages": turns("1+1?", "2", f"{name}?", "No.")}])
+    assert "the weight 0" in cli.error("sft --data a.jsonl --eval-data b.jsonl")
+
+
+TASK = {"prompt": turns("Guess it."), "extra_info": {"split": "train", "index": 0, "seed": 1}}
+
+
+@pytest.mark.parametrize(
+    ("one", "other", "are_same"),
+    [
+        (TASK, TASK | {"extra_info": {"seed": 1, "index": 7, "split": "test"}}, True),
+        (TASK | {"task_id": 1}, TASK | {"Task ID": 2, "trace_id": "x", "note": None}, True),
+        (TASK, TASK | {"prompt": turns("Guess\nit. ")}, True),
+        (TASK, TASK | {"extra_info": {"seed": 2}}, False),
+        (TASK | {"target": 1}, TASK | {"target": 2}, False),
+        (TASK | {"level_id": 1}, TASK | {"level_id": 2}, False),
+        (TASK | {"grid": [1, 2]}, TASK | {"grid": [2, 1]}, False),
+        ({"task_id": 1}, {"task_id": 2}, False),
+    ],
+)
+def test_any_key_but_bookkeeping_tells_tasks_apart(one, other, are_same):
+    assert (task_hash(one) == task_hash(other)) == are_same
+
+
+def test_an_environments_task_is_not_split_by_its_id(cli):
+    cli.write("env.py", "class Env:\n    def reset(self, **record): pass\n    def get_reward(self): return 0.0")
+    line = "grpo --env env.py:Env --eval-split 1 --data"
+    for key in ("task_id", "seed"):
+        cli.write(f"{key}.jsonl", [TASK | {key: number} for number in range(4)])
+    assert "copy it to a key such as seed" in cli.error(f"{line} task_id.jsonl")
+    assert cli.call(f"{line} seed.jsonl --dry-run") == 0, cli.stderr
 
 
 def test_a_split_of_data_that_is_tokenised_late(model_dir, tmp_path, monkeypatch):

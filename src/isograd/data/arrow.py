@@ -1,11 +1,13 @@
 """Records that come through Arrow: Parquet files, Arrow files and Hub data sets."""
 
+import os
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from isograd.core.errors import InputError, located, needing_extra
 from isograd.data.records import Record
-from isograd.data.sources import HubSet
+from isograd.data.sources import HubSet, looks_like_data
 
 _PARQUET = b"PAR1"
 _ARROW_FILE = b"ARROW1"
@@ -32,6 +34,30 @@ def hub_records(source: HubSet) -> Iterator[Record]:
             "Give a path, or OWNER/NAME[:SUBSET[:SPLIT]]"
         ) from None
     return _rows(source.name, table.with_format("arrow").iter(_BATCH_ROWS))
+
+
+def unread_hub_files(source: HubSet) -> list[str]:
+    """The data files of a split that `datasets` passes over, since it keeps only those of the commonest format.
+
+    It does so only where it finds the files itself. If a data set's card lists them, it reads them all.
+    """
+    try:
+        from datasets.data_files import DataFilesList, get_data_patterns
+        from datasets.load import dataset_module_factory
+
+        module = dataset_module_factory(source.name)
+        if module.builder_configs_parameters.metadata_configs:
+            return []
+        kept = module.builder_configs_parameters.builder_configs[0].data_files
+        is_local = os.path.isdir(source.name)
+        root = os.path.realpath(source.name) if is_local else f"hf://datasets/{source.name}@{module.hash}"
+        patterns = get_data_patterns(root)
+        splits = patterns.keys() & re.findall(r"\w+", source.split)  # it may be train[:10%] or train+test
+        found = {file for split in splits for file in DataFilesList.from_patterns(patterns[split], root)}
+    except Exception:  # offline, only a cached copy is there. Of any other cause, `hub_records` tells
+        return []
+    unread = found.difference(*kept.values())
+    return sorted(file.removeprefix(f"{root}/") for file in unread if looks_like_data(file))
 
 
 def _file_batches(stream: Any, head: bytes) -> Iterator[Any]:

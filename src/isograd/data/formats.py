@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -11,12 +11,12 @@ from isograd.core.errors import InputError, require
 from isograd.data.columns import Columns
 from isograd.data.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
 from isograd.data.keys import FORMATS, KEYS, MASK_KEYS, VERDICT_KEYS, Use
-from isograd.data.meanings import Reading, lost_meanings
+from isograd.data.meanings import Reading, lost_meanings, unseen_inputs
 from isograd.data.messages import is_blank
 from isograd.data.pairs import pair_of
 from isograd.data.records import Fields
-from isograd.data.spelling import normal_name, normal_path
-from isograd.data.tracking import TrackedFields, how_to_ignore, is_filled
+from isograd.data.spelling import normal_name
+from isograd.data.tracking import IgnoredKeys, TrackedFields, how_to_ignore, is_filled
 
 __all__ = ["KEYS", "Chat", "Content", "Formats", "Recognised", "Text", "Use"]
 
@@ -58,6 +58,7 @@ class Formats:
 
     columns, ignore_keys: the options of those names.
     reads_margin: whether the loss reads a pair's `margin`. If not, a pair that has one is at fault.
+    is_passed_on: whether the user's own code gets this key of a prompt's record. By default, it gets none.
     """
 
     def __init__(
@@ -66,9 +67,10 @@ class Formats:
         columns: Mapping[str, str] | None = None,
         ignore_keys: Iterable[str] | None = None,
         reads_margin: bool = False,
+        is_passed_on: Callable[[str], bool] | None = None,
     ) -> None:
-        self.use, self._reads_margin = use, reads_margin
-        self._ignored = frozenset(map(normal_path, ignore_keys or ()))
+        self.use, self._reads_margin, self._is_passed_on = use, reads_margin, is_passed_on
+        self.ignored = IgnoredKeys(ignore_keys or ())
         self._columns = Columns(columns or {})
         # What the user has mapped wins over what the record holds anyway.
         self._formats = sorted(FORMATS[use], key=lambda keys: -len(self._columns.mapping.keys() & keys))
@@ -84,9 +86,7 @@ class Formats:
 
     def without_ignored(self, record: Fields) -> Fields:
         """The record without the keys that --ignore-keys names. `recognise` drops those of its messages."""
-        if not self._ignored:
-            return record
-        return {key: value for key, value in record.items() if normal_path(key) not in self._ignored}
+        return {key: value for key, value in record.items() if not self.ignored.match(key)}
 
     def named(self, record: Fields) -> Fields:
         """The record, with our names for its keys."""
@@ -101,7 +101,7 @@ class Formats:
         """What the record holds for this use, and which of its keys that leaves unused."""
         named = self.named(record)
         keys = self._best_format(record, named)
-        fields = TrackedFields(self._columns.without_sources(named, keys), self._ignored)
+        fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
         desirable = True
         if self.use == "preference":
             *prompt_keys, chosen, rejected = keys
@@ -125,21 +125,32 @@ class Formats:
         unused = self._not_ignored(self._columns.unused(record, named, fields.taken))
         inside = self._not_ignored(fields.unused_inside())
 
-        reading = Reading(self.use, name, contents, desirable, not self._columns.mapping.keys().isdisjoint(keys))
-        faults = [*fields.faults, *_key_faults(unused | inside, reading)]
+        is_mapped, has_label = not self._columns.mapping.keys().isdisjoint(keys), bool(fields.taken & {*VERDICT_KEYS})
+        reading = Reading(self.use, name, contents, desirable, has_label, is_mapped)
+        lost = lost_meanings(unused | inside, reading)
+        if self.use == "prompt":
+            lost |= self._inputs_that_reach_nobody(fields, unused, reading)
+        faults = [*fields.faults, *_key_faults(lost, unused | inside, reading)]
         return Recognised(
             name, contents, weight, named, desirable, [*unused], [*inside], fields.notices, faults, margin
         )
 
+    def _inputs_that_reach_nobody(self, fields: TrackedFields, unused: Fields, reading: Reading) -> dict[str, str]:
+        """What a prompt lacks may be meant for the user's own code. If that gets it, a notice is enough."""
+        lost = {}
+        for key, cause in unseen_inputs(unused, reading).items():
+            if self._is_passed_on and self._is_passed_on(key.partition(".")[0]):
+                fields.notices.append(
+                    f"have the key {key[:80]}, which is no part of the prompt. Only a reward function or an "
+                    "environment of your own can read it"
+                )
+            else:
+                lost[key] = cause
+        return lost
+
     def _not_ignored(self, unused: Fields) -> Fields:
         """Those of these keys, which may be paths, that --ignore-keys names neither in full nor by their last part."""
-        if not self._ignored:
-            return unused
-        return {
-            path: value
-            for path, value in unused.items()
-            if self._ignored.isdisjoint((normal_path(path), normal_name(path.rpartition(".")[2])))
-        }
+        return {path: value for path, value in unused.items() if not self.ignored.match(path, path.rpartition(".")[2])}
 
     def _best_format(self, record: Fields, named: Fields) -> tuple[str, ...]:
         fitting = self.fitting(named)
@@ -159,9 +170,8 @@ class Formats:
         return fitting[0]
 
 
-def _key_faults(unused: Fields, reading: Reading) -> list[str]:
+def _key_faults(lost: dict[str, str], unused: Fields, reading: Reading) -> list[str]:
     """At most one. It explains the first key whose meaning would be lost, and its fix names them all."""
-    lost = lost_meanings(unused, reading)
     if reading.use == "preference" and isinstance(reading.contents[0], Text) and not reading.contents[0].prompt:
         cause = "may hold the prompt, which this pair lacks. If so, name it with --columns question=COLUMN"
         lost = {key: cause for key, value in unused.items() if _may_be_a_prompt(key, value)} | lost

@@ -2,16 +2,22 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from isograd.data.contents import Chat, Content, Text
 from isograd.data.records import Fields
 from isograd.data.spelling import normal_name
+from isograd.data.tracking import is_filled
 
-# Two records that differ only in these keys set the same task.
-_BOOKKEEPING = frozenset(("id", "idx", "index", "uid", "uuid", "source", "data_source", "split", "weight", "group_id"))
+# Keys that say where a record comes from or how it is counted. An id that picks a part of a world is none of them.
+_BOOKKEEPING = re.compile(
+    r"(?!(env|environment|game|level|map|scenario|target|goal|user)_)"
+    r"(.*_|task|sample|example|record|row|prompt|question|problem|instance)?(id|idx|index|uid|uuid)"
+    r"|(.*_)?split|(data_)?source|dataset|weight|timestamp|created_at"
+)
 _GREETING = re.compile(r"\W*(hi|hello|hey|good (morning|afternoon|evening))( there)?\W*", re.IGNORECASE)
 
 
@@ -25,9 +31,12 @@ def prompt_hash(contents: Sequence[Content], has_reply: bool = True) -> int:
 
 
 def task_hash(fields: Fields) -> int:
-    """The same for a record of an environment or an agent, which may make its prompt from any key."""
-    task = {normal_name(key): value for key, value in fields.items() if value is not None}
-    return _hash(f"{key} {task[key]}" for key in sorted(task.keys() - _BOOKKEEPING))
+    """The same for a record of an environment or an agent, whose task any key but bookkeeping may decide.
+
+    A record that holds nothing else, such as a task_id alone, names its task by that.
+    """
+    task = {normal_name(key): value for key, value in fields.items()}
+    return _hash(list(_task_texts(task)) or [f"{key} {task[key]}" for key in sorted(task) if task[key] is not None])
 
 
 def whole_prompts(prompts: np.ndarray, count: int) -> np.ndarray:
@@ -45,6 +54,19 @@ def whole_prompts(prompts: np.ndarray, count: int) -> np.ndarray:
         if not wanted:
             break
     return np.isin(prompts, taken or hashes[sizes.argmin()])
+
+
+def _task_texts(value: Any, path: str = "") -> Iterator[str]:
+    """Each value with its path, without bookkeeping at any depth."""
+    if isinstance(value, dict):
+        for key in sorted(value, key=normal_name):
+            if not _BOOKKEEPING.fullmatch(normal_name(key)):
+                yield from _task_texts(value[key], f"{path}.{normal_name(key)}")
+    elif isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from _task_texts(item, f"{path}.{index}")
+    elif is_filled(value):
+        yield f"{path} {value}"
 
 
 def _prompt_texts(content: Content) -> list[str]:

@@ -43,7 +43,8 @@ def main(config: InspectConfig) -> None:
 def _show(config: InspectConfig, encoder: Encoder, use: Use, console: Console, held_out: bool) -> None:
     data: Examples | Prompts
     if use == "prompt":
-        data = Prompts(config, encoder, None, held_out)
+        # The rewards are not known here, and one of them may read any key.
+        data = Prompts(config, encoder, None, held_out, is_passed_on=lambda key: config.method != "distill")
     else:
         data = Examples(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
     if config.whole:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from isograd.core.errors import InputError
 from isograd.data.keys import MESSAGE_KEYS
 from isograd.data.meanings import is_for_the_model
+from isograd.data.messages import is_blank
 from isograd.data.tracking import how_to_ignore, is_filled
 from isograd.data.turns import Conversation
 from isograd.templates.template import (
@@ -97,9 +98,11 @@ def _without_a_place(
     conversation: Conversation, messages: list[Message], replies: Mapping[int, str]
 ) -> Iterator[Omission]:
     template = conversation.dialect.template
-    for key in dict.fromkeys(key for message in messages for key in _filled_keys(message)):
-        if key not in MESSAGE_KEYS and key not in template.keys:
-            yield _key_omission(key, is_for_the_model(key))
+    for index, message in enumerate(messages):
+        is_blank_reply = index in replies and is_blank(message)  # it would be learnt in place of what the key holds
+        for key in _filled_keys(message):
+            if key not in MESSAGE_KEYS and key not in template.keys:
+                yield _key_omission(key, is_blank_reply or is_for_the_model(key, message))
 
     omissions: dict[str, Omission] = {}  # by mark
 

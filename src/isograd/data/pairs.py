@@ -11,9 +11,16 @@ from isograd.data.spelling import text_of
 from isograd.data.tracking import TrackedFields, how_to_ignore
 from isograd.templates.template import shared_start
 
-# How turns open in the transcripts of Anthropic's HH-RLHF.
+# How a reply opens in the transcripts of Anthropic's HH-RLHF.
 _ASSISTANT_TURN = "\n\nAssistant:"
-_HUMAN_TURN = "\n\nHuman:"
+# How any turn opens in a transcript: with its speaker's name, or with the tags of a common chat template.
+_TURN = re.compile(
+    r"^[# ]*(?i:human|user|system|instruction|assistant|response):|\b(USER|ASSISTANT):|\[/?INST\]"
+    r"|(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(user|system|assistant|model)"
+    r"|<[|\uff5c](?i:user|system|assistant)[|\uff5c]>",
+    re.MULTILINE,
+)
+_REPLY_TURN = re.compile(r"assistant|response|model|/INST", re.IGNORECASE)
 _TWO_PROMPTS = (
     "the two sides part before the assistant's turn, so replies to different prompts would be compared. Give both "
     "the same prompt, or give each a record with a label for isograd kto"
@@ -29,15 +36,15 @@ def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[s
         return _conversations(fields, prompt_key, side_keys)
     if prompt_key:
         prompt = _prompt(fields, prompt_key)
-        if isinstance(prompt, Text) and _repeat(prompt.prompt, sides):
+        if _repeat(prompt, sides):
             fields.faults.append(
-                "both replies start with the text under prompt, so the model would see it twice, and learn to repeat "
-                f"it. Whole transcripts need no key prompt. {how_to_ignore('prompt')}"
+                f"the replies repeat the text under {prompt_key}, so the model would see it twice, and learn to repeat "
+                f"it. Whole transcripts need no key {prompt_key}. {how_to_ignore(prompt_key)}"
             )
         return [with_reply(fields, prompt, key) for key in side_keys]
 
     opening = _shared_opening(*sides)
-    if _part_in_a_humans_turn(*sides):
+    if _part_before_the_reply(*sides):
         fields.faults.append(_TWO_PROMPTS)
     if opening:
         return [_transcript(fields, key, len(opening)) for key in side_keys]
@@ -70,10 +77,22 @@ def _prompt(fields: TrackedFields, key: str) -> Content:
     return prompt
 
 
-def _repeat(prompt: str, sides: Sequence[Any]) -> bool:
-    """A reply may well start with a prompt of one word by chance."""
-    is_one_word = re.fullmatch(r"\s*\w*\s*", prompt, re.ASCII)
-    return not is_one_word and all(isinstance(side, str) and side.lstrip().startswith(prompt.strip()) for side in sides)
+def _repeat(prompt: Content, sides: Sequence[Any]) -> bool:
+    """Whether two texts are transcripts that hold the prompt, or both start with a prompt that is plain text."""
+    if not (isinstance(prompt, (Text, Chat)) and all(isinstance(side, str) for side in sides)):
+        return False
+    text = (prompt.prompt if isinstance(prompt, Text) else prompt.messages[-1]["content"]).strip()
+    if text and all(map(_is_transcript, sides)) and any(text in side for side in sides):
+        return True
+    is_one_word = re.fullmatch(r"\w*", text, re.ASCII)  # a reply may well start with that by chance
+    return isinstance(prompt, Text) and not is_one_word and all(side.lstrip().startswith(text) for side in sides)
+
+
+def _is_transcript(text: str) -> bool:
+    """Whether it opens with a turn that the assistant goes on to answer. A start token may come first."""
+    opening = re.match(r"\s*(<[^<>\s]+>(?=[<\[]))?", text)
+    assert opening
+    return _is_before_a_reply(text, opening.end())
 
 
 def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> bool:
@@ -137,13 +156,19 @@ def _shared_opening(chosen: Any, rejected: Any) -> str:
     return shared[: len(shared) - begun.end()]
 
 
-def _part_in_a_humans_turn(chosen: Any, rejected: Any) -> bool:
-    """Whether two transcripts begin to differ in a question that both go on to answer."""
+def _part_before_the_reply(chosen: Any, rejected: Any) -> bool:
+    """Whether two transcripts begin to differ in a question or a system prompt that both go on to answer."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return False
-    shared = shared_start(chosen, rejected)
-    question = shared.rfind(_HUMAN_TURN)
-    return question > shared.rfind(_ASSISTANT_TURN) and all(_ASSISTANT_TURN in x[question:] for x in (chosen, rejected))
+    parting = len(shared_start(chosen, rejected))
+    return _is_before_a_reply(chosen, parting) and _is_before_a_reply(rejected, parting)
+
+
+def _is_before_a_reply(transcript: str, position: int) -> bool:
+    """Whether this place lies in a turn that is not the assistant's, and one of the assistant's follows."""
+    turns = [(turn.start(), bool(_REPLY_TURN.search(turn[0]))) for turn in _TURN.finditer(transcript)]
+    begun = [is_reply for start, is_reply in turns if start <= position]
+    return bool(begun) and not begun[-1] and any(is_reply for start, is_reply in turns if start > position)
 
 
 def _transcript(fields: TrackedFields, key: str, prompt_length: int) -> Text:

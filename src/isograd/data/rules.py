@@ -13,7 +13,7 @@ class Rules:
 
     mends: whether data is put right where that can be done. Margins are read, and thinking is switched on for
         reasoning. Pairs whose sides are the same, a pattern's README and held-out prompts that are trained on are
-        left out.
+        left out. A text file whose name only starts like a README's or a licence's is read.
     """
 
     mends = True

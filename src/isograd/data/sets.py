@@ -15,6 +15,7 @@ import numpy as np
 
 from isograd.config.data import DataOptions
 from isograd.core.errors import located, notify, require
+from isograd.data.arrow import unread_hub_files
 from isograd.data.chat import Report
 from isograd.data.encoder import Encoder, Prompt
 from isograd.data.files import read
@@ -24,7 +25,7 @@ from isograd.data.limits import checked_size
 from isograd.data.memory import InMemory
 from isograd.data.records import Fields, Record
 from isograd.data.rules import rules_of
-from isograd.data.sources import Source, expand, is_pipe
+from isograd.data.sources import HubSet, Source, expand, is_pipe
 from isograd.data.store import Store
 from isograd.data.unused import UnusedReport
 from isograd.models.branches import branches_of, longest_sequence, tree_tokens
@@ -50,6 +51,9 @@ class DataSet(Generic[T]):
     sizes: how many records each entry of --data has.
     """
 
+    # How records that differ may come to count as one prompt, and what to do about it.
+    _same_prompt_hint = "If all chats open with the same exchange, give the assistant's turn in it the weight 0"
+
     def __init__(
         self,
         options: DataOptions,
@@ -58,6 +62,7 @@ class DataSet(Generic[T]):
         held_out: bool = False,
         in_memory: Mapping[str, InMemory] | None = None,
         reads_margin: bool = False,
+        is_passed_on: Callable[[str], bool] | None = None,
     ) -> None:
         entries = (options.eval_data or []) if held_out else options.data
         in_memory = in_memory or {}
@@ -67,7 +72,8 @@ class DataSet(Generic[T]):
         self._encoder = encoder
         self._encoding = options.data_encoding
         self._rules = rules_of(options)
-        self._formats = Formats(use, options.columns, options.ignore_keys, reads_margin and self._rules.mends)
+        reads_margin &= self._rules.mends
+        self._formats = Formats(use, options.columns, options.ignore_keys, reads_margin, is_passed_on)
         self._by_entry = [expand([entry], "test" if held_out else "train", in_memory, self._rules) for entry in entries]
         self._sources = [source for sources in self._by_entry for source in sources]
         self.sizes = [0] * len(entries)
@@ -76,7 +82,10 @@ class DataSet(Generic[T]):
         # Each record's `prompt_hash`, if the run both trains and holds out.
         self._prompts = array("q")
         self._hashes_prompts = bool(options.data and (options.eval_data or getattr(options, "eval_split", None)))
+        self._check_hub_sets()
         self.digest, self._offsets = self._first_pass()
+        if not held_out and (unmatched := self._formats.ignored.unmatched):
+            notify(f"--ignore-keys names {', '.join(sorted(unmatched))}, which no record of {self.name} has")
         self._numbers = np.arange(len(self._offsets))  # of its records in the files. Some may have been held out
 
     def hold_out(self, amount: float, seed: int) -> "DataSet[T]":
@@ -87,7 +96,7 @@ class DataSet(Generic[T]):
         require(
             not is_held_out.all(),
             f"all records of {self.name} have the same prompt, so --eval-split cannot hold one out. Remove that flag. "
-            "If all chats open with the same exchange, give the assistant's turn in it the weight 0",
+            f"{self._same_prompt_hint}",
         )
         entries = np.repeat(range(len(self.sizes)), self.sizes)
         self.sizes = np.bincount(entries[~is_held_out], minlength=len(self.sizes)).tolist()
@@ -105,7 +114,8 @@ class DataSet(Generic[T]):
         require(
             not is_trained.all(),
             f"every prompt of --eval-data {self.name} is also in --data, so none is held out. Use --eval-split or "
-            "other records. To evaluate on the training data, give both flags the same files",
+            "other records. To evaluate on the training data, give both flags the same files. "
+            f"{self._same_prompt_hint}",
         )
         if is_trained.any():
             notify(
@@ -156,6 +166,15 @@ class DataSet(Generic[T]):
         else:
             formats = "".join(self.formats)
         return f"{self.name}: {len(self):,} records{files} ({formats})"
+
+    def _check_hub_sets(self) -> None:
+        for source in self._sources:
+            if isinstance(source, HubSet) and (unread := unread_hub_files(source)):
+                self._rules.refuse(
+                    f"{source.name}: its split {source.split} mixes formats, and datasets reads only one. Files that "
+                    f"would not be read: {len(unread):,}, such as {unread[0]}. Download the data set, and give its "
+                    "folder or a pattern for the files to read"
+                )
 
     def _first_pass(self) -> tuple[str, np.ndarray]:
         """Check every record, and tokenise the first ones. Returns the digest, and each one's offset in the store."""
@@ -342,7 +361,11 @@ def _group_number(group_id: object, index: int) -> int:
 
 
 class Prompts(DataSet[Prompt]):
-    """The prompt of each record, which is never cut. `check` sees every record's fields, and may refuse them."""
+    """The prompt of each record, which is never cut.
+
+    check: sees every record's fields, and may refuse them.
+    is_passed_on: whether the user's own code gets a key. An input that reaches neither it nor the model is a fault.
+    """
 
     def __init__(
         self,
@@ -351,10 +374,17 @@ class Prompts(DataSet[Prompt]):
         check: Callable[[Fields], None] | None = None,
         held_out: bool = False,
         in_memory: Mapping[str, InMemory] | None = None,
+        is_passed_on: Callable[[str], bool] | None = None,
     ) -> None:
         self._check = check
         self._are_tasks = bool(getattr(options, "env", None) or getattr(options, "agent", None))
-        super().__init__(options, encoder, "prompt", held_out, in_memory)
+        self._same_prompt_hint = (
+            "Keys such as id, task_id and index do not tell tasks apart. If one does decide the task, copy it to a key "
+            "such as seed"
+            if self._are_tasks
+            else "A prompt is what the model sees, and no other key counts"
+        )
+        super().__init__(options, encoder, "prompt", held_out, in_memory, is_passed_on=is_passed_on)
 
     def _recognise(self, fields: Fields) -> Recognised:
         record = super()._recognise(fields)

@@ -14,7 +14,9 @@ from isograd.data.rules import Rules
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _PLAIN_TEXT = ".txt"
 # Files that are no data, by their names or their endings: documentation, code, settings, checksums and pictures.
-_NOTES = re.compile(r"(readme|licen[cs]e|notice|copying|requirements)\b", re.IGNORECASE)
+_NOTE_WORD = r"(readme|licen[cs]e|notice|copying|requirements)"
+_NOTES = re.compile(rf"{_NOTE_WORD}([._-](en|zh|mit|apache|bsd|gpl|lesser|dev))?")
+_FORMAT_1_NOTES = re.compile(rf"{_NOTE_WORD}\b.*")
 _OTHER_NAMES = re.compile(
     r"(notes?|changelog|citation|authors|todo|makefile|(md5|sha\d+|check)sums?|_success|_metadata)", re.IGNORECASE
 )
@@ -70,6 +72,11 @@ def is_pipe(source: Source) -> bool:
     return isinstance(source, str) and not os.path.isfile(source)
 
 
+def looks_like_data(path: str) -> bool:
+    """Whether a file's name has an ending of data, however it is packed, and is not that of a note."""
+    return not {*_SUFFIXES, _PLAIN_TEXT}.isdisjoint(Path(path.lower()).suffixes) and not _is_no_data(path)
+
+
 def expand(
     entries: Sequence[str],
     default_split: str,
@@ -119,8 +126,12 @@ def _is_no_data(path: str) -> bool:
     name = Path(path).name
     if suffix_of(name) in _OTHER_SUFFIXES or name in _METADATA_FILES:
         return True
-    may_be_packed_data = any(suffix in name.lower() for suffix in _SUFFIXES)
-    return not may_be_packed_data and bool(_NOTES.match(name) or _OTHER_NAMES.fullmatch(name.removesuffix(_PLAIN_TEXT)))
+    return any(names.fullmatch(_stem(name)) for names in (_NOTES, _OTHER_NAMES))
+
+
+def _stem(path: str) -> str:
+    """A file's name without .txt. Any other ending stays, since it may be that of data."""
+    return Path(path).name.lower().removesuffix(".gz").removesuffix(_PLAIN_TEXT)
 
 
 def _files_at(path: str, rules: Rules) -> list[str]:
@@ -131,7 +142,8 @@ def _files_at(path: str, rules: Rules) -> list[str]:
     names = [name for name in entries if Path(path, name).is_file() and Path(name).name not in _METADATA_FILES]
     data = [name for name in names if suffix_of(name) in _SUFFIXES]
     if not data:
-        data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not _NOTES.match(Path(name).name)]
+        notes = _NOTES if rules.mends else _FORMAT_1_NOTES
+        data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not notes.fullmatch(_stem(name))]
     require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, with or without .gz")
     others = sorted(set(entries).difference(data))
     if unread := [name for name in others if _may_hide_records(os.path.join(path, name))]:

@@ -1,11 +1,11 @@
 """Which of a record's keys have been used. Formats read a record only through this, so no key is dropped unseen."""
 
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from isograd.core.errors import require
-from isograd.data.spelling import normal_name
+from isograd.data.spelling import normal_name, normal_path
 
 _EMPTY_TEXTS = ("", "[]", "{}")  # as a table's cells have them
 
@@ -25,29 +25,45 @@ def how_to_ignore(*keys: str) -> str:
     return f"To go on without {'it' if len(keys) == 1 else 'these keys'}, add --ignore-keys {words}"
 
 
+class IgnoredKeys:
+    """What --ignore-keys names: keys, or paths such as messages.name.
+
+    unmatched: those that no record has had so far.
+    """
+
+    def __init__(self, names: Iterable[str] = ()) -> None:
+        self._names = frozenset(map(normal_path, names))
+        self.unmatched = set(self._names)
+
+    def match(self, *paths: str) -> bool:
+        """Whether it names a key that goes by any of these paths."""
+        if not self._names:
+            return False
+        named = self._names.intersection(map(normal_path, paths))
+        self.unmatched -= named
+        return bool(named)
+
+
 class TrackedFields:
     """A record, or an object inside one. Every key that is not taken counts as unused.
 
-    ignored: what --ignore-keys names, in normal spelling: keys, or paths such as messages.name.
     taken: the keys that have been used.
     notices: what else the user should hear about the record, each worded to follow "3 of 10 records".
     faults: why the record cannot be trained on as it is meant, each with its fix.
     """
 
-    def __init__(self, values: Mapping[str, Any], ignored: Collection[str] = (), path: str = "") -> None:
+    def __init__(self, values: Mapping[str, Any], ignored: IgnoredKeys | None = None, path: str = "") -> None:
         self.taken: set[str] = set()
         self.notices: list[str] = []
         self.faults: list[str] = []
         self._values = values
-        self._ignored = ignored
+        self._ignored = ignored or IgnoredKeys()
         self._path = path
         self._inner: list[TrackedFields] = []
 
     def is_ignored(self, name: str, key: object) -> bool:
         """Whether --ignore-keys names this key of an object that lies under `name`."""
-        if not self._ignored:
-            return False
-        return normal_name(key) in self._ignored or f"{self._path}{name}.{normal_name(key)}" in self._ignored
+        return self._ignored.match(str(key), f"{self._path}{name}.{key}")
 
     def without_ignored(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """An object that lies under `name`, less the keys that --ignore-keys names."""

@@ -14,6 +14,7 @@ from isograd.config.methods import RewardConfig
 from isograd.core.errors import InputError, require
 from isograd.data.encoder import Prompt
 from isograd.data.files import Fields
+from isograd.data.spelling import normal_name
 from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
 from isograd.rollout.missing_rewards import MissingRewards
@@ -70,6 +71,17 @@ class Rewards:
     def reads_environments(self) -> bool:
         """Whether any function is given the episodes' environments."""
         return any(function.reads_environments for function in self._callables)
+
+    def passes_on(self, key: str) -> bool:
+        """Whether a reward function, the environment or the agent gets this key of a record."""
+        receivers = [function.code.function for function in self._callables]
+        if self._player:
+            # Only an environment's class shows what it takes. An agent gets the whole record, and a factory's may.
+            reset = getattr(self._player.function, "reset", None)
+            if self._config.agent or not callable(reset):
+                return True
+            receivers.append(reset)
+        return any(_takes(receiver, key) for receiver in receivers)
 
     def check(self, fields: Fields) -> None:
         """Refuse a record that lacks what a function needs."""
@@ -139,6 +151,15 @@ class Rewards:
                 f"{_labels(running)} did not score a batch within {self._timeout:g} s. Fix it, or raise "
                 "--reward-timeout"
             ) from None
+
+
+def _takes(function: Callable[..., Any], key: str) -> bool:
+    """In verl's signature, which the built-in rewards have too, only extra_info brings a record's own keys."""
+    parameters = inspect.signature(function).parameters
+    if "solution_str" in parameters and normal_name(key) != "extra_info":
+        return False
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return takes_any or key in parameters or normal_name(key) in parameters
 
 
 async def _await_all(results: Results, waiting: list[Scorer]) -> None:

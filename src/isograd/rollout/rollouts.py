@@ -64,7 +64,8 @@ class Rollouts(Source):
             rewards.check_reads_tool_calls()
         check = rewards.check if rewards else None
         has_agent = isinstance(config, RewardConfig) and config.agent
-        records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt)
+        is_passed_on = rewards.passes_on if rewards else None
+        records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt, is_passed_on=is_passed_on)
         self.open_data(config, partial(records, config, inputs.encoder, check, in_memory=inputs.in_memory))
         known = all(token < inputs.encoder.config.vocab_size for token in config.stop_tokens or ())
         require(known, "stop_tokens holds an id outside the model's vocabulary")
