@@ -20,6 +20,7 @@ from isograd.data import json_text, lines, sets, store
 from isograd.data.encoder import Encoder
 from isograd.data.files import read
 from isograd.data.formats import Formats
+from isograd.data.rules import _Format1Rules
 from isograd.data.sets import Examples
 from isograd.data.sources import HubSet, expand
 from isograd.models.pretrained import Pretrained
@@ -212,6 +213,8 @@ def test_a_text_whose_name_only_starts_like_a_note_is_data(tmp_path, entry):
         save(tmp_path / "d" / name, "Words")
     with pytest.warns(match="skipping 2 of its 5 files"):
         assert [Path(file).name for file in expand([str(tmp_path / entry)], "train")] == texts
+    with pytest.warns(match="skipping 4 of its 5 files"):
+        assert expand([str(tmp_path / "d")], "train", rules=_Format1Rules()) == [str(tmp_path / "d/a.txt")]
 
 
 def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):
