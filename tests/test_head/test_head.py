@@ -76,3 +76,19 @@ def test_no_scored_row():
     hidden, weight, targets = operands(False, tokens=0)
     token_outputs(Projection((hidden,), (weight,)), targets, HeadOptions(), torch.ones_like).sum().backward()
     assert not weight.grad.any()
+
+
+@pytest.mark.parametrize("fixed_kernels", [False, True])
+@pytest.mark.parametrize("tokens", [1, 4, 8, 32])
+def test_the_many_unlikely_tokens_of_a_large_vocabulary_are_not_lost_in_float32(tokens, fixed_kernels):
+    """As in a trained model, the rows of the head have much in common, and few tokens have most of the probability."""
+    torch.manual_seed(0)
+    weight = 1 + 0.3 * torch.randn(49_152, 64)
+    hidden = torch.randn(tokens, 64)
+    hidden = (2 * (hidden - hidden.mean(1, keepdim=True))).requires_grad_()
+    targets = torch.arange(tokens)
+    options = HeadOptions(fixed_kernels=fixed_kernels)
+    (seen,) = torch.autograd.grad(token_outputs(Projection((hidden,), (weight,)), targets, options).sum(), hidden)
+    logprobs = (hidden.double() @ weight.double().T).log_softmax(1).gather(1, targets[:, None])
+    (right,) = torch.autograd.grad(logprobs.sum(), hidden)
+    assert formulas.distance(seen.double(), right.double()) < 1e-5

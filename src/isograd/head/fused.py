@@ -9,6 +9,7 @@ gave with the real gradient and recomputes if they differ, so a wrong one costs 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ OutputGradFn = Callable[[Tensor], Tensor]
 
 _CPU_CHUNK_TOKENS = 256
 _GPU_CHUNK_TOKENS = 2048
+_VOCABULARY_BLOCK = 512
 
 
 def token_outputs(
@@ -190,13 +192,25 @@ def _add_operand_grads(
     for index, (features, weight) in enumerate(zip(head.features, head.weights, strict=True)):
         features_grad, weight_grad = grads[index], grads[len(head.features) + index]
         if features_grad is not None:
-            features_grad[rows] = addmm_(torch.empty_like(features[rows]), logits_grad, weight, beta=0) * row_scale
+            features_grad[rows] = _sum_over_vocabulary(logits_grad, weight, addmm_) * row_scale
         if weight_grad is not None:
             scaled_features = (features[rows] * row_scale).to(logits_grad.dtype)
             if weight_grad.dtype == logits_grad.dtype:
                 addmm_(weight_grad, logits_grad.T, scaled_features)
             else:
                 weight_grad.add_(upcast(logits_grad.T @ scaled_features))
+
+
+def _sum_over_vocabulary(logits_grad: Tensor, weight: Tensor, addmm_: AddMM) -> Tensor:
+    """logits_grad @ weight. On a CPU in float32, each block of the vocabulary is added up by itself.
+
+    For some shapes the CPU's kernels add all terms to one running sum. That loses those of the many unlikely tokens,
+    and on a trained model the gradient is then off by 1e-4.
+    """
+    size = _VOCABULARY_BLOCK if weight.is_cpu and weight.dtype == torch.float32 else len(weight)
+    shape = len(logits_grad), weight.shape[1]
+    blocks = zip(logits_grad.split(size, 1), weight.split(size), strict=True)
+    return reduce(Tensor.add_, (addmm_(weight.new_empty(shape), grad, rows, beta=0) for grad, rows in blocks))
 
 
 def _large_zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
