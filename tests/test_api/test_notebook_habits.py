@@ -92,7 +92,7 @@ def test_a_signal_in_the_last_step_leaves_the_loaded_model_as_it_was(cli):
 def test_ranks_that_hold_whole_copies_must_start_from_the_same_weights(cli):
     def work(ranks):
         model = tiny.model(seed=int(torch.distributed.get_rank()))
-        with pytest.raises(InputError, match="different weights"):
+        with pytest.raises(InputError, match=r"the weights of --model.*torch\.manual_seed"):
             isograd.sft(model=model, tokenizer=tiny.tokenizer(), data=TEXTS, shard=False, output="run")
 
     on_ranks(2, work)

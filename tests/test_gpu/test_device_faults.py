@@ -59,9 +59,7 @@ def test_a_context_group_waits_no_longer_than_the_rank_timeout(cli, monkeypatch)
             return exchange(*args, **options)
 
         monkeypatch.setattr(dist, "all_to_all_single", stall)
-        with pytest.raises(RuntimeError) as error:
-            cli.call("sft --data d.jsonl --context-parallel 2 --rank-timeout 4 --output run")
-        return str(error.value)
+        return cli.error("sft --data d.jsonl --context-parallel 2 --rank-timeout 4 --output run")
 
     assert "Timed out waiting 4000ms" in on_ranks(2, work, timeout=60)[0]
 

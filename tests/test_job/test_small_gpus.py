@@ -146,9 +146,7 @@ def test_bad_input(job, flags, message):
 def test_adams_options_are_not_silently_unused_under_muon(job):
     line = "sft --data chats.jsonl --optimizer muon --steps 1 --lora-rank 2"
     job.run(line)
-    assert "no effect" not in job.stderr
-    job.run(f"{line} --adam-eps 1e-6", "stated")
-    assert "adam_eps will have no effect" in job.stderr
+    assert "muon updates all that this run trains: remove adam_eps" in job.error(f"{line} --adam-eps 1e-6")
 
 
 def with_added_tokens(job, tied):

@@ -31,7 +31,7 @@ def put(path, text="mine"):
         f"{SFT} --model link",
         f"{SFT} --model links",
         f"{SFT} --model run/checkpoints/../model",
-        f"{SFT} --data run/samples.jsonl",
+        f"{SFT} --data run/samples.jsonl --ignore-keys reward",
         f"{SFT} --eval-data run/*es.jsonl",
         "distill --data prompts.jsonl --teacher run/model",
         "grpo --data prompts.jsonl --reward run/model/mine.py:trl_style",

@@ -13,21 +13,17 @@ from isograd.core.ranks import Ranks
 from isograd.parallel.launch import mark_on_every_rank, on_first_rank
 from isograd.runtime.atomic import make_folder, write_errors
 
+SAME_FILES = "Give every host the same command, and the same copy of each file"
 _SECONDS_TO_APPEAR = 5  # a network file system may take a moment to show one host's file to another
 
 
-def require_agreement(ranks: Ranks, facts: Mapping[str, Any]) -> None:
+def require_agreement(ranks: Ranks, facts: Mapping[str, Any], fix: str = SAME_FILES) -> None:
     """Refuse, on every rank, unless all have the same facts. Each key says in words what its value is."""
     first = ranks.from_first(facts)
     differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
     for rank, names in enumerate(ranks.gather(differing)):
         if names:
-            raise mark_on_every_rank(
-                InputError(
-                    f"rank {rank} differs from rank 0 in {', '.join(names)}. "
-                    "Give every host the same command, and the same copy of each file"
-                )
-            )
+            raise mark_on_every_rank(InputError(f"rank {rank} differs from rank 0 in {', '.join(names)}. {fix}"))
 
 
 def require_shared_folder(ranks: Ranks, folder: Path, flag: str) -> None:

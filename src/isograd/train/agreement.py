@@ -11,7 +11,7 @@ from isograd.inputs import Inputs, is_placeholder
 from isograd.models.fingerprint import weight_hash
 from isograd.models.heads import new_head
 from isograd.models.loaded import LoadedModel
-from isograd.parallel.agreement import require_agreement
+from isograd.parallel.agreement import SAME_FILES, require_agreement
 from isograd.parallel.launch import own_device
 from isograd.train.method import Method
 from isograd.train.recipe import Recipe, recipe_of
@@ -63,7 +63,9 @@ def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: i
             if spec == config.loss or not is_placeholder(spec)
         ],
     }
+    fix = SAME_FILES
     if isinstance(inputs.model, LoadedModel):
+        fix += ", and call torch.manual_seed before you create a model"
         weights = inputs.model.module.named_parameters()
         facts["which weights are frozen"] = [name for name, weight in weights if not weight.requires_grad]
     if method.value_lr is not None:
@@ -72,5 +74,5 @@ def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: i
         facts["the version of transformers"] = fingerprint["transformers"]
         facts[f"the configuration of {flag(role)}"] = fingerprint["config"]
         facts[f"the weights of {flag(role)}"] = fingerprint["weights"]
-    require_agreement(inputs.ranks, facts)
+    require_agreement(inputs.ranks, facts, fix)
     return inputs.ranks.from_first(recipe)

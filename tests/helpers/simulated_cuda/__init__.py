@@ -16,6 +16,7 @@ import torch.distributed as dist
 from forking import on_ranks
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from isograd.core.gradients import Gradients
 from simulated_cuda.device import SimulatedGPU
 from simulated_cuda.labels import library
 
@@ -39,3 +40,6 @@ def simulate(work, ranks=1, meanwhile=None, timeout=240, **options):
 def join_absent_ranks(size):
     """Become the first of `size` ranks. The others do not exist, so collectives give no values: use hollow tensors."""
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=size)
+    # A gradient without values may come out as 0 or NaN, and a run would then skip the update that is to be measured.
+    squared_norm = Gradients.local_squared_norm
+    Gradients.local_squared_norm = lambda gradients: squared_norm(gradients).fill_(1)
