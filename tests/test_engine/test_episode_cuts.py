@@ -12,6 +12,7 @@ from episodes import unmerged, written
 from forking import on_ranks
 from hypothesis import given, settings, strategies as st
 from objectives import AGGREGATIONS, TOKEN_LOSSES, shared_metrics
+from peft import LoraConfig, get_peft_model
 from scarcity import notices, quick_garbage_collection, run_out_in
 from stepping import Recorder, assert_matches, step
 from torch.nn.functional import logsigmoid
@@ -349,3 +350,18 @@ def test_the_length_limit_holds_for_each_call():
 def test_bad_episodes_are_refused(build, message):
     with pytest.raises(InputError, match=message):
         build()
+
+
+def test_an_episode_that_spans_micro_batches_has_the_exact_gradient_under_dropout():
+    """Its two passes must agree, so it trains without."""
+    episode = Example.from_calls([([first, 4, 5, 6, 7, 8], [9, 10, 11]) for first in range(20, 28)])
+    episode = episode.with_inputs(advantages=1.0, old_logprobs=-4.5)
+    gradients = []
+    for dropout in (0.0, 0.5):
+        config = LoraConfig(r=2, lora_dropout=dropout, target_modules=["q_proj", "up_proj"], init_lora_weights=False)
+        model = LanguageModel(get_peft_model(tiny.model(dtype=torch.float64), config).double())
+        engine = engine_with(model, room=9)
+        engine.forward_backward([episode], losses.named("importance_sampling"))
+        engine.optim_step()
+        gradients.append(engine.optimizer.gradient)
+    assert gradients[0].any() and formulas.distance(*gradients) < 1e-10

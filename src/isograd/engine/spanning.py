@@ -67,7 +67,8 @@ class SpanningUnits:
         """Steps 2 and 3, which add the gradient to the ledger, but no term or metric."""
         grads = {name: output_grad_fn(self.tokens(), values) for name, values in self._outputs.items()}
         for micro_batch in self._micro_batches:
-            self._backward(ledger, micro_batch, grads)
+            with self._scorer.model.without_dropout():  # the loss's gradient is that of outputs that had none
+                self._backward(ledger, micro_batch, grads)
             if self._scorer.model.device.type == "cpu":
                 trim_heap()
 

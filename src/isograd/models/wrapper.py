@@ -142,6 +142,15 @@ class ModelWrapper(nn.Module):
                 dropout.train(torch.is_grad_enabled())
             yield
 
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        """In this block, a pass with gradients computes what one without them does."""
+        dropouts, self._lora_dropouts = self._lora_dropouts, []
+        try:
+            yield
+        finally:
+            self._lora_dropouts = dropouts
+
     def run_backbone(
         self,
         input_ids: Tensor,
