@@ -52,7 +52,9 @@ def test_no_rank_holds_a_whole_model_from_load_to_export(cli, deep, monkeypatch)
 
     def work(gpu):
         join_absent_ranks(64)
-        cli.run(f"sft --model {folder} --data short.jsonl --activation-checkpointing")
+        one_for_each = [{"input_ids": [first, 4, 5]} for first in range(3, 67)]
+        data = cli.write("each.jsonl", one_for_each)
+        cli.run(f"sft --model {folder} --data {data} --batch-size 64 --activation-checkpointing")
         return gpu.memory.peak, gpu.host_memory.peak
 
     [(on_device, on_host)] = simulate(work, hollow=True)

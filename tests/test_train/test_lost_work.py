@@ -10,6 +10,7 @@ import torch
 from forking import on_ranks
 from runs import RL, digest, saved, tree, untimed, write_files
 from safetensors.torch import load_file
+from torch.distributed.checkpoint import FileSystemWriter
 
 import isograd
 from isograd.runtime import save_clock
@@ -73,6 +74,19 @@ def test_the_clock_replaces_no_checkpoint_that_was_asked_for(cli, clock):
     seen = train_slowly(cli, clock, steps=11, save_every=5)
     assert seen == [[], [], [3], [3], [5], [5], [5], [5, 8], [5, 8], [10]]
     assert checkpoints() == [11]
+
+
+def test_a_disk_that_is_too_small_for_the_clocks_checkpoint_does_not_end_the_run(cli, clock, monkeypatch):
+    tries = []
+
+    def write_to_a_full_disk(*_):
+        tries.append(clock.now)
+        Path("/dev/full").write_bytes(b"x")
+
+    monkeypatch.setattr(FileSystemWriter, "write_data", write_to_a_full_disk)
+    with pytest.warns(isograd.Notice, match="No space left.*The run goes on"):
+        train_slowly(cli, clock, steps=8)
+    assert tries == [720, 1440] and not os.listdir("run/checkpoints") and Path("run/model/config.json").exists()
 
 
 def test_keep_checkpoints_alone_keeps_those_of_the_clock(cli, clock):

@@ -28,8 +28,10 @@ class SaveClock:
     def saving(self) -> Iterator[None]:
         """Goes round every save, whatever asked for it. Only those that were due count towards the share of time."""
         was_due, started = self.is_due(), time.monotonic()
-        yield
-        self._last_saved = time.monotonic()
-        self._last_seconds = self._last_saved - started
-        if was_due:
-            self._total_seconds += self._last_seconds
+        try:
+            yield
+        finally:  # one that fails is not tried again at once
+            self._last_saved = time.monotonic()
+            self._last_seconds = self._last_saved - started
+            if was_due:
+                self._total_seconds += self._last_seconds

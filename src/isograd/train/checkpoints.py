@@ -105,9 +105,9 @@ class Checkpoints:
                 publish(draft, path)
                 remove_older_checkpoints(self._root, self._keep)
 
-        on_first_rank(self._ranks, start)
         try:
             with self._clock.saving():
+                on_first_rank(self._ranks, start)
                 tensors = policy.state_dict() | _as_stored(position.versions)
                 on_every_rank(self._ranks, lambda: self._write(tensors, draft))
                 on_first_rank(self._ranks, finish)
@@ -141,7 +141,7 @@ class Checkpoints:
 
     def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
         def explain(reason: BaseException) -> str:
-            return f"cannot save the checkpoint {path}: {reason}. Make room, then --resume"
+            return f"cannot save the checkpoint {path}: {reason}. Make room"
 
         with _distributed_errors(explain), self._collective():
             dcp.save(tensors, checkpoint_id=path, no_dist=self._ranks.size == 1)

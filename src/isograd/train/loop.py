@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isograd.config.methods import MethodConfig
-from isograd.core.errors import InputError
+from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
@@ -78,11 +78,8 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
             position.step, position.batches, position.unlogged = step, later, row
             needed = set(map(schedule.version_of, schedule.rounds_under_way(step)))
             position.versions = {done: weights for done, weights in position.versions.items() if done in needed}
-            # A step with a gradient of 0 is a step, but in a long run it is no reason to give up an earlier result.
-            has_learnt = row["grad_norm"] > 0 or schedule.steps < _STEPS_THAT_MUST_LEARN
-            if "skipped" not in row and (has_learnt or not run.output.holds_earlier_run):
-                position.has_trained = True
-                run.output.replace_earlier_run()
+            if "skipped" not in row:
+                _note_update(run, position, row["grad_norm"])
 
         speed = speed_of(row, ended - update_started, policy.engine)
         run.output.log("speed.jsonl", [speed])
@@ -95,32 +92,45 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
         if signal and step < schedule.steps:
             raise mark_on_every_rank(Interrupted(signal))
         if position.has_trained:
-            _save_if_due(run, position, is_requested=bool(requests))
+            with run.stop.interruptible(False):
+                _save_if_due(run, position, is_requested=bool(requests))
         if "stop" in requests:
             break
+    _require_some_learning(run, position, skipped)
+
+
+def _note_update(run: Run, position: Position, grad_norm: float) -> None:
+    """A step with a gradient of 0 is a step, but in a long run it is no reason to give up an earlier result."""
+    may_replace = grad_norm > 0 or run.schedule.steps < _STEPS_THAT_MUST_LEARN
+    if may_replace or not run.output.holds_earlier_run:
+        position.has_trained = True
+        run.output.replace_earlier_run()
+
+
+def _require_some_learning(run: Run, position: Position, skipped: SkippedSteps) -> None:
+    """Fail a run that has reached its end with the model that it began with."""
     if skipped.count == position.step:
         raise skipped.nothing_trained()
-    if schedule.steps >= _STEPS_THAT_MUST_LEARN and not (position.has_trained and _has_had_a_gradient(run, position)):
-        raise InputError(
-            "no step has had a gradient, so nothing was learnt. With a reward, that is because all replies to each "
-            "prompt got the same one"
-        )
-
-
-def _has_had_a_gradient(run: Run, position: Position) -> bool:
-    """A run that a callback has stopped early gets the benefit of the doubt."""
-    return position.step < _STEPS_THAT_MUST_LEARN or any(row["grad_norm"] for row in run.output.metrics())
+    is_short = position.step < _STEPS_THAT_MUST_LEARN
+    require(
+        position.has_trained and (is_short or any(row["grad_norm"] for row in run.output.metrics())),
+        "no step has had a gradient, so nothing was learnt. With a reward, that is because all replies to each "
+        "prompt got the same one",
+    )
 
 
 def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:
     """Save a checkpoint that lasts if the user asked for one, or else a temporary one if the clock does."""
     checkpoints, is_last = run.checkpoints, position.step == run.schedule.steps
     # A run that keeps any checkpoint also gets one at its end, so that the latest is never older than the model.
-    lasts = is_requested or run.schedule.saves_after(position.step) or (is_last and checkpoints.has_lasting())
-    if lasts or (not is_last and checkpoints.is_due()):
-        keeps_those_of_the_clock = run.config.keep_checkpoints > 1 and not run.config.save_every
-        with run.stop.interruptible(False):
-            checkpoints.save(run.policy, position, run.recipe, temporary=not (lasts or keeps_those_of_the_clock))
+    if is_requested or run.schedule.saves_after(position.step) or (is_last and checkpoints.has_lasting()):
+        checkpoints.save(run.policy, position, run.recipe)
+    elif not is_last and checkpoints.is_due():
+        is_kept = run.config.keep_checkpoints > 1 and not run.config.save_every
+        try:
+            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept)
+        except InputError as failure:  # a disk with no room for a checkpoint may still have room for the model
+            notify(f"{failure}. The run goes on, and tries again later")
 
 
 def _start_rounds(run: Run, position: Position) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.yaml_file import to_yaml
-from isograd.core.errors import InputError, notify, require
+from isograd.core.errors import notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.cpu.memory import keeping_freed_memory
@@ -24,7 +24,6 @@ from isograd.parallel.agreement import require_shared_folder
 from isograd.parallel.launch import (
     LostRankError,
     failing_together,
-    is_on_every_rank,
     join_ranks,
     leaving_alone_on_error,
     on_first_rank,
@@ -36,6 +35,7 @@ from isograd.train.best import Best
 from isograd.train.callbacks import Callback
 from isograd.train.checkpoints import Checkpoints
 from isograd.train.compiling import choose_compiled
+from isograd.train.early_end import how_to_go_on, keep_the_work
 from isograd.train.loop import Run, evaluate, train_loop
 from isograd.train.lora_tokens import check_lora_tokens, choose_lora_tokens
 from isograd.train.method import Method
@@ -220,9 +220,9 @@ def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
             except BaseException as error:
                 if not isinstance(error, KeyboardInterrupt):
                     output.note_failure(position.step)
-                _keep_the_work(run, position, first, inputs, error, display)
+                keep_the_work(run, position, first, inputs, error, display)
                 if isinstance(error, LostRankError):
-                    raise LostRankError(f"{error}. {_how_to_go_on(run)}") from error.__cause__
+                    raise LostRankError(f"{error}. {how_to_go_on(run)}") from error.__cause__
                 raise
             if not config.save_every:
                 run.checkpoints.remove_temporary()
@@ -231,45 +231,3 @@ def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
             value = f"{record['metric']} {record['value']:.4g}"
             display.say(f"The best one, with {value} after {record['step']} steps, is in {output.path / 'best'}")
             run.best.compare_with_start(output.metrics()[0])
-
-
-def _keep_the_work(
-    run: Run, position: Position, first_step: int, inputs: Inputs, error: BaseException, display: Display
-) -> None:
-    """The run is ending early. Save a checkpoint and, unless a signal says that time is short, the model."""
-    if not _all_ranks_can_save(run, position, error):
-        if run.ranks.rank > 0 or run.policy.model.sharded or not run.policy.is_intact:
-            return
-        run.checkpoints.go_on_alone()
-        run.output.go_on_alone()
-    if position.step == first_step or not position.has_trained:
-        if run.output.holds_earlier_run and run.config.overwrite:
-            display.say(f"The earlier run in {run.output.path} is untouched. To try again, repeat --overwrite.")
-        return
-    failed = not isinstance(error, KeyboardInterrupt)
-    run.output.replace_earlier_run()  # in case it was this that failed
-    try:
-        run.checkpoints.save(run.policy, position, run.recipe)
-        display.say(f"Stopped and saved after step {position.step}. Continue with --resume.")
-    except InputError as failure:
-        notify(f"no checkpoint of step {position.step} was saved: {failure}")
-        failed = True
-    if failed:
-        try:
-            run.output.export(run.policy, inputs)
-        except InputError as failure:
-            notify(f"the model of step {position.step} was not written: {failure}")
-
-
-def _all_ranks_can_save(run: Run, position: Position, error: BaseException) -> bool:
-    """They can if all are handling this error, have come equally far, and no update has broken off halfway."""
-    if run.ranks.size > 1 and not is_on_every_rank(error):
-        return False
-    own = (run.policy.is_intact, position.step, sorted(position.versions))
-    return all(other == own for other in run.ranks.gather(own)) and run.policy.is_intact
-
-
-def _how_to_go_on(run: Run) -> str:
-    step = run.checkpoints.saved_step
-    kept = f"{run.output.path} keeps the checkpoint of step {step}" if step else "The run had saved no checkpoint yet"
-    return f"That rank's own output says why. {kept}: start the job again with --resume"
