@@ -12,6 +12,7 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
+import isograd
 from isograd.config.reference import reference
 from isograd.train.manifest import Manifest
 
@@ -27,18 +28,25 @@ def test_the_flag_reference_is_current():
 def stored(cli):
     """Files in each stored format, whose number ends their name. They never change: a new format gets its own."""
     shutil.copytree(STORED, cli.path, dirs_exist_ok=True)
-    for pattern in ("*/config.yaml", "*/.isograd.json", "*/checkpoints/*/state.json"):
+    for pattern in ("*/config.yaml", "*/.isograd.json", "*/checkpoints/*/state.json", "*/adapter_config.json"):
         for file in cli.path.glob(pattern):
             file.write_text(file.read_text().replace("HERE", str(cli.path)))
     cli.model = cli.path / "base"
     return json.loads((STORED / "expected.json").read_text())
 
 
-@pytest.mark.parametrize("run", ["run-1", "lora-run-1"])
+@pytest.mark.parametrize("run", ["run-1", "lora-run-1", "killed-run-2"])
 def test_a_stored_run_continues_as_it_would_have(cli, stored, run):
     rows = cli.run("sft --resume --steps 4", run)
-    assert rows[:2] == cli.rows(STORED / run / "metrics.jsonl")
+    assert rows[:2] == cli.rows(STORED / run / "metrics.jsonl")[:2]
     assert [row["loss"] for row in rows] == pytest.approx(stored[run], rel=1e-5)
+
+
+def test_a_stored_result_gives_its_loss_and_knows_its_base(cli, stored):
+    assert isograd.eval(model="adapter-1", data="data.jsonl")["loss"] == pytest.approx(stored["adapter-1"], rel=1e-5)
+    shutil.rmtree("base")
+    tiny.save("base", seed=1, num_hidden_layers=1)
+    assert "is not the model that the adapter" in cli.error("export --model adapter-1")
 
 
 def test_a_stored_run_keeps_its_chat_template(cli, stored):
