@@ -19,7 +19,11 @@ pytestmark = pytest.mark.skipif(not SUPPORTED, reason="faults are injected throu
 DELICATE = {
     "sft": [("enospc", "create", ".isograd.lock"), ("kill", "write", ".isograd.draft")],
     "lora": [("kill", "rmdir", "checkpoints/.isograd-step.draft"), ("eio", "open to read", "checkpoints/step-2")],
-    "overwrite": [("kill", "write", ".isograd-config.yaml.draft"), ("kill", "rename", "model")],
+    "overwrite": [
+        ("kill", "write", ".isograd-config.yaml.draft"),
+        ("kill", "rename", "model"),
+        ("eio", "rmdir", ".isograd-merged.draft"),
+    ],
     "resume after a kill": [("eio", "open to read", ".isograd.json"), ("eio", "open to read", "metrics.jsonl")],
     "resume for longer": [("eio", "open to read", "checkpoints/step-1/.metadata")],
     "serve an adapter": [

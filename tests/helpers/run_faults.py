@@ -23,7 +23,9 @@ _SFT = "sft --data d.jsonl --batch-size 2 --lr 1e-2"
 _LORA = f"{_SFT} --lora-rank 2 --lora-targets q_proj --merge-lora --save-every 2"
 _GRPO = "grpo --data prompts.jsonl --reward rewards.py:trl_style --max-new-tokens 3 --batch-size 1 --group-size 3"
 _GRPO += " --lr 1e-2 --steps-per-rollout 2 --save-every 1 --eval-data prompts.jsonl --eval-every 3"
-_READING_THE_ADAPTER = Operation("open to read", "model/adapter_model.safetensors")
+_READ_BY_SAFETENSORS = [
+    Operation("open to read", path) for path in ("model/adapter_model.safetensors", ".isograd-model.draft/part-0.draft")
+]
 _USERS_FILE = Path("run/model/notes.txt")
 
 
@@ -120,7 +122,7 @@ class RunTrials:
         if process.code:
             assert process.code == 2, f"exit code {process.code}"
             # safetensors gives one reason for every file that it cannot open.
-            reason = "No such file" if process.struck == _READING_THE_ADAPTER else fault.reason
+            reason = "No such file" if process.struck in _READ_BY_SAFETENSORS else fault.reason
             assert re.search(f"isograd: error: .*run.*({reason}|{fault.reason})", process.output), "no clear message"
             assert "damaged" not in process.output, "a sound file was called damaged"
         if process.code and fault.kind != "full":

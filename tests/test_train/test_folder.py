@@ -32,7 +32,7 @@ def put(path, text="mine"):
         f"{SFT} --model links",
         f"{SFT} --model run/checkpoints/../model",
         f"{SFT} --data run/samples.jsonl --ignore-keys reward",
-        f"{SFT} --eval-data run/*es.jsonl",
+        f"{SFT} --eval-data run/*es.jsonl --ignore-keys reward",
         "distill --data prompts.jsonl --teacher run/model",
         "grpo --data prompts.jsonl --reward run/model/mine.py:trl_style",
     ],

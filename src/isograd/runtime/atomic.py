@@ -10,6 +10,8 @@ from isograd.core.errors import InputError
 
 # What a file that is not there raises. Any other OSError says nothing about the file, and may pass.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
+# In the errors by which safetensors, tokenizers and torch report an OSError.
+_FILE_ERROR_TEXTS = ("(os error ", "unable to open file")
 
 
 def write_errors(path: Path) -> AbstractContextManager[None]:
@@ -29,7 +31,7 @@ def _file_errors(failure: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"{failure}: {error.strerror or error}") from None
     except Exception as error:
-        if "(os error " not in str(error):  # how safetensors and tokenizers report one
+        if not any(text in str(error) for text in _FILE_ERROR_TEXTS):
             raise
         raise InputError(f"{failure}: {error}") from None
 

@@ -176,4 +176,11 @@ def _distributed_errors(explain: Callable[[BaseException], str]) -> Iterator[Non
             yield
         except CheckpointException as failure:
             cause, _ = next(iter(failure.failures.values()))
-            raise InputError(explain(cause.__context__ or cause)) from None
+            raise InputError(explain(_disk_error_behind(cause) or cause)) from None
+
+
+def _disk_error_behind(error: BaseException | None) -> OSError | None:
+    """torch answers a failed write with errors of its own, which do not name the cause."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error

@@ -138,6 +138,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Remove the earlier run. The user's own files stay where they are, also inside its folders."""
+        self.recover()  # an attempt that has just failed may have left a draft
         with write_errors(self.path):
             for name in _RESULTS:
                 if name not in self.manifest.written:
