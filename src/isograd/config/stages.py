@@ -49,10 +49,15 @@ def run_options(folder: Path) -> dict[str, Any] | None:
     return options if isinstance(options, dict) else None
 
 
+def checkpoints_in(root: Path) -> list[Path]:
+    """The folders step-N in a run's `checkpoints`, oldest first."""
+    return sorted((path for path in root.glob("step-*") if re.fullmatch(r"step-[1-9][0-9]*", path.name)), key=_step_of)
+
+
 def latest_checkpoint(run: Path) -> Path | None:
     """The checkpoint of a run folder that has the highest step, if it has any."""
-    named = [path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-[0-9]+", path.name)]
-    return max(named, key=_step_of, default=None)
+    checkpoints = checkpoints_in(run / "checkpoints")
+    return checkpoints[-1] if checkpoints else None
 
 
 def _step_of(checkpoint: Path) -> int:

@@ -8,9 +8,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from isograd import __version__
+from isograd.config.fields import flag
+from isograd.config.training import ModelOptions
 from isograd.core.errors import InputError
 from isograd.core.ranks import Ranks
-from isograd.parallel.launch import mark_on_every_rank, on_first_rank
+from isograd.parallel.launch import mark_on_every_rank, on_first_rank, own_device
 from isograd.runtime.atomic import make_folder, write_errors
 
 SAME_FILES = "Give every host the same command, and the same copy of each file"
@@ -24,6 +27,23 @@ def require_agreement(ranks: Ranks, facts: Mapping[str, Any], fix: str = SAME_FI
     for rank, names in enumerate(ranks.gather(differing)):
         if names:
             raise mark_on_every_rank(InputError(f"rank {rank} differs from rank 0 in {', '.join(names)}. {fix}"))
+
+
+def facts_of_the_process(options: ModelOptions) -> dict[str, Any]:
+    """What every command compares beside its own options. A switch that is left out differs from one that is off."""
+    facts: dict[str, Any] = {"the version of isograd": __version__, "the kind of device": own_device(options).type}
+    for switch in ("activation_checkpointing", "compile"):
+        facts[flag(switch)] = options.choice(switch)
+    return facts
+
+
+def facts_of_a_model(option: str, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    """The parts of the fingerprint of the model that this option names."""
+    return {
+        "the version of transformers": fingerprint["transformers"],
+        f"the configuration of {flag(option)}": fingerprint["config"],
+        f"the weights of {flag(option)}": fingerprint["weights"],
+    }
 
 
 def require_shared_folder(ranks: Ranks, folder: Path, flag: str) -> None:

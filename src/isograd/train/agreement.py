@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from isograd import __version__
 from isograd.config.fields import flag
 from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
@@ -11,8 +10,7 @@ from isograd.inputs import Inputs, is_placeholder
 from isograd.models.fingerprint import weight_hash
 from isograd.models.heads import new_head
 from isograd.models.loaded import LoadedModel
-from isograd.parallel.agreement import SAME_FILES, require_agreement
-from isograd.parallel.launch import own_device
+from isograd.parallel.agreement import SAME_FILES, facts_of_a_model, facts_of_the_process, require_agreement
 from isograd.train.method import Method
 from isograd.train.recipe import Recipe, recipe_of
 
@@ -28,19 +26,13 @@ def check_same_options(config: MethodConfig, ranks: Ranks) -> None:
     """This comes first, since the options decide which collectives a rank calls."""
     if ranks.size == 1:
         return
-    facts: dict[str, Any] = {
-        "the version of isograd": __version__,
-        "the command": config.method,
-        "the kind of device": own_device(config).type,
-    }
+    facts: dict[str, Any] = {"the command": config.method}
     for name, value in config:
         if name in _PATHS:
             facts[flag(name)] = len(value) if isinstance(value, list) else bool(value)
         elif name not in _OF_ONE_RANK or (name == "threads" and config.bitwise):
             facts[flag(name)] = value
-    for switch in ("activation_checkpointing", "compile"):
-        facts[flag(switch)] = config.choice(switch)
-    require_agreement(ranks, facts)
+    require_agreement(ranks, facts | facts_of_the_process(config))
 
 
 def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
@@ -71,8 +63,6 @@ def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: i
     if method.value_lr is not None:
         facts["the value head or score of --model"] = list(map(weight_hash, new_head(inputs.model).parameters()))
     for role, fingerprint in contents["models"].items():
-        facts["the version of transformers"] = fingerprint["transformers"]
-        facts[f"the configuration of {flag(role)}"] = fingerprint["config"]
-        facts[f"the weights of {flag(role)}"] = fingerprint["weights"]
+        facts |= facts_of_a_model(role, fingerprint)
     require_agreement(inputs.ranks, facts, fix)
     return inputs.ranks.from_first(recipe)

@@ -1,12 +1,12 @@
 """Finding and removing the folders checkpoints/step-N. Whatever else is in checkpoints/ is the user's."""
 
 import json
-import re
 from collections.abc import Collection
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from isograd.config.stages import checkpoints_in
 from isograd.core.errors import InputError, require
 from isograd.runtime.atomic import ABSENT, discard, draft_of, read_errors, remove
 
@@ -19,8 +19,7 @@ _FILES = (STATE, ROUND, ".metadata", "*.distcp")
 def stored_checkpoints(root: Path) -> list[Path]:
     """Oldest first."""
     with read_errors(root):
-        folders = [path for path in root.glob("step-*") if re.fullmatch(r"step-[1-9][0-9]*", path.name)]
-    return sorted(folders, key=lambda path: int(path.name.removeprefix("step-")))
+        return checkpoints_in(root)
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
