@@ -45,7 +45,7 @@ bench: .venv/dev
 
 # Installs nothing: PYTHON is your own interpreter, with your own torch. See docs/gpu-check.md.
 gpu-check:
-	$(PYTHON) -m gpu_check $(OPTIONS)
+	$(PYTHON) -m checks.gpu $(OPTIONS)
 
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -30,8 +30,8 @@ import tiny
 from simulated_cuda import join_absent_ranks, simulate
 
 from isograd.cli import main as isograd
-from isograd.engine.planner import Plan, make_plan
-from isograd.sampling.cached_decoder import CachedDecoder
+from isograd.engine.memory.plan import Plan, make_plan
+from isograd.sampling.decode.cached import CachedDecoder
 from isograd.sampling.draw import draw
 
 GIB = 2**30
@@ -143,7 +143,7 @@ def measure(case: Case, more_flags: list[str]) -> Result:
         command = f"{case.method} --model {folder}/model --data {folder}/data.jsonl --output {folder}/run"
         command += f" {case.flags} {sizes}"
         with (
-            patch("isograd.train.planning.make_plan", keep_plan),
+            patch("isograd.train.setup.memory_plan.make_plan", keep_plan),
             # These two would read every byte of the weights, in host memory.
             patch("xxhash.xxh3_64_hexdigest", lambda data: ""),
             patch("safetensors.torch.serialize_file", lambda _, path, **__: Path(path).write_bytes(NO_TENSORS)),

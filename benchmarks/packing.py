@@ -4,9 +4,9 @@ import harness
 import numpy as np
 import torch
 
-from isograd.engine.packing import pack
-from isograd.models.attention import TreeAttention
-from isograd.models.layout import Layout
+from isograd.models.attention.tree import TreeAttention
+from isograd.sequences.layout import Layout
+from isograd.sequences.packing import pack
 
 
 def build_layouts(sequences: list[np.ndarray], device: torch.device) -> None:

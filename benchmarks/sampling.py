@@ -10,7 +10,7 @@ import workloads
 from transformers import AutoModelForCausalLM, AutoTokenizer, CompileConfig
 
 import isograd
-from isograd.models.layout import Layout
+from isograd.sequences.layout import Layout
 
 
 def main() -> None:

@@ -21,9 +21,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from isograd import InputError
-from isograd.data.chat import Report
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Formats
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.encoder import Encoder
 
 Record = dict[str, Any]
 

@@ -37,8 +37,8 @@ def chats(count: int, length: int) -> list[dict]:
 
 def measure(model: str) -> dict[str, list[float]]:
     """For each workload: CPU seconds, wall seconds, and the sum of the scored ids, by which versions are compared."""
-    from isograd.data.encoder import Encoder, Pretrained  # versions keep Pretrained in different modules
-    from isograd.data.formats import Formats
+    from isograd.data.records.formats import Formats
+    from isograd.data.tokenize.encoder import Encoder, Pretrained  # versions keep Pretrained in different modules
 
     encoder, formats = Encoder(Pretrained(model)), Formats("supervised")
     encoder.examples(formats.recognise(chats(1, 2)[0]))  # loads the tokenizer, and compiles the template

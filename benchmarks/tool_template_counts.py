@@ -23,8 +23,8 @@ from template_counts import (
 )
 
 from isograd import InputError, Notice
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Formats
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.encoder import Encoder
 from isograd.endpoint.conversation import Conversation, check_tool_support
 from isograd.sampling.settings import Sample, Sampling
 

@@ -5,7 +5,7 @@ import random
 import sys
 from pathlib import Path
 
-from isograd.train import addition
+from isograd.demo import addition
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else "runs/sums")
 folder.mkdir(parents=True, exist_ok=True)

@@ -9,7 +9,7 @@ import sys
 
 import tinker
 
-from isograd.train import addition
+from isograd.demo import addition
 
 # Without this variable the SDK would talk to Tinker's hosted service.
 service = tinker.ServiceClient(base_url=os.environ["TINKER_BASE_URL"])

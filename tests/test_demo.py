@@ -12,11 +12,10 @@ from chats import TokenizerOnly
 from template_counts import scored_replies, tokenizer_for
 
 from isograd.cli import main
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Formats
-from isograd.demo import main as demo, office
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.encoder import Encoder
+from isograd.demo import addition, main as demo, office
 from isograd.demo.cut_table import gradient_errors
-from isograd.train import addition
 
 
 def test_the_demo(tmp_path):

@@ -10,8 +10,8 @@ from file_faults import SUPPORTED, Fault, Operation, Watched, possible_faults
 from run_faults import RunTrials
 from server_faults import ServerTrials
 
-from isograd.runtime import atomic
-from isograd.train import checkpoints
+from isograd.runtime import files as atomic
+from isograd.train.saving import checkpoints
 
 pytestmark = pytest.mark.skipif(not SUPPORTED, reason="faults are injected through Linux's seccomp")
 

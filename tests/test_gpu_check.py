@@ -14,9 +14,9 @@ from simulated_cuda import simulate
 ROOT = Path(__file__).parent.parent
 sys.path.append(str(ROOT))
 
-from gpu_check import __main__ as command, worker  # noqa: E402
-from gpu_check.report import Result  # noqa: E402
-from gpu_check.setting import Setting, Skip  # noqa: E402
+from checks.gpu import __main__ as command, worker  # noqa: E402
+from checks.gpu.report import Result  # noqa: E402
+from checks.gpu.setting import Setting, Skip  # noqa: E402
 
 # To save time. The audit has no use for the device, and two other checks of memory run the same code as these.
 LEFT_OUT = ["audit", "full", "LoRA with checkpointing"]
@@ -70,7 +70,7 @@ def test_a_failing_check_does_not_stop_the_others(monkeypatch):
         "skips": lambda: raising(Skip("needs more")),
         "compares": lambda: [Result.at_most("large", 3, 2), Result.at_most("nan", float("nan"), 2)],
     }
-    monkeypatch.setitem(sys.modules, "gpu_check.made_up", SimpleNamespace(checks=lambda _: checks.items()))
+    monkeypatch.setitem(sys.modules, "checks.gpu.made_up", SimpleNamespace(checks=lambda _: checks.items()))
     results = list(worker.run_group("made_up", None))
     assert [result.verdict for result in results] == ["pass", "FAIL", "pass", "skipped", "FAIL", "FAIL"]
     assert "CUDA error" in results[1].detail

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import isograd
 from isograd.config.reference import reference
-from isograd.train.manifest import Manifest
+from isograd.runs.manifest import Manifest
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/data/stored"

@@ -11,6 +11,7 @@ from .api.calls import (
     reward as reward,
     sft as sft,
 )
+from .commands.chat import Chat as Chat
 from .core.aggregation import Aggregation as Aggregation
 from .core.errors import InputError as InputError, Notice as Notice
 from .core.ledger import Ledger as Ledger
@@ -21,12 +22,11 @@ from .core.tokens import Tokens as Tokens
 from .engine.engine import Engine as Engine
 from .engine.padded import score as score
 from .head.rows import from_logits as from_logits
-from .models.example import Example as Example
 from .models.language_model import LanguageModel as LanguageModel
 from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import Sample as Sample, Sampling as Sampling
+from .sequences.example import Example as Example
 from .train.callbacks import Step as Step
 from .train.run import Result as Result
-from .trained.chat import Chat as Chat
 
 __version__: str

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.fields import flag
-from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError, located, notify, require
 from isograd.core.ranks import Ranks
-from isograd.data.encoder import Encoder
-from isograd.data.memory import InMemory
+from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import DataSet
-from isograd.engine.loading import Loader
-from isograd.models.loaded import LoadedModel
-from isograd.models.pretrained import Pretrained
-from isograd.models.stages import Adapter, absolute_if_local, open_model
-from isograd.models.vocabulary import with_vocabulary_of
+from isograd.data.tokenize.encoder import Encoder
+from isograd.engine.build import Loader
+from isograd.loading.earlier_stage import Adapter, absolute_if_local, open_model
+from isograd.loading.in_memory import LoadedModel
+from isograd.loading.pretrained import Pretrained
+from isograd.loading.vocabulary import with_vocabulary_of
 from isograd.runtime.signals import StopRequest
 from isograd.runtime.user_code import UserFunction
 

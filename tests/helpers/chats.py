@@ -2,8 +2,8 @@
 
 from template_counts import TokenizerOnly, bundled_templates, scored_replies, tokenizer_for, turns
 
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Formats
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.encoder import Encoder
 
 __all__ = ["TokenizerOnly", "bundled", "encoder", "examples", "replies", "turns"]
 

@@ -26,7 +26,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 import isograd
 from isograd import InputError, losses
 from isograd.api import keywords, write_keywords
-from isograd.config.methods import METHODS
+from isograd.config.options.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 TEXTS = [{"text": "abc" * size} for size in (1, 2, 9, 4)]

@@ -183,6 +183,6 @@ def test_a_step_without_backward_is_refused():
 
 
 def test_a_step_that_outlasts_the_timeout_is_a_hang(monkeypatch):
-    monkeypatch.setattr("isograd.audit.workers._FIRST_CALL_EXTRA_SECONDS", 0)
+    monkeypatch.setattr("isograd.audit.offline.workers._FIRST_CALL_EXTRA_SECONDS", 0)
     (finding,) = audit(lambda model, batches: time.sleep(60), timeout=0.5).findings
     assert (finding.fault, finding.seen) == ("hang", "rank 0 had not returned after 0.5 s (--timeout)")

@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from isograd.audit.rows import probe_rows
-from isograd.audit.tiny_model import tiny_model
+from isograd.audit.offline.rows import probe_rows
+from isograd.audit.offline.tiny_model import tiny_model
 
 IMPORT_SCRIPT = """
 import torch

@@ -117,7 +117,7 @@ def test_without_a_compiler_there_is_a_notice_and_the_same_samples(monkeypatch):
 
 @pytest.mark.parametrize(("free_bytes", "is_lean"), [(2**36, False), (2**27, True)])
 def test_activations_are_lean_only_where_memory_is_short(free_bytes, is_lean, monkeypatch):
-    monkeypatch.setattr("isograd.engine.budget.free_bytes", lambda *_: free_bytes)
+    monkeypatch.setattr("isograd.engine.memory.budget.free_bytes", lambda *_: free_bytes)
     model = LanguageModel(tiny.model())
     Engine(model, torch.optim.SGD(model.parameters())).forward_backward(tiny.ragged(), SFT)
     assert model.lean_activations == is_lean

@@ -15,15 +15,16 @@ import pytest
 import tiny
 
 from isograd import InputError
-from isograd.config.data import DataOptions
-from isograd.data import json_text, lines, sets, store
-from isograd.data.encoder import Encoder
-from isograd.data.files import read
-from isograd.data.formats import Formats
+from isograd.config.options.data import DataOptions
+from isograd.data import sets, store
+from isograd.data.read import json_text, lines
+from isograd.data.read.files import read
+from isograd.data.read.sources import HubSet, expand
+from isograd.data.records.formats import Formats
 from isograd.data.rules import _Format1Rules
 from isograd.data.sets import Examples
-from isograd.data.sources import HubSet, expand
-from isograd.models.pretrained import Pretrained
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 
 TURNS = [
     ('Say "hi", twice; please', "hi, hi"),

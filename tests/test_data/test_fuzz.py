@@ -8,15 +8,15 @@ from hypothesis import given, settings, strategies as st
 from test_files import FILES, save, table
 
 from isograd import InputError
-from isograd.config.data import DataOptions
 from isograd.config.fields import fields_of
-from isograd.config.methods import GRPOConfig
+from isograd.config.options.data import DataOptions
+from isograd.config.options.methods import GRPOConfig
 from isograd.config.resolve import resolve
-from isograd.data.encoder import Encoder
-from isograd.data.files import read
-from isograd.data.formats import KEYS, Formats
+from isograd.data.read.files import read
+from isograd.data.records.formats import KEYS, Formats
 from isograd.data.sets import Examples
-from isograd.models.pretrained import Pretrained
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 

@@ -12,12 +12,12 @@ from test_files import table
 
 import isograd
 from isograd import InputError
-from isograd.config.data import DataOptions
+from isograd.config.options.data import DataOptions
 from isograd.data import sets
-from isograd.data.encoder import Encoder
-from isograd.data.memory import InMemory
+from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import Examples, Prompts
-from isograd.models.pretrained import Pretrained
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 

@@ -7,9 +7,9 @@ import pytest
 import tiny
 from chats import turns as chat
 
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Formats
-from isograd.models.pretrained import Pretrained
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 
 
 @pytest.fixture(scope="module")

@@ -7,10 +7,10 @@ import pytest
 from test_files import parquet, save, table
 
 from isograd import InputError
-from isograd.data.files import read
-from isograd.data.formats import Formats
 from isograd.data.limits import MAX_CHARACTERS, checked_size
-from isograd.data.sources import expand
+from isograd.data.read.files import read
+from isograd.data.read.sources import expand
+from isograd.data.records.formats import Formats
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 

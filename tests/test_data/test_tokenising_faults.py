@@ -3,8 +3,8 @@
 import chats
 import tiny
 
-from isograd.data.seams import encode_turn
-from isograd.data.turns import Turn
+from isograd.data.tokenize.seams import encode_turn
+from isograd.data.tokenize.turns import Turn
 
 
 def test_truncation_removes_every_target(cli):

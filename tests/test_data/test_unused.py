@@ -8,12 +8,12 @@ import tiny
 from hypothesis import given, strategies as st
 
 from isograd import InputError
-from isograd.config.data import DataOptions
-from isograd.data.encoder import Encoder
-from isograd.data.formats import Chat, Formats, Text
-from isograd.data.memory import InMemory
+from isograd.config.options.data import DataOptions
+from isograd.data.read.in_memory import InMemory
+from isograd.data.records.formats import Chat, Formats, Text
 from isograd.data.sets import Examples, Prompts
-from isograd.models.pretrained import Pretrained
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 
 
 def user(content, **more):

@@ -13,7 +13,7 @@ from tool_template_counts import TOOLS, calling, functions_of, judge
 from transformers import AutoTokenizer
 
 from isograd import InputError
-from isograd.data.encoder import Encoder
+from isograd.data.tokenize.encoder import Encoder
 from isograd.endpoint.conversation import LimitReached, check_tool_support
 
 pytestmark = pytest.mark.filterwarnings("error::isograd.Notice")

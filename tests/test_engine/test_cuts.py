@@ -13,8 +13,8 @@ from objectives import AGGREGATIONS
 from stepping import BOUNDS, assert_matches, clipped_with_kl, plain_sft, step, with_rollout
 
 from isograd import Aggregation, Example, LanguageModel, Notice, losses
-from isograd.engine.packing import pack
-from isograd.models.layout import Layout
+from isograd.sequences.layout import Layout
+from isograd.sequences.packing import pack
 
 CUTS = st.fixed_dictionaries(
     {

@@ -12,12 +12,13 @@ from stepping import Recorder, assert_matches, plain_sft, step
 
 import isograd
 from isograd import Aggregation, Engine, Example, LanguageModel, Ranks, losses
-from isograd.engine import budget, packing
-from isograd.engine.footprint import Workload
-from isograd.engine.packing import assign_micro_batches
-from isograd.engine.planner import make_plan
-from isograd.models import attention
-from isograd.models.layout import Layout
+from isograd.engine.memory import budget
+from isograd.engine.memory.footprint import Workload
+from isograd.engine.memory.plan import make_plan
+from isograd.models.attention import tree
+from isograd.sequences import packing
+from isograd.sequences.layout import Layout
+from isograd.sequences.packing import assign_micro_batches
 
 SFT = losses.named("sft")
 
@@ -64,8 +65,8 @@ def run(engine, batch):
 
 @pytest.fixture(autouse=True)
 def small_tiles(monkeypatch):
-    monkeypatch.setattr(attention, "_UNTILED_KEYS", 20)
-    monkeypatch.setattr(attention, "_MOST_TILE_ROWS", 17)
+    monkeypatch.setattr(tree, "_UNTILED_KEYS", 20)
+    monkeypatch.setattr(tree, "_MOST_TILE_ROWS", 17)
 
 
 @pytest.fixture(scope="module")

@@ -7,9 +7,9 @@ from scarcity import notices, run_out_in
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 from isograd import Engine, Example, InputError, LanguageModel, Ranks, losses
-from isograd.engine import budget, free_memory
-from isograd.engine.footprint import ModelSize, Workload, predict_peak_bytes
-from isograd.engine.planner import make_plan
+from isograd.engine.memory import budget, free
+from isograd.engine.memory.footprint import ModelSize, Workload, predict_peak_bytes
+from isograd.engine.memory.plan import make_plan
 
 GIB, MIB = 2**30, 2**20
 
@@ -108,7 +108,7 @@ def test_the_ranks_of_a_machine_share_the_tightest_cgroup(tmp_path, monkeypatch,
         (cgroup / names[0]).write_text(f"{limit}\n")
         (cgroup / names[1]).write_text(f"{70 * MIB}\n")
         (cgroup / "memory.stat").write_text(f"anon 5\n{names[2]} {10 * MIB}\n")
-    monkeypatch.setattr(free_memory, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(free_memory, "_CGROUP_ROOT", tmp_path)
+    monkeypatch.setattr(free, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(free, "_CGROUP_ROOT", tmp_path)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert free_memory.free_bytes(torch.device("cpu"), Ranks()) == 20 * MIB
+    assert free.free_bytes(torch.device("cpu"), Ranks()) == 20 * MIB

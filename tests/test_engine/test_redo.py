@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from isograd import Aggregation, Engine, InputError, LanguageModel, Ranks, losses
-from isograd.models.pretrained import Pretrained
+from isograd.loading.pretrained import Pretrained
 from isograd.parallel.placement import whole
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")

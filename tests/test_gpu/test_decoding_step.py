@@ -7,7 +7,7 @@ import torch
 from simulated_cuda import simulate
 
 from isograd import Example, LanguageModel, Sampler, Sampling
-from isograd.sampling.block_attention import BlockAttention
+from isograd.sampling.decode.block_attention import BlockAttention
 
 PROMPTS = [list(range(3, 60))] * 3 + [[5], list(range(20, 37))]
 

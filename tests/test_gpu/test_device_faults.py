@@ -11,7 +11,7 @@ from scarcity import run_out
 from simulated_cuda import simulate
 
 from isograd import Ledger, Max, Mean, Ranks, Term, Tokens, losses
-from isograd.engine.loading import Loader
+from isograd.engine.build import Loader
 from isograd.parallel import launch
 
 

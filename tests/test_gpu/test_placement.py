@@ -48,7 +48,7 @@ def test_a_frozen_model_is_never_whole_in_float32(cli, deep):
 
 def test_no_rank_holds_a_whole_model_from_load_to_export(cli, deep, monkeypatch):
     folder, weights = deep
-    monkeypatch.setattr("isograd.engine.exporting._PART_BYTES", weights // 2)
+    monkeypatch.setattr("isograd.exporting.model._PART_BYTES", weights // 2)
 
     def work(gpu):
         join_absent_ranks(64)
@@ -109,7 +109,7 @@ def test_weights_are_not_rounded_to_the_dtype_that_the_config_names(cli, wide):
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])  # tied embeddings; weights that are stored in another form
 def test_an_export_in_several_files_loads_in_transformers(cli, family, monkeypatch):
-    monkeypatch.setattr("isograd.engine.exporting._PART_BYTES", 1)
+    monkeypatch.setattr("isograd.exporting.model._PART_BYTES", 1)
     source = tiny.save(cli.path / family, family)
     assert command(cli, 2, f"{FROZEN_SFT} --model {family}", "run") == [0, 0]
 
@@ -125,7 +125,7 @@ def test_an_export_that_fails_halfway_ends_every_rank(cli, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("isograd.engine.exporting._PART_BYTES", 1)
+    monkeypatch.setattr("isograd.exporting.model._PART_BYTES", 1)
     monkeypatch.setattr("transformers.modeling_utils.safe_save_file", full_disk)
     first, second = command(cli, 2, FROZEN_SFT, "run")
     assert "No space left" in first and second != 0

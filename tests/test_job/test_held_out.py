@@ -11,12 +11,12 @@ from chats import turns
 from job import CHATS, write_all
 
 import isograd
-from isograd.config.methods import SFTConfig
-from isograd.data.encoder import Encoder
+from isograd.config.options.methods import SFTConfig
 from isograd.data.held_out import task_hash
-from isograd.data.memory import InMemory
+from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import Examples
-from isograd.models.pretrained import Pretrained
+from isograd.data.tokenize.encoder import Encoder
+from isograd.loading.pretrained import Pretrained
 from isograd.train.schedule import Schedule
 
 

@@ -12,9 +12,9 @@ from job import CHATS, PAIRS, SAMPLING, logits, stock, write_all
 from transformers import AutoTokenizer
 
 import isograd
-from isograd.config.serve import ServeConfig
-from isograd.engine.loading import Loader
-from isograd.models.template_defaults import set_template_defaults
+from isograd.config.options.serve import ServeConfig
+from isograd.engine.build import Loader
+from isograd.loading.template_defaults import set_template_defaults
 from isograd.server.backend.shared_model import SharedModel
 
 SFT = "sft --data chats.jsonl --lr 0.02 --steps 2"

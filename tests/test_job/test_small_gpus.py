@@ -15,7 +15,7 @@ from torch import nn
 from transformers import AutoModelForSequenceClassification
 
 import isograd
-from isograd.models.low_bit import LowBitLinear, quantise
+from isograd.weight_formats.low_bit import LowBitLinear, quantise
 
 CPU = torch.device("cpu")
 
@@ -180,7 +180,7 @@ def test_a_tokenizer_that_is_larger_changes_nothing_unless_the_data_needs_it(job
 
 @pytest.mark.parametrize("tied", [True, False])
 def test_the_gradient_of_single_rows_is_pefts_own(tied):
-    from isograd.models.lora import add_lora
+    from isograd.lora.adapter import add_lora
 
     peft, batch = add_lora(tiny.model(tie_word_embeddings=tied), 2, 2, None, tokens=[5, 40, 77]), tiny.ragged()
     with torch.no_grad():

@@ -106,8 +106,8 @@ def test_sharded_ranks_go_on_as_one_does(job):
 
 
 def test_the_server_serves_an_adapter_folded_in(job):
-    from isograd.config.serve import ServeConfig
-    from isograd.engine.loading import Loader
+    from isograd.config.options.serve import ServeConfig
+    from isograd.engine.build import Loader
     from isograd.server.backend.shared_model import SharedModel
 
     config = ServeConfig(model="sft")

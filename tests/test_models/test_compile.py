@@ -103,7 +103,7 @@ def test_the_flag_and_its_default(cli, graphs, monkeypatch):
     line = f"sft --data {data} --steps 2"
     eager = cli.run(line, "short")
     assert not graphs
-    monkeypatch.setattr("isograd.train.compiling._FLOPS_OF_A_THREAD", 1.0)  # any run is long
+    monkeypatch.setattr("isograd.train.setup.compiling._FLOPS_OF_A_THREAD", 1.0)  # any run is long
     for name in ("no-compile", "bitwise"):
         cli.run(f"{line} --{name}", name)
     assert not graphs

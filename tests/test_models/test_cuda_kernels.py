@@ -13,7 +13,7 @@ from stepping import plain_sft, step
 from triton.runtime.jit import JITFunction
 
 from isograd import Example, LanguageModel, Notice, losses
-from isograd.models import flex
+from isograd.models.attention import flex
 
 EXAMPLES = [Example.from_completion([5, 6, 7], reply) for reply in ([8], [9, 10, 11, 12, 13, 14])]
 

@@ -11,9 +11,9 @@ from simulated_cuda import simulate
 from stepping import BOUNDS, assert_matches, plain_sft, step
 
 from isograd import Engine, Example, InputError, LanguageModel, Ranks, Sampler, Sampling, losses
-from isograd.models.layout import Layout
 from isograd.models.recurrence import TreeRecurrence
 from isograd.parallel.placement import whole
+from isograd.sequences.layout import Layout
 
 pytestmark = pytest.mark.filterwarnings(
     "error::isograd.Notice", "ignore:(Mamba|MiniMax)ForCausalLM lacks state handover"

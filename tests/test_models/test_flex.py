@@ -8,10 +8,10 @@ import torch
 from hypothesis import given, settings, strategies as st
 
 from isograd import Example, LanguageModel
-from isograd.models import flex
-from isograd.models.attention import AttentionParams, TreeAttention
-from isograd.models.flex import FlexAttention
-from isograd.models.layout import Layout
+from isograd.models.attention import flex
+from isograd.models.attention.flex import FlexAttention
+from isograd.models.attention.tree import AttentionParams, TreeAttention
+from isograd.sequences.layout import Layout
 
 CPU = torch.device("cpu")
 

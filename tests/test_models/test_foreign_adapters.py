@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import isograd
-from isograd.config.adapter_settings import require_honoured
+from isograd.lora.settings import require_honoured
 
 DATA = [{"input_ids": IDS[0].tolist()}]
 HONOURED = {

@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import isograd
+from checks.zoo.checks import assert_lossless, load_adapter, logprobs
+from isograd.loading.pretrained import Pretrained
+from isograd.loading.vocabulary import with_vocabulary_of
 from isograd.models.length_limit import length_limit
-from isograd.models.pretrained import Pretrained
-from isograd.models.vocabulary import with_vocabulary_of
-from zoo.checks import assert_lossless, load_adapter, logprobs
 
 STORED = Path(__file__).parents[1] / "data/stored-wrappers"
 IDS = [3, 4, 5, 6, 7]

@@ -8,9 +8,9 @@ from forking import on_ranks
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from checks.zoo.checks import adapter_error, load_adapter, logprobs, take_a_step
 from isograd import Engine, Example, LanguageModel
-from isograd.models.lora import add_lora
-from zoo.checks import adapter_error, load_adapter, logprobs, take_a_step
+from isograd.lora.adapter import add_lora
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ from isograd import (
     LanguageModel,
     losses,
 )
-from isograd.models.attention import AttentionParams, TreeAttention
-from isograd.models.layout import Layout
+from isograd.models.attention.tree import AttentionParams, TreeAttention
+from isograd.sequences.layout import Layout
 
 
 def test_packed_sequences_see_each_other():

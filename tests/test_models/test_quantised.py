@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from zoo.checks import adapter_error, distance, load_adapter, stock_gradient, take_a_step
-from zoo.families import UNLOADED_TENSOR, publish
+from checks.zoo.checks import adapter_error, distance, load_adapter, stock_gradient, take_a_step
+from checks.zoo.families import UNLOADED_TENSOR, publish
 
 EXTRA_LAYER = "mtp.layers.0.mlp.up_proj.weight"
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -48,7 +48,7 @@ def test_a_quantised_checkpoint(tmp_path, monkeypatch, family, quantise, ending,
     config = json.loads((source / "config.json").read_text())
     (source / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
 
-    monkeypatch.setattr("isograd.engine.exporting._PART_BYTES", 2**19)  # several files, as a real model has
+    monkeypatch.setattr("isograd.exporting.model._PART_BYTES", 2**19)  # several files, as a real model has
     export = take_a_step(source, tmp_path / "full").folder / "model"
     keys = [key for file in export.glob("model-*.safetensors") for key in load_file(file)]
     assert sorted(keys) == sorted(weights) and UNLOADED_TENSOR in keys

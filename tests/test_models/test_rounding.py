@@ -8,10 +8,10 @@ from job import CHATS, stock, write_all
 from safetensors.torch import load_file
 
 import isograd
-from isograd.config.trained import ChatConfig
-from isograd.engine.loading import Loader
-from isograd.models.rounding import narrowed
-from isograd.models.stages import open_model
+from isograd.config.options.trained import ChatConfig
+from isograd.engine.build import Loader
+from isograd.loading.earlier_stage import open_model
+from isograd.weight_formats.rounding import narrowed
 
 NARROW = [torch.bfloat16, torch.float16]
 
@@ -71,7 +71,7 @@ def test_every_narrowing_of_a_short_run_keeps_its_update_and_is_the_same(job, mo
         job.path / f"narrow/{whole}/model.safetensors"
     ).read_bytes()
 
-    monkeypatch.setattr("isograd.engine.exporting._PART_BYTES", 2**16)
+    monkeypatch.setattr("isograd.exporting.model._PART_BYTES", 2**16)
     in_parts = stock(isograd.export(model="run", output="b"), "auto").state_dict()
     assert all(torch.equal(in_parts[name], x) for name, x in exported.items())
 

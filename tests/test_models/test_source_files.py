@@ -9,7 +9,7 @@ from job import CHATS, SAMPLING, logits, stock, write_all
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer
 
 import isograd
-from zoo.families import publish
+from checks.zoo.families import publish
 
 TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
 

@@ -12,9 +12,9 @@ from simulated_cuda import simulate
 from stepping import assert_matches, plain_sft, step
 
 from isograd import Example, LanguageModel, Ranks, losses
-from isograd.models import attention
-from isograd.models.attention import AttentionParams, TreeAttention
-from isograd.models.layout import Layout
+from isograd.models.attention import tree
+from isograd.models.attention.tree import AttentionParams, TreeAttention
+from isograd.sequences.layout import Layout
 
 SFT = losses.named("sft")
 KINDS = {
@@ -27,9 +27,9 @@ KINDS = {
 
 
 def use_small_tiles(monkeypatch, block_rows=6, untiled_keys=8, tile_rows=5):
-    monkeypatch.setattr(attention, "_BLOCK_ROWS", block_rows)
-    monkeypatch.setattr(attention, "_UNTILED_KEYS", untiled_keys)
-    monkeypatch.setattr(attention, "_MOST_TILE_ROWS", tile_rows)
+    monkeypatch.setattr(tree, "_BLOCK_ROWS", block_rows)
+    monkeypatch.setattr(tree, "_UNTILED_KEYS", untiled_keys)
+    monkeypatch.setattr(tree, "_MOST_TILE_ROWS", tile_rows)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss"])

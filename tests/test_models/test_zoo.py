@@ -1,10 +1,10 @@
-"""A family of each kind passes the zoo's checks. `python -m zoo` runs the others."""
+"""A family of each kind passes the zoo's checks. `python -m checks.zoo` runs the others."""
 
 import pytest
 
-from zoo import table
-from zoo.checks import Findings, examine
-from zoo.families import POPULAR
+from checks.zoo import table
+from checks.zoo.checks import Findings, examine
+from checks.zoo.families import POPULAR
 
 # A configuration, and whether it has experts.
 KINDS = {

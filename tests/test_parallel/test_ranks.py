@@ -16,8 +16,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from isograd import Aggregation, Engine, InputError, LanguageModel, Ledger, Max, Ranks, Term, Tokens, losses
-from isograd.engine.packing import assign_micro_batches
 from isograd.parallel.placement import whole
+from isograd.sequences.packing import assign_micro_batches
 
 CPU = torch.device("cpu")
 SHAPES = [(2, 1), (3, 1), (4, 1), (2, 2), (4, 2)]  # ranks, and how many of them share a context

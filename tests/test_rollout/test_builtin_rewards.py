@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from isograd import InputError
-from isograd.rollout.answers import accepted_answers
-from isograd.rollout.builtin_rewards import builtin_reward
-from isograd.rollout.grader import MathGrader
+from isograd.rollout.rewards.answers import accepted_answers
+from isograd.rollout.rewards.builtin import builtin_reward
+from isograd.rollout.rewards.grader import MathGrader
 
 
 def test_built_in_rewards():

@@ -16,8 +16,8 @@ from template_counts import bundled_templates, tokenizer_for, turns
 
 import isograd
 from isograd import InputError
-from isograd.data.formats import Formats
-from isograd.rollout.tools import ToolPlayer
+from isograd.data.records.formats import Formats
+from isograd.rollout.players.tools import ToolPlayer
 from isograd.runtime.user_code import UserFunction, name_of
 from isograd.sampling.generator import LocalGenerator
 from isograd.sampling.settings import Sample

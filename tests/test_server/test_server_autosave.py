@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from isograd import InputError
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
-from isograd.engine.loading import Loader
+from isograd.engine.build import Loader
 from isograd.runtime import save_clock
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend

@@ -10,7 +10,7 @@ import pytest
 from serving import Server, tinker
 
 from isograd import InputError
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.server.key_file import read_or_make_key
 from isograd.server.routes import create_app
 

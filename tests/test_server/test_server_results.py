@@ -14,10 +14,10 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from isograd import Example, InputError
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.ranks import Ranks
-from isograd.engine.loading import Loader
-from isograd.models.stages import open_model
+from isograd.engine.build import Loader
+from isograd.loading.earlier_stage import open_model
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.requests import CreateModel, LoadWeights, Save

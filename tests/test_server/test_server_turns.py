@@ -15,9 +15,9 @@ from serving import DATUM
 from tinker.proto import tinker_public_pb2 as pb
 
 from isograd import Example
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.ranks import Ranks
-from isograd.engine.loading import Loader
+from isograd.engine.build import Loader
 from isograd.sampling.settings import Sampling
 from isograd.server import jobs
 from isograd.server.backend import sampling

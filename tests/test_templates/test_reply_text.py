@@ -7,7 +7,7 @@ from chats import turns
 from template_counts import CONVERSATIONS, bundled_templates, scored_replies, tokenizer_for
 
 import isograd
-from isograd.data.formats import Formats
+from isograd.data.records.formats import Formats
 
 
 def read(encoder, ids, prompt=None, stop_strings=()):

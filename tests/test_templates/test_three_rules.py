@@ -11,9 +11,9 @@ from template_counts import CALL, CONVERSATIONS, KINDS, faults, scored_replies, 
 from tokenizers import normalizers
 
 from isograd import InputError, Notice
-from isograd.data.formats import Formats
-from isograd.data.seams import encode_turn, encode_turns
-from isograd.data.turns import Turn
+from isograd.data.records.formats import Formats
+from isograd.data.tokenize.seams import encode_turn, encode_turns
+from isograd.data.tokenize.turns import Turn
 
 pytestmark = pytest.mark.filterwarnings("error::isograd.Notice")
 

@@ -10,7 +10,7 @@ GRPO = "grpo --data p.jsonl --max-new-tokens 4"
 @pytest.fixture
 def early(cli, monkeypatch):
     """Here, loading weights would be a failure."""
-    monkeypatch.setattr("isograd.models.pretrained.Pretrained.weights", lambda *_, **__: pytest.fail("found too late"))
+    monkeypatch.setattr("isograd.loading.pretrained.Pretrained.weights", lambda *_, **__: pytest.fail("found too late"))
     cli.write("d.jsonl", GOOD)
     cli.write("p.jsonl", [{"prompt": "a", "answer": "1"}, {"prompt": "b"}])
     yield cli

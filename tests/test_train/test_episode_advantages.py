@@ -9,7 +9,7 @@ import torch
 from runs import write_files
 
 from isograd import Engine, Example, LanguageModel, Ranks
-from isograd.config.methods import GRPOConfig, PPOConfig
+from isograd.config.options.methods import GRPOConfig, PPOConfig
 from isograd.inputs import Inputs
 from isograd.rollout.source import Batch
 from isograd.train.methods.registry import METHODS

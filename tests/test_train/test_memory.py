@@ -13,7 +13,7 @@ from scarcity import WIDE
 
 import isograd
 import isograd.train.run  # before any limit
-from isograd.train import planning
+from isograd.train.setup import memory_plan
 
 SGD = "sft --data d.jsonl --optimizer sgd --lr 1 --max-grad-norm 0 --no-shuffle"
 
@@ -49,7 +49,7 @@ def test_the_plan_says_when_sharded_weights_cannot_be_gathered_for_sampling(wide
     def work(_):
         said = []
         for share, more in ((1.4, ""), (1.6, ""), (1.4, "--sampler-url http://127.0.0.1:9")):
-            monkeypatch.setattr(planning, "free_bytes", lambda *_, share=share: int(share * weights))
+            monkeypatch.setattr(memory_plan, "free_bytes", lambda *_, share=share: int(share * weights))
             assert wide.call(f"grpo {RL} --optimizer sgd --dry-run {more}") == 0
             said.append("gathers the whole model" in wide.stderr)
         return said

@@ -15,7 +15,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def test_inspect_shows_what_is_scored_and_what_is_lost(cli, monkeypatch):
-    monkeypatch.setattr("isograd.models.pretrained.Pretrained.weights", lambda *_, **__: pytest.fail("weights"))
+    monkeypatch.setattr("isograd.loading.pretrained.Pretrained.weights", lambda *_, **__: pytest.fail("weights"))
     cli.write("c.yaml", f"method: sft\nlr: 1\nno_shuffle: true\nmax_length: 10\ndata: {cli.write('d.jsonl', ROWS)}")
     assert cli.call("inspect --config c.yaml") == 0, cli.stderr
     assert "d.jsonl: 4 records (prompt and completion), as read by isograd sft" in cli.stdout

@@ -18,16 +18,16 @@ from isograd.api.keywords import (
     RewardModelKeywords,
     SFTKeywords,
 )
+from isograd.commands import eval as evaluation, export as exporting
+from isograd.commands.chat import Chat
 from isograd.config.base import Options
 from isograd.config.commands import COMMANDS
-from isograd.config.methods import METHODS as CONFIGS
+from isograd.config.options.methods import METHODS as CONFIGS
+from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 from isograd.config.resolve import resolve
-from isograd.config.trained import ChatConfig, EvalConfig, ExportConfig
 from isograd.core.errors import require
 from isograd.train.methods.registry import METHODS
 from isograd.train.run import Result, train
-from isograd.trained import evaluation, export as exporting
-from isograd.trained.chat import Chat
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 Config = TypeVar("Config", bound=Options)

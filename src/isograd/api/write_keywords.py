@@ -4,8 +4,8 @@ import types
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from isograd.config.base import Options
-from isograd.config.methods import METHODS
-from isograd.config.trained import ChatConfig, EvalConfig, ExportConfig
+from isograd.config.options.methods import METHODS
+from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 
 _HEAD = '''"""The keywords of the Python calls, for editors and type checkers. `make generated` writes this file."""
 

@@ -1,7 +1,7 @@
 from . import adapters as adapters
 from .adapters import as_adapter as as_adapter
-from .diagnosis import assert_clean as assert_clean, audit as audit
 from .findings import Finding as Finding, Report as Report
 from .hf_trainer import placeholder_data as placeholder_data, trainer_step as trainer_step
 from .live.run import audit_live as audit_live
-from .tiny_model import PAD_ID as PAD_ID, VOCAB_SIZE as VOCAB_SIZE
+from .offline.diagnosis import assert_clean as assert_clean, audit as audit
+from .offline.tiny_model import PAD_ID as PAD_ID, VOCAB_SIZE as VOCAB_SIZE

@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from isograd import Aggregation, LanguageModel, Ledger, Tokens, losses, score
-from isograd.audit.collate import IGNORE_INDEX, Tensors
 from isograd.audit.hf_trainer import placeholder_data, trainer_step
-from isograd.audit.step_call import Step
-from isograd.audit.tiny_model import PAD_ID
-from isograd.config.audit import Kind
+from isograd.audit.offline.collate import IGNORE_INDEX, Tensors
+from isograd.audit.offline.step_call import Step
+from isograd.audit.offline.tiny_model import PAD_ID
+from isograd.config.options.audit import Kind
 from isograd.core.errors import needing_extra, require, require_known
 
 __all__ = ["isograd", "liger_grpo", "trainer", "trl_dpo", "trl_grpo", "trl_sft"]

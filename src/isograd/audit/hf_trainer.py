@@ -7,9 +7,9 @@ from typing import Any
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
-from isograd.audit.collate import Tensors
-from isograd.audit.step_call import Step
-from isograd.audit.tiny_model import BOS_ID, EOS_ID, FIRST_ORDINARY_ID, PAD_ID, VOCAB_SIZE
+from isograd.audit.offline.collate import Tensors
+from isograd.audit.offline.step_call import Step
+from isograd.audit.offline.tiny_model import BOS_ID, EOS_ID, FIRST_ORDINARY_ID, PAD_ID, VOCAB_SIZE
 from isograd.core.errors import require
 
 _DEFAULT_SETTINGS = {"bf16": False, "gradient_checkpointing": False}

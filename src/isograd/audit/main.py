@@ -13,9 +13,9 @@ import yaml
 from isograd.audit.findings import Report
 from isograd.audit.live import run as live
 from isograd.audit.report import as_html, as_json, as_text
-from isograd.config.audit import AuditConfig, AuditOptions
+from isograd.config.options.audit import AuditConfig, AuditOptions
 from isograd.core.errors import InputError, require, require_known
-from isograd.runtime.atomic import write_errors
+from isograd.runtime.files import write_errors
 from isograd.runtime.user_code import UserFunction, user_code_errors
 
 _MAX_TEXT_WIDTH = 120
@@ -47,7 +47,7 @@ def _script_title(command: Sequence[str]) -> str:
 
 
 def _audit_step(config: AuditConfig) -> Report:
-    from isograd.audit.diagnosis import audit  # it imports torch, for which a live audit need not wait
+    from isograd.audit.offline.diagnosis import audit  # it imports torch, for which a live audit need not wait
 
     with redirect_stdout(sys.stderr):  # the user's file may print
         step = _load_step(config)

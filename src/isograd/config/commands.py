@@ -1,12 +1,12 @@
 """Every command."""
 
-from isograd.config.audit import AuditConfig
 from isograd.config.base import Options
-from isograd.config.demo import DemoConfig
-from isograd.config.inspect import InspectConfig
-from isograd.config.methods import METHODS
-from isograd.config.serve import ServeConfig
-from isograd.config.trained import ChatConfig, EvalConfig, ExportConfig
+from isograd.config.options.audit import AuditConfig
+from isograd.config.options.demo import DemoConfig
+from isograd.config.options.inspect import InspectConfig
+from isograd.config.options.methods import METHODS
+from isograd.config.options.serve import ServeConfig
+from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 
 # Command -> its options, and the module whose `main` takes them.
 COMMANDS: dict[str, tuple[type[Options], str]] = {

@@ -10,11 +10,11 @@ from pydantic_core import ErrorDetails
 
 from isograd.config.base import RUN_FORMAT, Options
 from isograd.config.fields import fields_of, flag, plain_type, unknown_option
-from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
-from isograd.config.stages import run_options
+from isograd.config.options.methods import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
 from isograd.config.yaml_file import Entry
+from isograd.runs.reader import run_options
 
 T = TypeVar("T", bound=Options)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from isograd.data.contents import Chat, Content, Text
-from isograd.data.records import Fields
+from isograd.data.raw_record import Fields
+from isograd.data.records.contents import Chat, Content, Text
+from isograd.data.records.tracking import is_filled
 from isograd.data.spelling import normal_name
-from isograd.data.tracking import is_filled
 
 # Keys that say where a record comes from or how it is counted. An id that picks a part of a world is none of them.
 _BOOKKEEPING = re.compile(

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from isograd.config.data import DataOptions
-from isograd.config.methods import MethodConfig
+from isograd.config.options.data import DataOptions
+from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError, notify
 from isograd.data.held_out import whole_prompts
 

@@ -13,23 +13,23 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from isograd.config.data import DataOptions
+from isograd.config.options.data import DataOptions
 from isograd.core.errors import located, notify, require
-from isograd.data.arrow import unread_hub_files
-from isograd.data.chat import Report
-from isograd.data.encoder import Encoder, Prompt
-from isograd.data.files import read
-from isograd.data.formats import Formats, Recognised, Use
 from isograd.data.held_out import prompt_hash, task_hash
 from isograd.data.limits import checked_size
-from isograd.data.memory import InMemory
-from isograd.data.records import Fields, Record
+from isograd.data.raw_record import Fields, Record
+from isograd.data.read.arrow import unread_hub_files
+from isograd.data.read.files import read
+from isograd.data.read.in_memory import InMemory
+from isograd.data.read.sources import HubSet, Source, expand, is_pipe
+from isograd.data.records.formats import Formats, Recognised, Use
+from isograd.data.records.unused import UnusedReport
 from isograd.data.rules import rules_of
-from isograd.data.sources import HubSet, Source, expand, is_pipe
 from isograd.data.store import Store
-from isograd.data.unused import UnusedReport
-from isograd.models.branches import branches_of, longest_sequence, tree_tokens
-from isograd.models.example import Example
+from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.encoder import Encoder, Prompt
+from isograd.sequences.branches import branches_of, longest_sequence, tree_tokens
+from isograd.sequences.example import Example
 
 T = TypeVar("T")
 

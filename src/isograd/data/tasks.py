@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from isograd.data.chat import Report
-from isograd.data.encoder import Prompt
-from isograd.data.formats import Recognised, weight_of
-from isograd.data.records import Fields
+from isograd.data.raw_record import Fields
+from isograd.data.records.formats import Recognised, weight_of
 from isograd.data.sets import Prompts
+from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.encoder import Prompt
 
 
 class Tasks(Prompts):

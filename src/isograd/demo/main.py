@@ -9,14 +9,13 @@ from pathlib import Path
 from rich.console import Console
 
 from isograd.api.calls import grpo, sft
-from isograd.config.demo import DemoConfig
+from isograd.config.options.demo import DemoConfig
 from isograd.core.errors import require
-from isograd.demo import office
+from isograd.demo import addition, office
 from isograd.demo.cut_table import cut_table
-from isograd.runtime.atomic import write_errors
-from isograd.train import addition
-from isograd.train.folder import RunFolder, new_output
-from isograd.train.manifest import names_written
+from isograd.runs.folder import RunFolder, new_output
+from isograd.runs.manifest import names_written
+from isograd.runtime.files import write_errors
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -9,8 +9,8 @@ from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
 from isograd.core.errors import InputError
-from isograd.data.encoder import Encoder
-from isograd.data.turns import Dialect
+from isograd.data.tokenize.encoder import Encoder
+from isograd.data.tokenize.turns import Dialect
 from isograd.endpoint.escaping import Escaper
 from isograd.endpoint.history import History, Rendered
 from isograd.endpoint.parsing import ReplyParser

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from isograd.data.seams import encode
+from isograd.data.tokenize.seams import encode
 from isograd.templates.reasoning import find_markers
 from isograd.templates.template import ANSWER, FOLLOW_UP, Template, assistant, user
 

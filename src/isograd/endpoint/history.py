@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isograd.data.messages import messages_of
-from isograd.data.tool_calls import tools_of
-from isograd.data.tracking import TrackedFields
-from isograd.data.turns import Dialect
+from isograd.data.records.messages import messages_of
+from isograd.data.records.tool_calls import tools_of
+from isograd.data.records.tracking import TrackedFields
+from isograd.data.tokenize.turns import Dialect
 from isograd.endpoint.escaping import Escaper, unescaped
 from isograd.sampling.settings import Sample
 from isograd.templates.template import FOLLOW_UP, Message, Tools, reasoning_of

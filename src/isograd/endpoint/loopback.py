@@ -11,9 +11,9 @@ from fastapi import FastAPI, HTTPException, Request
 from starlette.requests import ClientDisconnect
 
 from isograd.data.limits import MAX_WRITTEN_CHARACTERS
-from isograd.endpoint.answer import Answer
-from isograd.endpoint.chat_request import ChatRequest
 from isograd.endpoint.episode_calls import EpisodeCalls
+from isograd.endpoint.protocols.answer import Answer
+from isograd.endpoint.protocols.request import ChatRequest
 from isograd.endpoint.routes import api_key, create_router
 from isograd.runtime.open_files import raise_open_file_limit
 

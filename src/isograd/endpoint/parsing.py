@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from isograd.core.errors import InputError, require
-from isograd.data.contents import Chat
-from isograd.data.seams import encode, encode_turn
-from isograd.data.turns import Conversation, Dialect
-from isograd.models.example import UNSCORED
+from isograd.data.records.contents import Chat
+from isograd.data.tokenize.seams import encode, encode_turn
+from isograd.data.tokenize.turns import Conversation, Dialect
 from isograd.sampling.settings import Sample, Sampling
+from isograd.sequences.example import UNSCORED
 from isograd.templates.call_formats import ResponseTemplate, known_formats
 from isograd.templates.reasoning import ReplyReader, ReplyText
 from isograd.templates.template import (

@@ -11,14 +11,14 @@ from typing import Protocol
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from isograd.core.errors import InputError
-from isograd.endpoint import chat_completions, messages, responses
-from isograd.endpoint.answer import Answer
-from isograd.endpoint.chat_request import ChatRequest, Json
-from isograd.endpoint.json_object import FieldError, JsonObject
+from isograd.endpoint.protocols import anthropic_messages, openai_chat, openai_responses
+from isograd.endpoint.protocols.answer import Answer
+from isograd.endpoint.protocols.json_object import FieldError, JsonObject
+from isograd.endpoint.protocols.request import ChatRequest, Json
 
 # Each protocol is a module with the functions read, response, stream and error, and with a HISTORY_FIELD.
-_CHAT_ROUTES = {"/chat/completions": chat_completions, "/responses": responses, "/messages": messages}
-_COUNTING_ROUTES = {"/responses/input_tokens": responses, "/messages/count_tokens": messages}
+_CHAT_ROUTES = {"/chat/completions": openai_chat, "/responses": openai_responses, "/messages": anthropic_messages}
+_COUNTING_ROUTES = {"/responses/input_tokens": openai_responses, "/messages/count_tokens": anthropic_messages}
 # Anthropic's client adds /v1 to its base URL, which for OpenAI's ends in /v1.
 _PREFIXES = ("/v1", "/v1/v1")
 _CLIENT_HAS_LEFT = 499
@@ -60,7 +60,7 @@ def create_router(host: Host) -> APIRouter:
             return await handle(host, request, await host.admit(request))
 
         async def route(request: Request) -> Response:
-            clients_protocol = messages if "anthropic-version" in request.headers else chat_completions
+            clients_protocol = anthropic_messages if "anthropic-version" in request.headers else openai_chat
             return await _or_error(protocol or clients_protocol, respond(request))
 
         for method in methods:

@@ -16,8 +16,16 @@ from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries, split_terms_and_metrics
 from isograd.core.tokens import Tokens
 from isograd.cpu.memory import trim_heap
-from isograd.engine.budget import Budget, MicroBatchSize
-from isograd.engine.packing import (
+from isograd.engine.memory.budget import Budget, MicroBatchSize
+from isograd.engine.memory.retry import Redo
+from isograd.engine.scoring import Outputs, Scorer, TokensGradFn
+from isograd.engine.spanning import SpanningUnits
+from isograd.head.options import SOFTMAX_OUTPUTS, HeadOptions
+from isograd.losses.base import Loss, LossFunction, as_loss
+from isograd.models.language_model import LanguageModel
+from isograd.sequences.branches import longest_sequence
+from isograd.sequences.example import Batch, Example, Unit, examples_of, units_of
+from isograd.sequences.packing import (
     BITWISE_BUDGET,
     STRETCH,
     MicroBatch,
@@ -25,14 +33,6 @@ from isograd.engine.packing import (
     assign_micro_batches,
     computed_tokens,
 )
-from isograd.engine.redo import Redo
-from isograd.engine.scoring import Outputs, Scorer, TokensGradFn
-from isograd.engine.spanning import SpanningUnits
-from isograd.head.options import SOFTMAX_OUTPUTS, HeadOptions
-from isograd.losses.base import Loss, LossFunction, as_loss
-from isograd.models.branches import longest_sequence
-from isograd.models.example import Batch, Example, Unit, examples_of, units_of
-from isograd.models.language_model import LanguageModel
 
 
 class Engine:

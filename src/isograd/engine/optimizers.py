@@ -7,9 +7,9 @@ import torch
 from torch import nn
 from torch.optim import SGD, AdamW, Muon, Optimizer
 
-from isograd.config.training import TrainConfig
+from isograd.config.options.training import TrainConfig
 from isograd.core.errors import require
-from isograd.engine.footprint import ModelSize
+from isograd.engine.memory.footprint import ModelSize
 from isograd.models.language_model import LanguageModel
 
 

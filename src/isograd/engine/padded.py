@@ -10,8 +10,8 @@ from isograd.core.errors import InputError, require, require_known
 from isograd.core.tokens import Tokens, require_no_grad
 from isograd.engine.scoring import Scorer
 from isograd.head.options import SOFTMAX_OUTPUTS, HeadOptions
-from isograd.models.example import Example
 from isograd.models.language_model import LanguageModel
+from isograd.sequences.example import Example
 
 
 def score(

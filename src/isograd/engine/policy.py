@@ -8,17 +8,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from isograd.config.result_record import ResultRecord
 from isograd.core.errors import require
 from isograd.engine.engine import Engine
-from isograd.engine.exporting import export_weights, names_in_parts, save_beside_weights
-from isograd.models.heads import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
-from isograd.models.lora import save_adapter
-from isograd.models.pretrained import Pretrained
-from isograd.models.rounding import dtype_name
-from isograd.models.stages import base_fingerprint, record_from
+from isograd.exporting.model import export_weights, names_in_parts, save_beside_weights
+from isograd.loading.earlier_stage import base_fingerprint, record_from
+from isograd.loading.pretrained import Pretrained
+from isograd.loading.scalar_head import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
+from isograd.lora.adapter import save_adapter
 from isograd.models.towers import with_wrapper_names
 from isograd.parallel.placement import reshard, whole
+from isograd.runs.result_record import ResultRecord
+from isograd.weight_formats.rounding import dtype_name
 
 Weights = dict[str, Tensor]
 _VALUE_HEAD = "value_head."

@@ -12,9 +12,9 @@ from isograd.core.tokens import Tokens, require_no_grad
 from isograd.head.fused import token_outputs
 from isograd.head.options import OUTPUTS, SOFTMAX_OUTPUTS, HeadOptions
 from isograd.head.projection import Projection
-from isograd.models.branches import tree_tokens
-from isograd.models.example import Example, Unit, examples_of, tokens_of
 from isograd.models.language_model import LanguageModel, ModelOutput, router_shape
+from isograd.sequences.branches import tree_tokens
+from isograd.sequences.example import Example, Unit, examples_of, tokens_of
 
 # One example's per-token model outputs, by name.
 Outputs = dict[str, Tensor]

@@ -21,10 +21,10 @@ from isograd.core.ledger import Ledger, backward_outputs
 from isograd.core.ranks import Ranks
 from isograd.core.tokens import Tokens
 from isograd.cpu.memory import trim_heap
-from isograd.engine.packing import MicroBatch
 from isograd.engine.scoring import Outputs, Scorer, TokensGradFn
-from isograd.models.branches import tree_tokens
-from isograd.models.example import Example, Unit, examples_of
+from isograd.sequences.branches import tree_tokens
+from isograd.sequences.example import Example, Unit, examples_of
+from isograd.sequences.packing import MicroBatch
 
 # (units, the indices of those to run) -> this rank's micro-batches, of which an empty one is a dummy pass
 Cut = Callable[[Sequence[Unit], Sequence[int]], list[MicroBatch]]

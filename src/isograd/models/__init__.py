@@ -1,1 +1,1 @@
-"""Stock models on packed examples: loading, LoRA, attention over a prefix tree, and the probe."""
+"""Running a stock transformers model on packed examples, with a check at load that this is exact."""

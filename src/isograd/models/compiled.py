@@ -16,7 +16,7 @@ from torch.fx.experimental import _config as shape_config
 from isograd.core.errors import notify
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.head.triton_support import one_line
-from isograd.models.attention import Attention
+from isograd.models.attention.tree import Attention
 from isograd.models.dispatch import current_pass
 
 # For one function. Beyond it, that function runs eagerly.

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from isograd.models.attention import Attention, AttentionParams
+from isograd.models.attention.tree import Attention, AttentionParams
 from isograd.models.recurrence import MixerState, Recurrence, is_lightning
 
 _NAME = "isograd"

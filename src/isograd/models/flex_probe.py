@@ -10,10 +10,10 @@ from torch import Tensor
 from isograd.core.errors import notify
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.head.triton_support import one_line, uses_triton
-from isograd.models.attention import Attention, TreeAttention
-from isograd.models.flex import FlexAttention
-from isograd.models.layout import Layout
+from isograd.models.attention.flex import FlexAttention
+from isograd.models.attention.tree import Attention, TreeAttention
 from isograd.models.probe import AttentionCall
+from isograd.sequences.layout import Layout
 
 # Relative L2 distance of two attentions' gradients, in bfloat16.
 _FLEX_TOLERANCE = 0.03

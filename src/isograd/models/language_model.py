@@ -12,11 +12,9 @@ from torch import Tensor, nn
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.head.projection import Projection
-from isograd.models.attention import TreeAttention
-from isograd.models.branches import Branch, Requested, branches_of
+from isograd.models.attention.flex import FlexAttention
+from isograd.models.attention.tree import TreeAttention
 from isograd.models.compiled import Compile, outside_graphs
-from isograd.models.example import Example
-from isograd.models.flex import FlexAttention
 from isograd.models.flex_probe import flex_attention_works
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.probe import AttentionCall, find_abilities
@@ -24,6 +22,8 @@ from isograd.models.wrapper import ModelWrapper
 from isograd.parallel.context import ContextSlice
 from isograd.parallel.placement import place, reshard, shard, upcast_layer_by_layer
 from isograd.parallel.recovery import keep_in_lockstep
+from isograd.sequences.branches import Branch, Requested, branches_of
+from isograd.sequences.example import Example
 
 
 class ModelOutput(NamedTuple):

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from isograd.models.dispatch import wrapping_forward
-from isograd.models.layout import Layout
+from isograd.sequences.layout import Layout
 
 
 class LongRope:

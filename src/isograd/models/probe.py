@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_map_only
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.head.triton_support import one_line
 from isograd.models.abilities import Abilities
-from isograd.models.attention import AttentionParams, TreeAttention
+from isograd.models.attention.tree import AttentionParams, TreeAttention
 from isograd.models.dispatch import wrapping_forward
-from isograd.models.layout import Layout
 from isograd.models.recurrence import Mixer, MixerState, TreeRecurrence, innermost, is_lightning
 from isograd.models.stock_batch import StockBatch
 from isograd.models.wrapper import ModelWrapper
+from isograd.sequences.layout import Layout
 
 # Relative L2 distances. Rounding alone gives about 1e-6 for outputs, and 1e-5 for one layer's gradient.
 _TOLERANCE = 1e-4

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from isograd.models.layout import Layout
+from isograd.sequences.layout import Layout
 
 # A state is handed over after at least this many rows. For fewer, each child runs them again, which costs less.
 HANDOVER_ROWS = 16

@@ -10,11 +10,11 @@ from typing import Any
 
 from isograd import __version__
 from isograd.config.fields import flag
-from isograd.config.training import ModelOptions
+from isograd.config.options.training import ModelOptions
 from isograd.core.errors import InputError
 from isograd.core.ranks import Ranks
 from isograd.parallel.launch import mark_on_every_rank, on_first_rank, own_device
-from isograd.runtime.atomic import make_folder, write_errors
+from isograd.runtime.files import make_folder, write_errors
 
 SAME_FILES = "Give every host the same command, and the same copy of each file"
 _SECONDS_TO_APPEAR = 5  # a network file system may take a moment to show one host's file to another

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from isograd.config.training import ModelOptions
+from isograd.config.options.training import ModelOptions
 from isograd.core.errors import InputError, require
 from isograd.core.lockstep import Lockstep, OtherRankFailedError
 from isograd.core.out_of_memory import is_out_of_memory

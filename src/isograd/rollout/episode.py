@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from isograd.data.encoder import Prompt
+from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Call
-from isograd.models.example import Example
 from isograd.rollout.player import Outcome
+from isograd.sequences.example import Example
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from isograd.data.encoder import Prompt
+from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-from isograd.config.methods import MethodConfig
-from isograd.data.formats import Use
+from isograd.config.options.methods import MethodConfig
+from isograd.data.records.formats import Use
 from isograd.data.sets import Examples
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs

@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from isograd.config.methods import RewardConfig, SamplingConfig
+from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
-from isograd.data.chat import Report
-from isograd.data.encoder import Prompt
-from isograd.data.formats import Recognised
+from isograd.data.records.formats import Recognised
 from isograd.data.sets import Prompts
 from isograd.data.tasks import Tasks
+from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.encoder import Prompt
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.parallel.launch import mark_on_every_rank, on_every_rank, on_first_rank
@@ -26,11 +26,11 @@ from isograd.rollout.metrics import (
     reward_metrics,
 )
 from isograd.rollout.player import Player
-from isograd.rollout.rewards import Rewards
+from isograd.rollout.players.tools import ToolPlayer
+from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, Rollout, RolloutSampler
 from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState
-from isograd.rollout.tools import ToolPlayer
 from isograd.rollout.versions import Version
 from isograd.runtime.event_loop import cancel_user_tasks, user_tasks
 from isograd.sampling.settings import Sampling
@@ -251,7 +251,7 @@ def _player(config: SamplingConfig, inputs: Inputs) -> Player | None:
     if not (isinstance(config, RewardConfig) and config.has_turns):
         return None
     if config.agent:
-        from isograd.rollout.agent import AgentPlayer  # it needs an extra
+        from isograd.rollout.players.agent import AgentPlayer  # it needs an extra
 
         return AgentPlayer(config, inputs)
     return ToolPlayer(config, inputs)

@@ -9,9 +9,9 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
-from isograd.config.methods import RewardConfig, SamplingConfig
+from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError
-from isograd.data.encoder import Prompt
+from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode

@@ -10,20 +10,20 @@ from typing import Protocol
 
 import numpy as np
 
-from isograd.config.methods import SamplingConfig
+from isograd.config.options.methods import SamplingConfig
 from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
-from isograd.models.example import Example
 from isograd.parallel.launch import on_every_rank, on_first_rank
 from isograd.parallel.placement import gathered, whole
 from isograd.rollout.episode import Episode
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.versions import Version, copied_in, swapped_in
-from isograd.runtime.atomic import atomic_write, draft_of, write_errors
+from isograd.runtime.files import atomic_write, draft_of, write_errors
 from isograd.sampling.generator import LocalGenerator
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
 from isograd.sampling.vllm import VLLMSampler
+from isograd.sequences.example import Example
 
 _PROBE_TOKENS = 64
 _TICK_SECONDS = 0.1  # between looks at whether a signal has come

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from isograd.config.training import TrainConfig
+from isograd.config.options.training import TrainConfig
 from isograd.data.sets import DataSet
 from isograd.engine.policy import Policy
 from isograd.rollout.episode import Episode

@@ -14,18 +14,18 @@ from torch import Tensor
 
 from isograd.core.errors import notify, require
 from isograd.core.out_of_memory import is_out_of_memory
-from isograd.engine.free_memory import own_free_bytes
-from isograd.engine.planner import FAST_BUDGET, size_text
-from isograd.engine.redo import release_memory
-from isograd.models.example import integers
+from isograd.engine.memory.free import own_free_bytes
+from isograd.engine.memory.plan import FAST_BUDGET, size_text
+from isograd.engine.memory.retry import release_memory
 from isograd.models.language_model import LanguageModel, check_ids
-from isograd.sampling.cached_decoder import CachedDecoder
-from isograd.sampling.decoder import Decoder
+from isograd.sampling.decode.base import Decoder
+from isograd.sampling.decode.cached import CachedDecoder
+from isograd.sampling.decode.fast_weights import DecodingWeights
+from isograd.sampling.decode.stock import StockDecoder
 from isograd.sampling.draw import draw
 from isograd.sampling.request import Request, Seed
 from isograd.sampling.settings import Sample, Sampling
-from isograd.sampling.stock_decoder import StockDecoder
-from isograd.sampling.weights import DecodingWeights
+from isograd.sequences.example import integers
 from isograd.templates.stops import find_stops
 
 # Of the memory that is free. The rest is for a pass's own tensors, and on a CPU for other programs.

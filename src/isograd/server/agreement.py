@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from isograd.config.fields import flag
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.ranks import Ranks
-from isograd.models.stages import base_fingerprint, open_model
+from isograd.loading.earlier_stage import base_fingerprint, open_model
 from isograd.parallel.agreement import facts_of_a_model, facts_of_the_process, require_agreement, require_shared_folder
 
 # The options that every rank reads. The others, such as the key, concern only the first.

@@ -14,9 +14,9 @@ from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 
 from isograd.core.errors import require
-from isograd.endpoint.answer import Answer
-from isograd.endpoint.chat_request import ChatRequest
 from isograd.endpoint.conversation import Conversation
+from isograd.endpoint.protocols.answer import Answer
+from isograd.endpoint.protocols.request import ChatRequest
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
 from isograd.server.backend.sampling import DEFAULT_NEW_TOKENS

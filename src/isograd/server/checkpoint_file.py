@@ -10,8 +10,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from isograd.config.result_record import BaseFingerprint
 from isograd.core.errors import InputError, require
+from isograd.runs.result_record import BaseFingerprint
 
 FORMAT_VERSION = 1
 MAX_TIME = 2**35  # in Unix time, about the year 3000

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 from isograd.core.errors import InputError, require
-from isograd.runtime.atomic import atomic_write, read_errors, write_errors
+from isograd.runtime.files import atomic_write, read_errors, write_errors
 
 TINKER_PREFIX = "tml-"  # the Tinker SDK refuses to send any other key
 _KEY = re.compile(rf"{TINKER_PREFIX}[0-9a-f]{{64}}")

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import transformers
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import needing_extra, notify
-from isograd.engine.loading import Loader
-from isograd.engine.redo import explaining_out_of_memory
-from isograd.models.stages import open_model
+from isograd.engine.build import Loader
+from isograd.engine.memory.retry import explaining_out_of_memory
+from isograd.loading.earlier_stage import open_model
 from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
 from isograd.runtime.open_files import raise_open_file_limit
 from isograd.server.agreement import require_same_server

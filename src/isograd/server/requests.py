@@ -14,7 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
-from isograd.config.training import Fraction
+from isograd.config.options.training import Fraction
 from isograd.core.errors import InputError
 
 T = TypeVar("T", bound=BaseModel)

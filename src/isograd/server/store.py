@@ -27,7 +27,7 @@ from filelock import FileLock, Timeout
 from torch import Tensor
 
 from isograd.core.errors import InputError, require, require_known
-from isograd.runtime.atomic import atomic_write, make_folder, publish, remove, sync, write_errors
+from isograd.runtime.files import atomic_write, make_folder, publish, remove, sync, write_errors
 from isograd.server.checkpoint_file import MAX_TIME, read_header, write_checkpoint
 
 KINDS = {"weights": "training", "sampler_weights": "sampler", "external_weights": "external"}

@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from tinker.proto import tinker_public_pb2 as pb
 
 from isograd.core.errors import InputError, located, require
-from isograd.models.example import integers
 from isograd.sampling.settings import Sample
+from isograd.sequences.example import integers
 from isograd.server.requests import Address, XorlForward, parse
 
 _DTYPES = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32: np.int32}

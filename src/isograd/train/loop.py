@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isograd.config.methods import MethodConfig
+from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
@@ -15,17 +15,17 @@ from isograd.rollout.source import Batch, Metrics, Round, TrainerState
 from isograd.rollout.versions import Version, copy_weights
 from isograd.runtime.interrupted import Interrupted
 from isograd.runtime.signals import StopRequest
-from isograd.train.best import Best
 from isograd.train.callbacks import Callback, run_callbacks
-from isograd.train.checkpoints import Checkpoints
-from isograd.train.method import Method
-from isograd.train.output import Output
-from isograd.train.position import Position
+from isograd.train.methods.base import Method
 from isograd.train.process import seed_generators
-from isograd.train.recipe import Recipe
 from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.speed import speed_of
+from isograd.train.saving.best import Best
+from isograd.train.saving.checkpoints import Checkpoints
+from isograd.train.saving.output import Output
+from isograd.train.saving.position import Position
 from isograd.train.schedule import Schedule
+from isograd.train.setup.recipe import Recipe
 from isograd.train.skipped import SkippedSteps
 
 # A few steps may all have a gradient of 0 by chance, as on a hard task. A run of this many has a mistake in it.

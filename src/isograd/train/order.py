@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from isograd.config.training import TrainConfig
+from isograd.config.options.training import TrainConfig
 from isograd.core.errors import require
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from transformers.utils import logging as transformers_logging
 
-from isograd.config.training import ModelOptions
+from isograd.config.options.training import ModelOptions
 from isograd.parallel.launch import own_device
 
 _CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"

@@ -7,19 +7,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from isograd.config.methods import MethodConfig
 from isograd.config.mistakes import missing_files, refuse
+from isograd.config.options.methods import MethodConfig
 from isograd.config.yaml_file import to_yaml
 from isograd.core.errors import notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.cpu.memory import keeping_freed_memory
 from isograd.cpu.switch import is_tuned
+from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
-from isograd.engine.redo import explaining_out_of_memory
 from isograd.inputs import Inputs
-from isograd.models.loaded import LoadedModel
-from isograd.models.rounding import dtype_name
+from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.agreement import require_shared_folder
 from isograd.parallel.launch import (
     LostRankError,
@@ -30,27 +29,28 @@ from isograd.parallel.launch import (
     own_device,
 )
 from isograd.runtime.interrupted import Interrupted
-from isograd.train.agreement import agreed_recipe, check_same_options
-from isograd.train.best import Best
 from isograd.train.callbacks import Callback
-from isograd.train.checkpoints import Checkpoints
-from isograd.train.compiling import choose_compiled
 from isograd.train.early_end import how_to_go_on, keep_the_work
 from isograd.train.loop import Run, evaluate, train_loop
-from isograd.train.lora_tokens import check_lora_tokens, choose_lora_tokens
-from isograd.train.method import Method
+from isograd.train.methods.base import Method
 from isograd.train.methods.registry import METHODS
-from isograd.train.output import Output
-from isograd.train.planning import plan_run
-from isograd.train.position import Position
 from isograd.train.process import process_settings, seed_generators
-from isograd.train.recipe import Recipe, check_same_recipe
 from isograd.train.reporting.progress import Display
 from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
-from isograd.train.results import Result, model_for_caller
+from isograd.train.saving.best import Best
+from isograd.train.saving.checkpoints import Checkpoints
+from isograd.train.saving.output import Output
+from isograd.train.saving.position import Position
+from isograd.train.saving.results import Result, model_for_caller
 from isograd.train.schedule import Schedule
-from isograd.train.settings import defaults_in_effect, options_to_store
+from isograd.train.setup.agreement import agreed_recipe, check_same_options
+from isograd.train.setup.compiling import choose_compiled
+from isograd.train.setup.lora_tokens import check_lora_tokens, choose_lora_tokens
+from isograd.train.setup.memory_plan import plan_run
+from isograd.train.setup.recipe import Recipe, check_same_recipe
+from isograd.train.setup.settings import defaults_in_effect, options_to_store
+from isograd.weight_formats.rounding import dtype_name
 
 
 def main(config: MethodConfig) -> None:

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 
 import numpy as np
 
-from isograd.config.methods import MethodConfig
+from isograd.config.options.methods import MethodConfig
 from isograd.rollout.source import BatchIndices
 from isograd.train.order import Order
 

@@ -7,7 +7,7 @@ from typing import Any
 from isograd.audit.findings import Report
 from isograd.audit.live.launch import record_first_step
 from isograd.audit.live.verdict import judge
-from isograd.config.audit import AuditConfig
+from isograd.config.options.audit import AuditConfig
 from isograd.config.resolve import resolve
 from isograd.core.errors import require
 

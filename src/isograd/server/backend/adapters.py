@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from isograd.core.errors import require
-from isograd.models.lora_targets import LoraTargets
+from isograd.lora.targets import LoraTargets
 from isograd.server.requests import Lora
 
 _TINKER_ALPHA = 32

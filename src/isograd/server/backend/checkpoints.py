@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from safetensors.torch import load_file
 from torch import Tensor
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.checkpoint_file import read_header

@@ -7,7 +7,7 @@ import torch
 
 from isograd.core.errors import InputError, require, require_known
 from isograd.engine.scoring import Outputs
-from isograd.models.example import UNSCORED, Example
+from isograd.sequences.example import UNSCORED, Example
 from isograd.server.backend.objectives import ServedLoss
 from isograd.server.wire import Datum
 

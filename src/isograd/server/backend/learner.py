@@ -17,8 +17,8 @@ from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy
 from isograd.engine.scoring import Outputs
-from isograd.models.example import tokens_of
 from isograd.models.language_model import LanguageModel
+from isograd.sequences.example import tokens_of
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.datums import PreparedDatum, prepare_datum
 from isograd.server.backend.followers import run_on_all_or_fail

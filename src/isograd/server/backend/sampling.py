@@ -8,13 +8,13 @@ from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.core.ranks import Ranks
-from isograd.models.example import Example, integers
 from isograd.models.language_model import check_ids
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
+from isograd.sequences.example import Example, integers
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.batch import Batch, Samples, SampleTask
 from isograd.server.backend.shared_model import Parameters, SharedModel

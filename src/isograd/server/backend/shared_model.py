@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
-from isograd.data.encoder import Encoder
-from isograd.engine.loading import Loader
-from isograd.models.fingerprint import model_difference
-from isograd.models.lora import add_lora, lora_config, new_lora_weight, settle_config
-from isograd.models.lora_targets import LoraTargets
-from isograd.models.stages import base_fingerprint, open_model
+from isograd.data.tokenize.encoder import Encoder
+from isograd.engine.build import Loader
+from isograd.loading.earlier_stage import base_fingerprint, open_model
+from isograd.loading.fingerprint import model_difference
+from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, settle_config
+from isograd.lora.targets import LoraTargets
 from isograd.models.towers import with_wrapper_names
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.checkpoints import Checkpoint

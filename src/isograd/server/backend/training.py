@@ -6,10 +6,10 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require, require_known
-from isograd.models.stages import open_model
-from isograd.models.vocabulary import with_vocabulary_of
+from isograd.loading.earlier_stage import open_model
+from isograd.loading.vocabulary import with_vocabulary_of
 from isograd.server.backend.adapters import AdapterSpec, adapter_spec
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint
 from isograd.server.backend.followers import on_every_rank, run_on_all_or_fail

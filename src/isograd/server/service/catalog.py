@@ -4,7 +4,7 @@ import time
 from datetime import UTC, datetime
 from pathlib import Path
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.checkpoint_file import read_header
 from isograd.server.results import Json

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.runtime.save_clock import SaveClock
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.fair_queue import Job

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require
 from isograd.sampling.settings import Sampling
 from isograd.server.backend.batch import Samples, SampleTask

@@ -1,6 +1,6 @@
 """The server's parts, put together."""
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.server.backend.sampling import SamplingBackend
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend

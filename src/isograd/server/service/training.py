@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.fair_queue import Job

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Hashable
 from functools import partial
 
-from isograd.config.serve import ServeConfig
+from isograd.config.options.serve import ServeConfig
 from isograd.server.backend.batch import Batch, SampleTask
 from isograd.server.backend.checkpoints import Snapshot, read_checkpoint
 from isograd.server.backend.sampling import SamplingBackend

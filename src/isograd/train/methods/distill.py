@@ -1,11 +1,11 @@
 """On-policy distillation."""
 
-from isograd.config.methods import DistillConfig
+from isograd.config.options.methods import DistillConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Batch
-from isograd.train.method import add_outputs
+from isograd.train.methods.base import add_outputs
 from isograd.train.methods.sampled import SampledMethod
 from isograd.train.schedule import Schedule
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from isograd.config.methods import DPOConfig
+from isograd.config.options.methods import DPOConfig
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.rollout.records import Records
 from isograd.rollout.source import Batch
-from isograd.train.method import Method, UnitSizes
-from isograd.train.objective import build_objective
-from isograd.train.reference import Reference
+from isograd.train.methods.base import Method, UnitSizes
+from isograd.train.methods.objective import build_objective
+from isograd.train.methods.reference import Reference
 from isograd.train.schedule import Schedule
 
 

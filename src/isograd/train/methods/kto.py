@@ -1,15 +1,15 @@
 """Preference tuning on labelled replies."""
 
 from isograd import losses
-from isograd.config.methods import KTOConfig
+from isograd.config.options.methods import KTOConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.models.example import Example
 from isograd.rollout.records import Records
 from isograd.rollout.source import Batch
-from isograd.train.method import Method, UnitSizes, add_inputs, add_outputs
-from isograd.train.objective import build_objective
-from isograd.train.reference import Reference
+from isograd.sequences.example import Example
+from isograd.train.methods.base import Method, UnitSizes, add_inputs, add_outputs
+from isograd.train.methods.objective import build_objective
+from isograd.train.methods.reference import Reference
 from isograd.train.schedule import Schedule
 
 

@@ -1,14 +1,14 @@
 """Reinforcement learning with a critic."""
 
 from isograd import losses
-from isograd.config.methods import PPOConfig
+from isograd.config.options.methods import PPOConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.rollout.source import Batch
-from isograd.train.advantages import add_advantages, add_reference_kl, token_rewards
-from isograd.train.method import add_inputs, add_outputs
+from isograd.train.methods.advantages import add_advantages, add_reference_kl, token_rewards
+from isograd.train.methods.base import add_inputs, add_outputs
+from isograd.train.methods.objective import aggregation_of
 from isograd.train.methods.sampled import RewardMethod
-from isograd.train.objective import aggregation_of
 
 
 class PPO(RewardMethod):

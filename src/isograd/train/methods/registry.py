@@ -1,6 +1,6 @@
 """Each method, by the name of its command."""
 
-from isograd.train.method import Method
+from isograd.train.methods.base import Method
 from isograd.train.methods.distill import Distill
 from isograd.train.methods.dpo import DPO
 from isograd.train.methods.grpo import GRPO

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from isograd.config.methods import RewardModelConfig
+from isograd.config.options.methods import RewardModelConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.models.example import Example
-from isograd.models.heads import at_scored_token
+from isograd.loading.scalar_head import at_scored_token
 from isograd.rollout.records import Records
 from isograd.rollout.source import Batch
-from isograd.train.method import Method, UnitSizes
-from isograd.train.objective import build_objective
+from isograd.sequences.example import Example
+from isograd.train.methods.base import Method, UnitSizes
+from isograd.train.methods.objective import build_objective
 
 
 class RewardModelling(Method):

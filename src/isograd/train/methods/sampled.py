@@ -2,17 +2,17 @@
 
 from collections.abc import Sequence
 
-from isograd.config.methods import RewardConfig, SamplingConfig
+from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import require
-from isograd.engine.packing import BITWISE_BUDGET, STRETCH
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.rollout.rewards import Rewards
+from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Batch, Metrics
-from isograd.train.method import Method, UnitSizes, add_outputs
-from isograd.train.objective import build_objective
-from isograd.train.reference import Reference
+from isograd.sequences.packing import BITWISE_BUDGET, STRETCH
+from isograd.train.methods.base import Method, UnitSizes, add_outputs
+from isograd.train.methods.objective import build_objective
+from isograd.train.methods.reference import Reference
 from isograd.train.schedule import Schedule
 
 _LOGPROBS = ("old_logprobs", "sampler_logprobs", "ref_logprobs")

@@ -1,10 +1,10 @@
 """Supervised fine-tuning."""
 
-from isograd.config.methods import SFTConfig
+from isograd.config.options.methods import SFTConfig
 from isograd.inputs import Inputs
 from isograd.rollout.records import Records
-from isograd.train.method import Method, UnitSizes
-from isograd.train.objective import build_objective
+from isograd.train.methods.base import Method, UnitSizes
+from isograd.train.methods.objective import build_objective
 
 
 class SFT(Method):

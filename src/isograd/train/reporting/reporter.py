@@ -4,10 +4,10 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from isograd.config.training import TrainConfig
+from isograd.config.options.training import TrainConfig
 from isograd.core.errors import InputError, notify
-from isograd.train.folder import RunFolder
-from isograd.train.logs import read_rows
+from isograd.runs.folder import RunFolder
+from isograd.runs.logs import read_rows
 from isograd.train.reporting.alarms import Alarms
 from isograd.train.reporting.curves import picture
 from isograd.train.reporting.progress import Display

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from isograd.config.training import TrainConfig
+from isograd.config.options.training import TrainConfig
 from isograd.core.errors import InputError, needing_extra, notify
 from isograd.runtime.redaction import redact
 

@@ -1,0 +1,113 @@
+"""`isograd eval`: the held-out evaluation of a training method, by itself."""
+
+import math
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from isograd.config.mistakes import missing_files, refuse
+from isograd.config.options.methods import METHODS as CONFIGS, MethodConfig
+from isograd.config.options.trained import EvalConfig
+from isograd.core.errors import InputError, notify, require
+from isograd.core.ranks import Ranks
+from isograd.core.terminal import printable
+from isograd.engine.memory.retry import explaining_out_of_memory
+from isograd.engine.policy import Policy
+from isograd.inputs import Inputs, source_of
+from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
+from isograd.rollout.metrics import pass_metrics
+from isograd.rollout.rollouts import Rollouts
+from isograd.rollout.source import Metrics, TrainerState
+from isograd.runs.reader import adapter_options
+from isograd.runtime.json_values import to_json
+from isograd.train.methods.registry import METHODS
+from isograd.train.process import process_settings, seed_generators
+from isograd.train.schedule import Schedule
+from isograd.train.setup.agreement import agreed_recipe, check_same_options
+
+_UNTRAINED = TrainerState(global_step=0, max_steps=0)
+
+
+def main(config: EvalConfig) -> None:
+    """Print the metrics."""
+    metrics = evaluate(config)
+    if Ranks.world().rank > 0:
+        return
+    if config.json_output:
+        print(printable(to_json(metrics)))
+        return
+    for name, value in metrics.items():
+        print(f"{printable(name):{max(map(len, metrics))}}  {value:.6g}")
+
+
+def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Metrics:
+    """`objects` are those of `Inputs`. Nothing is written."""
+    refuse(missing_files(config.model_dump()))
+    objects = objects or {}
+    with ExitStack() as cleanup:
+        for context in (process_settings(config), leaving_alone_on_error(), explaining_out_of_memory()):
+            cleanup.enter_context(context)
+        ranks, run = join_ranks(config), _as_run(config, objects)
+        cleanup.enter_context(failing_together(ranks))
+        check_same_options(run, ranks)
+        inputs = Inputs(run, objects, ranks, Path())
+        try:
+            method = METHODS[run.method](run, inputs)
+        except InputError as error:
+            if run.method == "sft" and "no known format" in str(error):
+                raise InputError(f"{error}. Pairs need --reference, and prompts with no reply need --reward") from None
+            raise
+        source = cleanup.enter_context(closing(method.source))
+        schedule = Schedule(run, sizes=[])
+        source.tokenize(schedule.records_used())
+        inputs.add_missing_rows()
+        if ranks.size > 1:
+            agreed_recipe(run, inputs, method, schedule.steps)
+        source.check()
+
+        policy = inputs.loader.frozen_policy(inputs.model)
+        seed_generators(config.seed, 0, ranks.rank, policy.model.device)
+        if isinstance(source, Rollouts):
+            metrics = _rewards(config, source, policy)
+        else:
+            method.before_training(policy, schedule)
+            metrics = method.evaluate(source.held_out(policy, _UNTRAINED), policy)
+        if run.method == "sft":
+            metrics["perplexity"] = math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf
+        return metrics | {"records": len(source.eval_data)}
+
+
+def _as_run(config: EvalConfig, objects: Mapping[str, Any]) -> MethodConfig:
+    """The options of a run that has nothing to train on, and holds out all the data."""
+    kind = CONFIGS[_method(config, objects)]
+    shared = config.model_dump(include=kind.model_fields.keys() - {"temperature"}, exclude_none=True)
+    adapter = adapter_options(config.model) or {}
+    own = {"data": [], "eval_data": config.data, "lora_rank": adapter.get("r", 0), "lora_dropout": 0.0}
+    return kind.model_construct(**shared | own).resolved()
+
+
+def _method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
+    """The one whose evaluation was asked for."""
+    asked = config.method or ("grpo" if config.has_reward else "dpo" if config.reference else None)
+    if source_of(config.model, objects, config.trust_remote_code).score_weight() is None:
+        require(asked != "reward", f"{config.model} is no reward model: it has no score. For DPO, give --reference")
+        return asked or "sft"
+    require(asked in (None, "reward"), f"{config.model} is a reward model, which writes no text. Give only its pairs")
+    return "reward"
+
+
+def _rewards(config: EvalConfig, source: Rollouts, policy: Policy) -> Metrics:
+    assert config.samples is not None and config.temperature is not None and config.pass_reward is not None
+    batch = source.play_held_out(policy, _UNTRAINED, config.temperature, config.samples)
+    if all(episode.failure for episode in batch.episodes):
+        raise InputError(f"every episode has failed: {batch.episodes[0].failure}")
+    require(
+        config.missing_reward is not None or any(episode.reward is not None for episode in batch.episodes),
+        "no episode has a reward: every reward returned None, or a limit stopped the agent. Mend the reward, raise "
+        "--max-turns or --max-new-tokens, or say what such an episode counts as, with --missing-reward",
+    )
+    if (share := batch.metrics.get("truncated_frac", 0)) > 0.5:
+        limits = "--max-new-tokens, --max-turns or --max-length" if config.has_turns else "--max-new-tokens"
+        notify(f"most replies ({share:.0%}) were cut off, and are scored unfinished. To let them end, raise {limits}")
+    return batch.metrics | pass_metrics(batch.episodes, config.samples, config.pass_reward)

@@ -1,0 +1,113 @@
+"""`isograd export`: from whatever a run has left, one folder that transformers or vLLM can serve."""
+
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from isograd.config.options.methods import METHODS
+from isograd.config.options.trained import ExportConfig
+from isograd.config.options.training import ModelOptions
+from isograd.config.resolve import resolve
+from isograd.config.stored import NEED_TRUST
+from isograd.core.errors import notify, require
+from isograd.core.ranks import Ranks
+from isograd.core.terminal import printable
+from isograd.data.tokenize.encoder import Encoder
+from isograd.engine.build import Loader
+from isograd.exporting.model import export_source
+from isograd.inputs import is_placeholder, policy_source
+from isograd.loading.earlier_stage import open_model
+from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
+from isograd.loading.pretrained import Pretrained
+from isograd.loading.scalar_head import VALUE_HEAD_FILE
+from isograd.runs.checkpoint_files import STATE
+from isograd.runs.reader import run_options
+from isograd.runtime.files import make_folder, publish, read_errors, write_errors
+from isograd.train.process import process_settings
+from isograd.train.saving.checkpoints import Checkpoints
+
+
+def main(config: ExportConfig) -> None:
+    """Export, and say where."""
+    print(printable(f"The model is in {export(config)}"), file=sys.stderr)
+
+
+def export(config: ExportConfig) -> Path:
+    """The folder appears whole or not at all, and nothing that exists is replaced."""
+    output, model = Path(config.output).expanduser().resolve(), Path(config.model).expanduser().resolve()
+    _require_unused(output)
+    is_checkpoint = (model / STATE).exists()
+    if not is_checkpoint:
+        source = open_model(config.model, config.trust_remote_code)
+
+    with write_errors(output), process_settings(ModelOptions(model=config.model, device="cpu")):
+        make_folder(output.parent)
+        with tempfile.TemporaryDirectory(prefix=f".{output.name}.", dir=output.parent) as scratch:
+            if is_checkpoint:
+                _write_checkpoint(model, Path(scratch, "checkpoint"), config.trust_remote_code)
+                source = open_model(f"{scratch}/checkpoint", config.trust_remote_code)
+            quantize = config.quantize if "quantize" in config.model_fields_set else source.quantize
+            if Path(source.name, VALUE_HEAD_FILE).exists():
+                notify("the export leaves out PPO's value head, which serving has no use for")
+            source = replace(source, as_scorer=source.score_weight() is not None)
+            export_source(source, _tokenizer_if_any(source), Path(scratch, "draft"), config.dtype, quantize)
+            _require_unused(output)
+            publish(Path(scratch, "draft"), output)
+    return output
+
+
+def _tokenizer_if_any(source: Pretrained) -> Any:
+    """A model that trains on token ids may have no tokenizer. One that it has must load."""
+    encoder = Encoder(source)
+    if any(Path(folder, "tokenizer_config.json").exists() for folder in source.folders()):
+        return encoder.tokenizer
+    if encoder.tokenizer_if_any is None:
+        notify("the model has no tokenizer, so the export has none")
+    return encoder.tokenizer_if_any
+
+
+def _require_unused(output: Path) -> None:
+    with read_errors(output):
+        is_unused = not output.exists() or (output.is_dir() and not any(output.iterdir()))
+    require(is_unused, f"{output} is not an empty folder, and an export replaces nothing. Choose another --output")
+
+
+def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None:
+    """Write what the run would have written had it ended there. None of the run's own code is read."""
+    run = checkpoint.parent.parent
+    stored = run_options(run) or {}
+    method = stored.get("method")
+    require(method in METHODS, f"{checkpoint} must lie in the checkpoints of its run folder, which says what it holds")
+    given = {"output": str(run), "resume": True, "trust_remote_code": remote_code}
+    given |= {name: stored[name] for name in NEED_TRUST if name in stored}  # none is used, so anyone's will do
+    config = resolve(METHODS[str(method)], str(method), given)
+    # In float32 on the CPU, whatever the run computed in. An optimiser only has to take the stored state.
+    config = config.model_copy(update={"device": "cpu", "dtype": "float32", "optimizer": "sgd", "momentum": 0.0})
+    for name in (config.model, config.tokenizer):
+        require(not is_placeholder(name), "this run began with a Python object, so only resuming it can read that")
+
+    checkpoints = Checkpoints(run, Ranks(), resume=False)
+    state = checkpoints.choose(checkpoint)
+    source = replace(policy_source(config, {}), embedding_rows=state.get("embedding_rows"))
+    if config.lora_rank and state["contents"]:  # the checkpoint holds the adapter alone
+        difference = model_difference(state["contents"]["models"]["model"], model_fingerprint(source), set())
+        require(not difference, f"{config.model} is not the model that the run began with: {difference}. Restore it")
+    encoder = Encoder(source, None, config.chat_template, None, getattr(config, "response_template", None))
+    if state["contents"] and state["contents"]["tokenizer"]:
+        for part, digest in tokenizer_fingerprint(encoder.tokenizer).items():
+            is_same = digest == state["contents"]["tokenizer"][part]
+            require(is_same, f"the tokenizer's {part} is not the one that the run was trained with. Restore it")
+    policy = Loader(config, Ranks()).policy(
+        source,
+        config,
+        value_lr=getattr(config, "value_lr", None),
+        peft_matches=state.get("peft_matches", True),
+        lora_tokens=lambda _: state.get("lora_tokens", []),
+    )
+    checkpoints.restore(policy)
+    assert policy.record is not None
+    policy.record = policy.record.updated(computed_in=state["settings"].get("dtype"), quantize=config.quantize)
+    policy.carry_template_options(state.get("thinking", {}))
+    policy.export(folder, policy.snapshot_in_parts(), encoder.tokenizer_if_any)

@@ -1,0 +1,123 @@
+"""The options that name a model and its data."""
+
+import codecs
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any
+
+import jinja2
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+
+from isograd.config.base import Names, Options
+from isograd.core.errors import require
+from isograd.runs.result_record import record_of
+
+
+def _pairs(words: str | list[Any], form: str) -> dict[str, str]:
+    """From KEY=VALUE words, as a flag takes them."""
+    pairs = [str(word).partition("=") for word in ([words] if isinstance(words, str) else words)]
+    require(all(key and equals for key, equals, _ in pairs), f"expected {form}")
+    require(len({key for key, _, _ in pairs}) == len(pairs), "expected each key once")
+    return {key: value for key, _, value in pairs}
+
+
+def _column_mapping(given: Any) -> Any:
+    if not isinstance(given, str | list):
+        return given
+    columns = _pairs(given, "KEY=COLUMN")
+    require(all(columns.values()), "expected KEY=COLUMN")
+    return columns
+
+
+def _template_options(given: Any) -> Any:
+    """The values of a mapping have their types already."""
+    if not isinstance(given, str | list):
+        return given
+    return {key: _typed(text) for key, text in _pairs(given, "KEY=VALUE").items()}
+
+
+def _typed(text: str) -> Any:
+    """What a value means as JSON, or else its text."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    with suppress(ValueError):
+        return json.loads(text, parse_constant=str)
+    return text
+
+
+def _text_encoding(name: str) -> str:
+    try:
+        "".encode(name)
+    except (LookupError, ValueError):
+        raise ValueError("expected an encoding that Python knows, such as cp1252") from None
+    return codecs.lookup(name).name
+
+
+def options_read_by(template: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of these options that occur in the code of a chat template."""
+    names: set[str] = set()
+    with suppress(jinja2.TemplateSyntaxError):  # whoever renders it says what is wrong
+        names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
+    return {name: value for name, value in options.items() if name in names}
+
+
+TemplateOptions = Annotated[dict[str, JsonValue], BeforeValidator(_template_options)]
+
+
+class SourceOptions(Options):
+    """Where the model comes from."""
+
+    model: str
+    """A Hub name, or the folder of a model, an adapter or a run."""
+    trust_remote_code: bool = False
+    """Run code that comes with a model or its tokenizer."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_template_options_of_model(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Those that a result was trained with apply again, unless its template is replaced by one without them."""
+        takes_them = "template_options" in cls.model_fields and "template_options" not in options
+        if not takes_them or not isinstance(options.get("model"), str):
+            return options
+        trained_with = record_of(options["model"]).template_options
+        if isinstance(file := options.get("chat_template"), str):
+            with suppress(OSError, ValueError):  # its own reader says what is wrong with it
+                trained_with = options_read_by(Path(file).expanduser().read_text(encoding="utf-8"), trained_with)
+        elif options.get("tokenizer"):
+            return options  # its template gets those that it reads as its defaults, when it is loaded
+        return options | {"template_options": trained_with} if trained_with else options
+
+
+class TokenizerOptions(SourceOptions):
+    """How text becomes tokens."""
+
+    tokenizer: str | None = None
+    """A Hub name or a folder. Default: that of --model."""
+    chat_template: Annotated[str, Field(min_length=1)] | None = None
+    """A Jinja file, in place of the tokenizer's chat template. The export gets it too."""
+    template_options: TemplateOptions | None = None
+    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low. Default: those of --model."""
+
+
+class RecordOptions(TokenizerOptions):
+    """What to read."""
+
+    data: Annotated[Names, Field(min_length=1)]
+    """Files, folders or patterns of JSONL, JSON, Parquet, CSV or TSV; or Hub sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
+    columns: Annotated[dict[str, str], BeforeValidator(_column_mapping)] | None = None
+    """Which column holds what, as in: question=query answer=extra.reply."""
+    ignore_keys: Names | None = None
+    """Train without these keys of a record, which would otherwise be refused."""
+    data_encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
+    """Of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
+    max_length: Annotated[int, Field(ge=2)] | None = None
+    """Longest sequence, in tokens. Default: the model's own limit."""
+
+
+class DataOptions(RecordOptions):
+    """What a run reads."""
+
+    eval_data: Names | None = None
+    """Held-out data, evaluated before the first step and after the last."""

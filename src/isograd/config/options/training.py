@@ -1,0 +1,256 @@
+"""The options that all training methods share."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from isograd.config.base import ONE_OR_MORE, Names, Options
+from isograd.config.options.data import DataOptions, SourceOptions
+from isograd.core.errors import require
+from isograd.runs.reader import adapter_options
+from isograd.runs.result_record import record_of
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Quantization = Literal["nf4", "int8", "none"]
+StoredType = Literal["published", "float32", "bfloat16", "float16"]
+
+
+class ModelOptions(SourceOptions):
+    """How a model runs, in the trainer and in the server."""
+
+    device: str | None = None
+    """cpu, cuda or cuda:N. Default: a GPU if there is one."""
+    dtype: Literal["float32", "bfloat16", "float64"] | None = None
+    """What the layers compute in. Gradients are float32 or wider. Default: bfloat16 on a GPU, else float32."""
+    micro_batch_tokens: PositiveInt | None = None
+    """Tokens in one micro-batch. Changes speed and memory only. Default: what fits, up to 1024 (GPU: 8192)."""
+    share_prefixes: bool = True
+    """Compute a prefix that several sequences have in common only once. Changes speed and memory only."""
+    activation_checkpointing: bool = False
+    """Recompute layers in the backward pass: less memory, a third more time. Left out: if needed. Off: never."""
+    compile: bool = False
+    """Run the layers under torch.compile. Changes speed only. Left out: on a CPU, if a run is long enough to gain."""
+    rank_timeout: PositiveFloat = 1800
+    """Under torchrun: seconds that a rank waits for the others before it ends the job."""
+
+    def choice(self, switch: Literal["activation_checkpointing", "compile"]) -> bool | None:
+        """The switch, if the user has set it, on or off. None leaves it to isograd."""
+        return getattr(self, switch) if switch in self.model_fields_set else None
+
+
+class QuantizeOptions(Options):
+    """For the commands that leave the base model's weights as they are."""
+
+    quantize: Quantization | None = None
+    """Hold the frozen linear layers in 4 or 8 bits. Default: as the adapter in --model was trained."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_quantize_of_adapter(cls, options: dict[str, Any]) -> dict[str, Any]:
+        trained_with = record_of(options["model"]).quantize if isinstance(options.get("model"), str) else None
+        if not trained_with:
+            return options
+        folds_it_in = str(options.get("lora_rank")) == "0"
+        require(
+            not (folds_it_in and options.get("quantize") == "none"),
+            f"lora_rank 0 folds the adapter into its base as {trained_with} rounded it. For the base as it is, first "
+            "run isograd export --quantize none",
+        )
+        if folds_it_in or "quantize" in options:
+            return options
+        for_others = {"quantize_others": False} if "quantize_others" in cls.model_fields else {}
+        return {"quantize": trained_with} | for_others | options
+
+    @field_validator("quantize")
+    @classmethod
+    def _none_is_off(cls, kind: Quantization | None) -> Quantization | None:
+        return None if kind == "none" else kind
+
+    def mistakes(self) -> Iterator[str]:
+        """See `Options.mistakes`."""
+        yield from super().mistakes()
+        if self.quantize and getattr(self, "compile", False):
+            yield "compile does not cover quantize, since it may keep every layer's expanded weights: remove it"
+
+
+class QuantizeOthersOptions(QuantizeOptions):
+    """For the commands that may load further models."""
+
+    quantize_others: bool = True
+    """--quantize also holds for a reference, a teacher and a reward model. Off if it was taken from --model."""
+
+
+class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
+    """The run folder, the schedule, the optimiser and LoRA."""
+
+    data_weights: list[PositiveFloat] | None = None
+    """One for each entry of --data: its share of the records that are drawn. Default: each record equally often."""
+    eval_split: PositiveFloat | None = None
+    """Hold out this share of --data or, if 1 or more, so many records, in place of --eval-data."""
+    eval_every: PositiveInt | None = None
+    """Also evaluate every so many steps. With --keep-best, the default is a tenth of the run."""
+    keep_best: str | None = None
+    """Also write best/, the model at the best value of this held-out metric: eval_loss, eval_reward, max:NAME, ..."""
+    output: str | None = None
+    """The run folder. Default: runs/METHOD-DATE-TIME."""
+    overwrite: bool = False
+    """Replace the run that the folder already holds, once the new one has taken a step."""
+    dry_run: bool = False
+    """Check the data, print the memory plan, and stop. Loads no weights and writes nothing."""
+    save_every: PositiveInt | None = None
+    """Save a checkpoint every so many steps, and keep one at the end. One is saved about every ten minutes anyway."""
+    keep_checkpoints: PositiveInt = 1
+    """Keep this many of the latest checkpoints."""
+    save_dtype: StoredType | None = None
+    """Of the whole models that are written. published is the type before any run. Default: float32, as trained."""
+    resume: bool = False
+    """Continue the run in --output from its checkpoint. Options default to that run's own."""
+    shard: bool = True
+    """Under torchrun: shard weights, gradients and optimiser with FSDP2. Otherwise each rank holds them whole."""
+    context_parallel: PositiveInt = 1
+    """Under torchrun: ranks that share each micro-batch's tokens."""
+    bitwise: bool = False
+    """The very same weights whatever --micro-batch-tokens and the number of ranks. Slower, and not sharded."""
+    threads: PositiveInt | None = None
+    """CPU threads for each rank. Default: torch's own choice, or 1 with --bitwise, whose bits depend on it."""
+    steps: PositiveInt | None = None
+    """Optimiser steps to take."""
+    epochs: PositiveInt | None = None
+    """Passes over the data, in place of --steps. Default: 1."""
+    batch_size: PositiveInt = 16
+    """Records (examples, pairs or prompts) in one step."""
+    shuffle: bool = True
+    """Shuffle the data for each epoch."""
+    seed: NonNegativeInt = 0
+    """Decides the data order, LoRA's first weights and every sample."""
+    trackers: Annotated[list[Literal["tensorboard", "wandb"]], ONE_OR_MORE] | None = None
+    """Also send the metrics to these."""
+
+    optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
+    """The optimiser. muon updates the layers' matrices, and leaves all else to adamw."""
+    lr: NonNegativeFloat | None = None
+    """Learning rate. Default: 1e-5 for sft and reward, 1e-6 for the others, and ten times that with LoRA."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to --lr."""
+    lr_decay: Literal["constant", "linear", "cosine"] = "constant"
+    """How the rate falls towards 0 after the warm-up."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applied to matrices, not to norms and biases."""
+    adam_betas: tuple[Fraction, Fraction] | None = None
+    """Default: 0.9 0.999."""
+    adam_eps: PositiveFloat | None = None
+    """Default: 1e-8."""
+    momentum: Fraction | None = None
+    """For sgd, by default none, and for muon, by default 0.95."""
+    max_grad_norm: NonNegativeFloat = 1.0
+    """Clip the step's gradient to this norm, after the division. 0: never."""
+
+    lora_rank: NonNegativeInt = 0
+    """Train a LoRA adapter of this rank. 0: train all weights. An adapter as --model trains on unless 0 is given."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapter is scaled by alpha / rank. Default: 32."""
+    lora_targets: Names | None = None
+    """Names of the layers to adapt. Default: all-linear, which is every linear layer but the head, and any experts."""
+    lora_tokens: Names | None = None
+    """Tokens whose embeddings train too. Default: the added tokens in the data that the base lacks or never trained."""
+    lora_dropout: Fraction | None = None
+    """Dropout before the adapter. The gradient then ignores the cut on average only."""
+    merge_lora: bool = False
+    """Also write merged/, a whole model with the adapter folded in."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_rank_of_adapter(cls, options: dict[str, Any]) -> dict[str, Any]:
+        if "lora_rank" in options or not isinstance(options.get("model"), str):
+            return options
+        adapter = adapter_options(options["model"])
+        return options | {"lora_rank": adapter.get("r")} if adapter else options
+
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """What adapter_config.json holds, if training goes on in the adapter that --model names."""
+        return adapter_options(self.model) if self.lora_rank else None
+
+    @property
+    def has_held_out(self) -> bool:
+        """Whether there is data to evaluate on."""
+        return bool(self.eval_data or self.eval_split)
+
+    @property
+    def best_metric(self) -> tuple[str, int]:
+        """Of --keep-best: the held-out metric's name without `eval_`, and 1 if more is better, -1 if less, else 0."""
+        direction, _, name = (self.keep_best or "").rpartition(":")
+        name = name.removeprefix("eval_")
+        if direction:
+            return name, {"max": 1, "min": -1}.get(direction, 0)
+        if name.partition("/")[0] in ("reward", "accuracy", "margin"):
+            return name, 1
+        return name, -1 if name.endswith("loss") else 0
+
+    def mistakes(self) -> Iterator[str]:
+        """See `Options.mistakes`."""
+        yield from super().mistakes()
+        yield from self._mistakes_in_data()
+        yield from self._mistakes_in_lora()
+        for first, second in (("steps", "epochs"), ("resume", "overwrite"), ("eval_data", "eval_split")):
+            if getattr(self, first) and getattr(self, second):
+                yield f"give {first} or {second}, not both"
+        if self.resume and not self.output:
+            yield "resume needs --output, the folder of the run"
+        yield from self.only_with(self.optimizer != "sgd", "optimizer adamw", "adam_betas", "adam_eps")
+        yield from self.only_with(self.optimizer in ("sgd", "muon"), "optimizer sgd or muon", "momentum")
+        if self.optimizer == "adamw8bit" and self.dtype == "float64":
+            yield "optimizer adamw8bit does not cover dtype float64"
+        if self.bitwise and self.context_parallel > 1:
+            yield "bitwise does not cover context_parallel"
+        if self.bitwise and self.compile:
+            yield "bitwise does not cover compile, whose kernels depend on the first sizes seen"
+        if self.bitwise and self.resolved().lora_dropout:
+            yield "bitwise does not cover lora_dropout"
+
+    def _mistakes_in_data(self) -> Iterator[str]:
+        yield from self.only_with(self.has_held_out, "eval_data or eval_split", "eval_every", "keep_best")
+        if self.data_weights is not None and len(self.data_weights) != len(self.data):
+            yield f"data_weights needs one weight for each of the {len(self.data)} entries of data"
+        if self.eval_split and self.eval_split > 1 and self.eval_split % 1:
+            yield "eval_split must be a share below 1, or a whole number of records"
+        name, direction = self.best_metric
+        if self.keep_best is not None and not direction:
+            yield f"keep_best cannot tell whether more is better: write max:eval_{name} or min:eval_{name}"
+
+    def _mistakes_in_lora(self) -> Iterator[str]:
+        options = ("lora_alpha", "lora_targets", "lora_tokens", "lora_dropout", "merge_lora", "quantize")
+        yield from self.only_with(self.lora_rank, "lora_rank", *options)
+        yield from self.only_with(not self.lora_rank or self.merge_lora, "merge_lora, or without LoRA", "save_dtype")
+        if adapter := self.adapter:
+            for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
+                if getattr(self, name) not in (None, adapter.get(key)):
+                    yield (
+                        f"training goes on in the adapter, whose {name} is {adapter.get(key)}: remove {name}. "
+                        "For a new adapter, first fold that one in with isograd export"
+                    )
+
+    def defaults(self) -> dict[str, Any]:
+        """See `Options.defaults`."""
+        defaults = super().defaults()
+        if not self.steps:
+            defaults["epochs"] = 1
+        if self.bitwise:
+            defaults["threads"] = 1
+        if self.lora_rank:
+            lora = {"lora_alpha": 32.0, "lora_dropout": 0.0}
+            defaults |= {name: float((self.adapter or {}).get(name, usual)) for name, usual in lora.items()}
+        if self.optimizer != "sgd":
+            defaults |= {"adam_betas": (0.9, 0.999), "adam_eps": 1e-8}
+        if self.optimizer in ("sgd", "muon"):
+            defaults["momentum"] = 0.95 if self.optimizer == "muon" else 0.0
+        return defaults

@@ -1,0 +1,95 @@
+"""Records from any source, one at a time, each with the place that it came from."""
+
+import gzip
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+from isograd.core.errors import InputError, notify, require
+from isograd.data.limits import MAX_CHARACTERS
+from isograd.data.raw_record import Fields, Record
+from isograd.data.read.arrow import MAGIC_BYTES, arrow_records, hub_records
+from isograd.data.read.headers import KnownColumns, Sample
+from isograd.data.read.in_memory import InMemory, memory_records
+from isograd.data.read.json_text import json_opening, json_records
+from isograd.data.read.lines import Lines
+from isograd.data.read.sources import HubSet, Source, suffix_of
+from isograd.data.read.tables import table_records
+
+__all__ = ["Fields", "Record", "read"]
+
+_GZIP = b"\x1f\x8b"
+# Files that are not read, by their first bytes.
+_UNSUPPORTED = {
+    b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
+    b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
+}
+
+
+def read(source: Source, encoding: str | None, known_columns: KnownColumns) -> Iterator[Record]:
+    """Every record of the source, which must have one. `known_columns` helps to find a table's header."""
+    if isinstance(source, InMemory):
+        name, records = source.name, memory_records(source)
+    elif isinstance(source, HubSet):
+        name, records = source.name, hub_records(source)
+    else:
+        name, records = source, _file_records(source, encoding, known_columns)
+    try:
+        first = next(records, None)
+        if first is None:
+            raise InputError(f"{name} holds no record")
+        yield first
+        yield from records
+    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(f"cannot read {name}: {cause}") from None
+
+
+def _file_records(path: str, encoding: str | None, known_columns: KnownColumns) -> Iterator[Record]:
+    with open(path, "rb") as file:
+        stream: Any = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file
+        head = stream.peek(4096)
+        for magic, description in _UNSUPPORTED.items():
+            require(not head.startswith(magic), f"{path}: this is {description}")
+        suffix = suffix_of(path)
+        if head.startswith(MAGIC_BYTES) or suffix in (".parquet", ".arrow"):
+            yield from arrow_records(path, stream, head)
+        else:
+            lines = Lines(path, stream, encoding)
+            yield from _text_records(lines, suffix, known_columns)
+
+
+def _text_records(lines: Lines, suffix: str, known_columns: KnownColumns) -> Iterator[Record]:
+    """JSON, a table or plain text: by the file's ending if that says, and otherwise by how the text starts."""
+    if _is_json(lines, suffix):
+        return json_records(lines)
+    sample = Sample(lines, known_columns, usual_delimiter="\t" if suffix == ".tsv" else ",")
+    header = sample.header()
+    if suffix == ".txt" and not (header and sample.is_table(header)):
+        return _plain_text_records(lines)
+    if header:
+        return table_records(lines, header)
+    sample.require_blank()
+    return iter(())
+
+
+def _is_json(lines: Lines, suffix: str) -> bool:
+    if suffix in (".csv", ".tsv"):
+        return False
+    if suffix == ".txt":  # prose may start with a bracket too
+        return json_opening(lines) in ('{"', "[{")
+    return "json" in suffix or json_opening(lines).startswith(("{", "["))
+
+
+def _plain_text_records(lines: Lines) -> Iterator[Record]:
+    """One for each line that is not blank, as `datasets` and LlamaFactory read such a file."""
+    notify(f'{lines.name}: each line is one text. For texts of several lines, use JSONL with the key "text"')
+    number = lines.number
+    while line := lines.read_whole(MAX_CHARACTERS):
+        if line.strip():
+            yield Record(lines.place(number), {"text": line.removesuffix("\n")})
+        number = lines.number

@@ -1,0 +1,102 @@
+"""Rows of CSV and TSV files, as spreadsheets save them."""
+
+import csv
+from collections.abc import Iterator
+from typing import Any
+
+from isograd.core.errors import InputError, notify
+from isograd.data.limits import MAX_WRITTEN_CHARACTERS, TOO_LARGE
+from isograd.data.raw_record import Record
+from isograd.data.read.headers import Header
+from isograd.data.read.lines import Lines
+from isograd.data.spelling import normal_name, parse_structure
+
+
+def table_records(lines: Lines, header: Header) -> Iterator[Record]:
+    """Each row below the header, placed at the line on which it starts."""
+    columns = {index: name for index, name in enumerate(header.names) if name.strip()}
+    if len({name.strip() for name in columns.values()}) < len(columns):
+        raise lines.error(header.line_index + 1, "two columns have the same name. Rename one")
+    if header.title_lines:
+        notify(f"{lines.name}: skipping {header.title_lines} lines of text above the header")
+    for _ in range(header.line_index + 1):
+        lines.read()
+
+    width = max(columns) + 1
+    unnamed = [index for index in range(width) if index not in columns]
+    unnamed_with_text: set[int] = set()
+    repeated_headers = 0
+    for line, cells in _Rows(lines, header):
+        if cells == header.names:
+            repeated_headers += 1
+        elif _has_text(cells):
+            if len(cells) < width or _has_text(cells[width:]):
+                raise lines.error(
+                    line,
+                    f"the row has {len(cells)} cells, and the header names {width}. Put a cell in quotes if it holds "
+                    f"{header.delimiter!r} or a line break",
+                )
+            if unnamed:
+                unnamed_with_text.update(index + 1 for index in unnamed if cells[index].strip())
+            yield Record(lines.place(line), {name: _cell_value(cells[index]) for index, name in columns.items()})
+    if repeated_headers:
+        notify(f"{lines.name}: skipping {repeated_headers} rows that repeat the header")
+    if unnamed_with_text:
+        numbers = ", ".join(map(str, sorted(unnamed_with_text)))
+        notify(f"{lines.name}: skipping the columns that have no name in the header: {numbers}")
+
+
+class _Rows:
+    """The cells of each row, with the line on which it starts. No row is read far past the size limit."""
+
+    def __init__(self, lines: Lines, header: Header) -> None:
+        self._lines = lines
+        self._header = header
+        self._row_line = lines.number
+        self._row_size = 0
+
+    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_WRITTEN_CHARACTERS))
+        reader = csv.reader(
+            iter(self._whole_line, ""),
+            delimiter=self._header.delimiter,
+            skipinitialspace=self._header.spaced,
+            strict=True,
+        )
+        try:
+            for cells in reader:
+                yield self._row_line, cells
+                self._row_line = self._lines.number
+                self._row_size = 0
+        except csv.Error as error:
+            cause = f'not valid CSV ({error}). Put the cell in quotes, with "" for each " in it'
+            raise self._lines.error(self._row_line, cause) from None
+
+    def _whole_line(self) -> str:
+        line = self._lines.read_whole(MAX_WRITTEN_CHARACTERS)
+        self._row_size += len(line)
+        if self._row_size > MAX_WRITTEN_CHARACTERS:
+            raise self._lines.error(self._row_line, TOO_LARGE)
+        return line
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _cell_value(cell: str) -> Any:
+    """A cell is text, unless it is a list of messages."""
+    looks_like_objects = "{" in cell[:16] and cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
+    if not looks_like_objects:
+        return cell
+    try:
+        items = parse_structure(cell)
+    except InputError:
+        return cell
+    if isinstance(items, list) and all(map(_is_message, items)):
+        return items
+    return cell
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and any(normal_name(key) in ("role", "from") for key in item)

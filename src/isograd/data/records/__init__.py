@@ -1,0 +1,1 @@
+"""Recognising the format of a record and checking it, without a tokenizer."""

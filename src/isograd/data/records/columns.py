@@ -1,0 +1,100 @@
+"""A record's own names for its keys: other spellings of ours, and whatever --columns maps."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from isograd.core.errors import InputError, require, require_known
+from isograd.data.raw_record import Fields
+from isograd.data.records.keys import KEYS
+from isograd.data.records.tracking import is_filled
+from isograd.data.spelling import normal_name, normal_path, parse_structure
+
+_KNOWN = frozenset(KEYS)
+_VERL_OBJECTS = ("reward_model", "extra_info")
+
+
+class Columns:
+    """`mapping` goes from our keys to the record's own, which may be nested, as in extra_info.answer."""
+
+    def __init__(self, mapping: Mapping[str, str]) -> None:
+        self.mapping = {normal_name(key): column for key, column in mapping.items()}
+        for key in self.mapping:
+            require_known("key in --columns KEY=COLUMN:", key, KEYS)
+        self._mapped_paths = set(map(normal_path, self.mapping.values()))
+
+    def keys_in_header(self, cells: Sequence[str]) -> set[str]:
+        """Those of our keys that a table with this header would have."""
+        names = set(map(normal_name, cells))
+        keys = names & _KNOWN
+        for key, column in self.mapping.items():
+            if normal_name(column) in names or normal_name(column.partition(".")[0]) in names:
+                keys.add(key)
+        return keys
+
+    def named(self, record: Fields) -> Fields:
+        """The record under our keys. Its other keys are there both as they were and in their normal spelling."""
+        fields = {normal_name(key): value for key, value in record.items()}
+        if len(fields) < len(record):
+            for key, count in Counter(map(normal_name, record)).items():
+                require(count == 1 or key not in _KNOWN, f"two of its keys are spellings of {key}. Remove one")
+        for key in _VERL_OBJECTS:
+            value = fields.get(key)
+            if isinstance(value, str) and value.startswith("{"):
+                with suppress(InputError):
+                    fields[key] = parse_structure(value)
+        for key, value in record.items():
+            if key not in _KNOWN:
+                fields[key] = value
+        if self.mapping:
+            fields |= {key: _look_up(fields, column) for key, column in self.mapping.items()}
+        return fields
+
+    def without_sources(self, named: Fields, keys: Collection[str]) -> Fields:
+        """Without the columns that are mapped to these keys. With answer=label, the label is an answer and no more."""
+        if not self.mapping:
+            return named
+        sources = {normal_name(column) for key, column in self.mapping.items() if key in keys}
+        sources.difference_update(keys, self.mapping)
+        return {key: value for key, value in named.items() if key not in sources}
+
+    def unused(self, record: Fields, named: Fields, taken: Collection[str]) -> Fields:
+        """The record's filled keys that were not used, with their values, given which keys of `named` were."""
+        if not self.mapping:
+            return {key: value for key, value in record.items() if normal_name(key) not in taken and is_filled(value)}
+        unused = {key: named[key] for key in self.mapping if key not in taken and is_filled(named[key])}
+        for key, value in record.items():
+            name = normal_name(key)
+            if name in self.mapping:
+                unused.update(self._unmapped(key, value))
+            elif name not in taken:
+                unused.update(self._unmapped(key, named[name] if name in _VERL_OBJECTS else value))
+        return unused
+
+    def _unmapped(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
+        """This key, unless a mapping reads it. Of an object that a mapping reaches into, the keys that it leaves."""
+        normal = normal_path(path)
+        if normal in self._mapped_paths or not is_filled(value):
+            return
+        if isinstance(value, dict) and any(mapped.startswith(f"{normal}.") for mapped in self._mapped_paths):
+            for key, item in value.items():
+                yield from self._unmapped(f"{path}.{key}", item)
+        else:
+            yield path, value
+
+
+def _look_up(fields: Fields, column: str) -> Any:
+    """A dot in `column` leads into an object, unless a key has that very name."""
+    names = [column] if normal_name(column) in fields else column.split(".")
+    value: Any = fields
+    for name in names:
+        inside = value if isinstance(value, dict) else {}
+        respelt = {normal_name(key): item for key, item in inside.items()}
+        if name in inside:
+            value = inside[name]
+        elif normal_name(name) in respelt:
+            value = respelt[normal_name(name)]
+        else:
+            raise InputError(f"--columns names {column}, but the record has only {', '.join(map(str, inside))[:400]}")
+    return value

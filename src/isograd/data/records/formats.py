@@ -1,0 +1,288 @@
+"""Recognising a record by its keys, and checking it, with no tokenizer."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from isograd.core.errors import InputError, require
+from isograd.data.raw_record import Fields
+from isograd.data.records.columns import Columns
+from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
+from isograd.data.records.keys import FORMATS, KEYS, MASK_KEYS, VERDICT_KEYS, Use
+from isograd.data.records.meanings import Reading, lost_meanings, unseen_inputs
+from isograd.data.records.messages import is_blank
+from isograd.data.records.pairs import pair_of
+from isograd.data.records.tracking import IgnoredKeys, TrackedFields, how_to_ignore, is_filled
+from isograd.data.spelling import normal_name
+
+__all__ = ["KEYS", "Chat", "Content", "Formats", "Recognised", "Text", "Use"]
+
+# By a format's first key. The other formats are named by their keys.
+_FORMAT_NAMES = {
+    "input_ids": "token ids",
+    "messages": "chat",
+    "conversation": "chat",
+    "conversations": "ShareGPT",
+    "instruction": "Alpaca",
+}
+_EXPECTED: dict[Use, str] = {
+    "supervised": "messages; prompt and completion; question and answer; instruction and output; text; or input_ids",
+    "labelled": "a label, beside messages; prompt and completion; question and answer; or input_ids",
+    "preference": "chosen and rejected, usually with prompt",
+    "prompt": "prompt, messages, question, instruction or input_ids",
+}
+_BOOLEANS = {"true": True, "false": False}
+
+
+@dataclass(frozen=True)
+class Recognised:
+    """A record whose format is known, and whose values have been checked."""
+
+    format: str
+    contents: list[Content]  # one, or chosen and rejected
+    weight: float
+    fields: Fields  # all the record's keys, both as they were and in their normal spelling
+    desirable: bool = True  # false for a reply that KTO's label marks as one to avoid
+    unused: Sequence[str] = ()  # the record's keys that play no part in the above
+    unused_inside: Sequence[str] = ()  # the same for content parts, tool calls and other inner objects
+    notices: Sequence[str] = ()  # each worded to follow "3 of 10 records"
+    faults: Sequence[str] = ()  # why it would not be trained on as it is meant. A data set refuses it for any
+    margin: float = 0.0  # by which a reward model must prefer the chosen side
+
+
+class Formats:
+    """The formats for one use of records.
+
+    columns, ignore_keys: the options of those names.
+    reads_margin: whether the loss reads a pair's `margin`. If not, a pair that has one is at fault.
+    is_passed_on: whether the user's own code gets this key of a prompt's record. By default, it gets none.
+    """
+
+    def __init__(
+        self,
+        use: Use,
+        columns: Mapping[str, str] | None = None,
+        ignore_keys: Iterable[str] | None = None,
+        reads_margin: bool = False,
+        is_passed_on: Callable[[str], bool] | None = None,
+    ) -> None:
+        self.use, self._reads_margin, self._is_passed_on = use, reads_margin, is_passed_on
+        self.ignored = IgnoredKeys(ignore_keys or ())
+        self._columns = Columns(columns or {})
+        # What the user has mapped wins over what the record holds anyway.
+        self._formats = sorted(FORMATS[use], key=lambda keys: -len(self._columns.mapping.keys() & keys))
+
+    def known_columns(self, cells: Sequence[str]) -> int:
+        """How many known keys a table with this header has, or 0 if they make up no format.
+
+        The formats of any use count, so that a table of the wrong kind gets the error of its first record.
+        """
+        present = self._columns.keys_in_header(cells)
+        has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
+        return len(present) if has_format else 0
+
+    def without_ignored(self, record: Fields) -> Fields:
+        """The record without the keys that --ignore-keys names. `recognise` drops those of its messages."""
+        return {key: value for key, value in record.items() if not self.ignored.match(key)}
+
+    def named(self, record: Fields) -> Fields:
+        """The record, with our names for its keys."""
+        return self._columns.named(record)
+
+    def fitting(self, fields: Fields) -> list[tuple[str, ...]]:
+        """The keys of each format that a record from `named` has, the preferred format first."""
+        present = {key for key, value in fields.items() if value is not None}
+        return list(filter(present.issuperset, self._formats))
+
+    def recognise(self, record: Fields) -> Recognised:
+        """What the record holds for this use, and which of its keys that leaves unused."""
+        named = self.named(record)
+        keys = self._best_format(record, named)
+        fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
+        desirable = True
+        if self.use == "preference":
+            *prompt_keys, chosen, rejected = keys
+            name = "preference pairs"
+            contents = pair_of(fields, prompt_keys[0] if prompt_keys else None, (chosen, rejected))
+        elif self.use == "prompt":
+            name = "verl" if "reward_model" in named else _format_name(keys)
+            contents = [_prompt(fields, keys[0])]
+        elif self.use == "labelled":
+            name = f"{_format_name(keys)}, with labels"
+            contents, desirable = [_last_reply(_supervised(fields, *keys))], _label(fields)
+        else:
+            name = _format_name(keys)
+            contents = [_supervised(fields, *keys)]
+            if keys[0] not in ("text", "input_ids"):  # beside those, a label is a class
+                desirable = _is_desirable(fields)
+
+        weight = weight_of(fields.take("weight"))
+        fields.take("group_id")  # the data set numbers the groups
+        margin = _margin_of(fields.take("margin")) if self._reads_margin else 0.0
+        unused = self._not_ignored(self._columns.unused(record, named, fields.taken))
+        inside = self._not_ignored(fields.unused_inside())
+
+        is_mapped, has_label = not self._columns.mapping.keys().isdisjoint(keys), bool(fields.taken & {*VERDICT_KEYS})
+        reading = Reading(self.use, name, contents, desirable, has_label, is_mapped)
+        lost = lost_meanings(unused | inside, reading)
+        if self.use == "prompt":
+            lost |= self._inputs_that_reach_nobody(fields, unused, reading)
+        faults = [*fields.faults, *_key_faults(lost, unused | inside, reading)]
+        return Recognised(
+            name, contents, weight, named, desirable, [*unused], [*inside], fields.notices, faults, margin
+        )
+
+    def _inputs_that_reach_nobody(self, fields: TrackedFields, unused: Fields, reading: Reading) -> dict[str, str]:
+        """What a prompt lacks may be meant for the user's own code. If that gets it, a notice is enough."""
+        lost = {}
+        for key, cause in unseen_inputs(unused, reading).items():
+            if self._is_passed_on and self._is_passed_on(key.partition(".")[0]):
+                fields.notices.append(
+                    f"have the key {key[:80]}, which is no part of the prompt. Only a reward function or an "
+                    "environment of your own can read it"
+                )
+            else:
+                lost[key] = cause
+        return lost
+
+    def _not_ignored(self, unused: Fields) -> Fields:
+        """Those of these keys, which may be paths, that --ignore-keys names neither in full nor by their last part."""
+        return {path: value for path, value in unused.items() if not self.ignored.match(path, path.rpartition(".")[2])}
+
+    def _best_format(self, record: Fields, named: Fields) -> tuple[str, ...]:
+        fitting = self.fitting(named)
+        if not fitting:
+            names = ", ".join(f"{key} (null)" if value is None else key for key, value in record.items())
+            raise InputError(
+                f"a record with the keys {names[:400] or '(none)'} is in no known format. It needs "
+                f"{_EXPECTED[self.use]}. Name its own keys with --columns KEY=COLUMN"
+            )
+        # In a table, the columns of the other rows' formats are there too, but empty. All pairs have the two replies.
+        for keys in fitting:
+            is_pair_with_prompt = len(keys) == 3
+            telling_keys = keys[:1] if is_pair_with_prompt else keys
+            if any(named[key] != "" for key in telling_keys):
+                is_mapped = keys[-1] in self._columns.mapping
+                return keys if is_pair_with_prompt or is_mapped else _with_filled_reply(keys, fitting, named)
+        return fitting[0]
+
+
+def _key_faults(lost: dict[str, str], unused: Fields, reading: Reading) -> list[str]:
+    """At most one. It explains the first key whose meaning would be lost, and its fix names them all."""
+    if reading.use == "preference" and isinstance(reading.contents[0], Text) and not reading.contents[0].prompt:
+        cause = "may hold the prompt, which this pair lacks. If so, name it with --columns question=COLUMN"
+        lost = {key: cause for key, value in unused.items() if _may_be_a_prompt(key, value)} | lost
+    if not lost:
+        return []
+    key, cause = next(iter(lost.items()))
+    return [f"the key {key[:80]} {cause}. {how_to_ignore(*lost)}"]
+
+
+def _may_be_a_prompt(key: str, value: Any) -> bool:
+    return isinstance(value, (str, list, dict)) and not re.fullmatch(r"(.*_)?(id|source)", normal_name(key))
+
+
+def _with_filled_reply(keys: tuple[str, ...], fitting: list[tuple[str, ...]], named: Fields) -> tuple[str, ...]:
+    """An empty `solution` gives way to the `answer` beside it."""
+    return next((other for other in fitting if other[0] == keys[0] and named[other[-1]] != ""), keys)
+
+
+def _format_name(keys: tuple[str, ...]) -> str:
+    return _FORMAT_NAMES.get(keys[0]) or " and ".join(keys)
+
+
+def _supervised(fields: TrackedFields, first_key: str, reply_key: str | None = None) -> Content:
+    content = content_of(fields, first_key)
+    if reply_key:
+        return with_reply(fields, content, reply_key)
+    replies = [turn for turn in content.messages if turn["role"] == "assistant"] if isinstance(content, Chat) else []
+    if any(is_blank(reply) and reply.get("weight", 1) for reply in replies):
+        fields.notices.append(
+            "have an empty assistant turn, which teaches the model to stop at once. If that is not meant, remove it, "
+            "or give it the weight 0"
+        )
+    return content
+
+
+def _prompt(fields: TrackedFields, key: str) -> Content:
+    """The last assistant turn of a supervised chat is its reference answer, which the model must not see."""
+    prompt, answer = split_off_answer(content_of(fields, key))
+    if answer and key == "prompt":
+        fields.faults.append(
+            "the prompt ends in a tool call or in reasoning, which the model cannot continue. End it in a tool's "
+            "result or in the opening text of the reply. If that turn is a reference answer, add --columns "
+            "messages=prompt"
+        )
+    marks = [mark for mark in ("labels", *MASK_KEYS) if is_filled(fields.peek(mark))]
+    if key == "input_ids" and marks:
+        fields.faults.append(
+            f"the key {marks[0]} marks a reply inside input_ids, all of which would be the prompt. Give the ids of the "
+            f"prompt alone. {how_to_ignore(*marks)}"
+        )
+    return prompt
+
+
+def _last_reply(content: Content) -> Content:
+    """A label judges a chat's last reply. The earlier ones are part of its prompt."""
+    if not isinstance(content, Chat) or content.start:
+        return content
+    require(content.messages[-1]["role"] == "assistant", "the chat must end in the assistant's reply that is labelled")
+    return content._replace(start=len(content.messages) - 1)
+
+
+def _label(fields: TrackedFields) -> bool:
+    """KTO's records must have one, so here 1 and 0 can only be a verdict too."""
+    verdict = next((fields.take(key) for key in VERDICT_KEYS if fields.peek(key) not in (None, "")), None)
+    require(verdict is not None, "the record needs a label: true for a desirable reply, false for one to avoid")
+    known = _BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False}
+    text = str(verdict).strip().lower()
+    require(text in known, f"label must be true or false, or 1 or 0, not {str(verdict)[:40]}")
+    return known[text]
+
+
+def _is_desirable(fields: TrackedFields) -> bool:
+    """Only true and false are a verdict. A label of 0 or 1 may as well be a class, and stays unused."""
+    for key in VERDICT_KEYS:
+        verdict = fields.peek(key)
+        if isinstance(verdict, str):  # from a table
+            verdict = _BOOLEANS.get(verdict.strip().lower())
+        if isinstance(verdict, bool):
+            fields.take(key)
+            if not verdict:
+                fields.notices.append(
+                    f"have {key} false, which marks a reply to avoid, so they are not scored. "
+                    f"If it means something else, add --ignore-keys {key}"
+                )
+                return False
+    return True
+
+
+def weight_of(given: Any) -> float:
+    """A record's weight, from its key of that name."""
+    weight = _number("weight", given, default=1.0)
+    if not 0 <= weight < 1e300:
+        raise InputError(f"weight must be a number, 0 or more, not {str(given)[:40]}. {how_to_ignore('weight')}")
+    return weight
+
+
+def _margin_of(given: Any) -> float:
+    margin = _number("margin", given, default=0.0)
+    if not math.isfinite(margin):
+        raise InputError(f"margin must be a number, not {str(given)[:40]}. {how_to_ignore('margin')}")
+    return margin
+
+
+def _number(key: str, given: Any, default: float) -> float:
+    """From a number or from a table's cell. Anything else gives NaN."""
+    if given in (None, ""):
+        return default
+    if isinstance(given, str):
+        ambiguous = re.fullmatch(r"\s*-?[1-9]\d{0,2},\d{3}\s*", given)
+        require(not ambiguous, f"the comma in the {key} {given!r} may mark decimals or thousands. Use a point, or none")
+    if type(given) in (str, int, float):
+        with suppress(ValueError, OverflowError):
+            return float(given.replace(",", ".") if isinstance(given, str) else given)
+    return math.nan

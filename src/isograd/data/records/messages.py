@@ -1,0 +1,195 @@
+"""Messages as OpenAI, TRL, ShareGPT, LlamaFactory or axolotl spell them, brought to what chat templates expect."""
+
+from typing import Any
+
+from isograd.core.errors import InputError, require
+from isograd.data.limits import check_message_count
+from isograd.data.records.tool_calls import tool_call_of, tool_calls_of
+from isograd.data.records.tracking import TrackedFields, how_to_ignore
+from isograd.data.spelling import normal_name, structure_of, text_of
+from isograd.templates.template import REASONING_KEYS
+
+Message = dict[str, Any]
+
+_KEY_ALIASES = {
+    "from": "role",
+    "value": "content",
+    "loss_weight": "weight",
+    "loss": "weight",
+    "train": "weight",
+    "training": "weight",
+    "trainable": "weight",
+    "loss_mask": "weight",
+    "step_loss_mask": "weight",
+}
+_ROLES = {
+    "system": "system",
+    "developer": "developer",
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+}
+# The types of content parts.
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
+_TOOL_CALL_PARTS = ("tool_call", "tool_use")
+
+
+def messages_of(fields: TrackedFields, name: str, value: Any) -> list[Message]:
+    """The messages under the key `name`. Each has a role and a text, and keeps any other key for the template."""
+    value = structure_of(name, value)
+    if isinstance(value, dict):
+        value = [value]
+    if not (isinstance(value, list) and value):
+        raise InputError(f"{name} must be a list of messages, with one at least")
+    check_message_count(len(value))
+
+    messages: list[Message] = []
+    try:
+        for given in value:
+            messages.append(_message(fields, name, given))
+    except InputError as error:
+        raise InputError(f"message {len(messages) + 1} of {name}: {error}") from None
+    return messages
+
+
+def continued(partial: Message, reply: Message) -> Message:
+    """One assistant turn, from its opening in the prompt and its rest in the reply."""
+    require(
+        not _has_reasoning(reply),
+        "the reply has reasoning, which cannot follow the partial assistant turn that ends the prompt. Remove one",
+    )
+    opening = {key: value for key, value in partial.items() if key != "weight"}
+    return reply | opening | {"content": partial["content"] + reply["content"]}
+
+
+def is_blank(message: Message) -> bool:
+    """Whether it has no text, no reasoning and no tool call."""
+    return not (message["content"] or message.get("tool_calls") or _has_reasoning(message))
+
+
+def _has_reasoning(message: Message) -> bool:
+    return any(message.get(key) for key in REASONING_KEYS)
+
+
+def _message(fields: TrackedFields, name: str, given: Any) -> Message:
+    require(isinstance(given, dict), "it needs a role and a content")
+    kept = fields.without_ignored(name, given)
+    message, has_lost_keys = _with_normal_keys(kept), len(kept) < len(given)
+    role = normal_name(text_of("role", message.get("role", "")))
+    has_substance = "content" in message or message.get("tool_calls") or message.get("function_call")
+    require(role and (has_substance or has_lost_keys or _has_reasoning(message)), "it needs a role and a content")
+    if role not in _ROLES:
+        raise InputError(f"it has the role {message['role']!r}: use system, user, assistant or tool")
+    message["role"] = _ROLES[role]
+    if message["role"] == "tool" and given.get("name"):
+        message["name"] = given["name"]  # the tool's own, which stays when the names of speakers are ignored
+
+    calls = []
+    if role == "function_call" and message.get("content"):  # ShareGPT
+        calls += tool_calls_of(fields, f"{name}.value", message.pop("content"))
+    for key in ("tool_calls", "function_call"):
+        if value := message.pop(key, None):
+            calls += tool_calls_of(fields, f"{name}.{key}", value)
+
+    content = message.get("content", "")
+    if isinstance(content, list):
+        parts = [part for part in content if not _is_ignored_part(fields, f"{name}.content", part)]
+        has_lost_keys |= len(parts) < len(content)
+        is_scored = message["role"] == "assistant" and bool(message.get("weight", 1))
+        content, reasoning, calls_in_parts = _split_parts(fields, f"{name}.content", parts, is_scored)
+        calls += calls_in_parts
+        if reasoning:
+            require(not _has_reasoning(message), "it has reasoning both under a key and as a part. Remove one")
+            message["reasoning_content"] = reasoning
+    # A template would print anything but text as Python does, and the model would be trained on that.
+    message["content"] = text_of("content", content)
+    if calls:
+        message["tool_calls"] = calls
+    if ignored := _ignored_in_any_spelling(fields, name) & message.keys():
+        message, has_lost_keys = {key: value for key, value in message.items() if key not in ignored}, True
+    reasonings = [message[key] for key in REASONING_KEYS if message.get(key)]
+    require(
+        all(reasoning == reasonings[0] for reasoning in reasonings),
+        f"it has different reasoning under two of the keys {', '.join(REASONING_KEYS)}. Remove one",
+    )
+    _check_weight(fields, message, kept)
+    if has_lost_keys and message["role"] == "assistant" and is_blank(message):
+        message["weight"] = 0  # or it would teach an empty reply in place of what was ignored
+    return message
+
+
+def _with_normal_keys(given: Message) -> Message:
+    """A copy, without the null values."""
+    message: Message = {}
+    for key, value in given.items():
+        if value is None:
+            continue
+        name = normal_name(key)
+        name = _KEY_ALIASES.get(name, name)
+        if name in message and message[name] != value:
+            raise InputError(f"two of its keys mean the same: {', '.join(map(str, given))}")
+        message[name] = value
+    return message
+
+
+def _check_weight(fields: TrackedFields, message: Message, given: Message) -> None:
+    """An assistant turn is scored whole, unless its weight is 0. No other message can be."""
+    if "weight" not in message:
+        return
+    keys = [key for key in given if _KEY_ALIASES.get(normal_name(key), normal_name(key)) == "weight"]
+    if message["weight"] not in (0, 1):
+        raise InputError(f"its {keys[0]} must be 0 or 1. {how_to_ignore(*keys)}")
+    if message["weight"] and message["role"] != "assistant":
+        fields.faults.append(
+            f"the key {keys[0]} marks a {message['role']} message for training, but only assistant turns are scored. "
+            f"To score other tokens, give text, or input_ids and labels. {how_to_ignore(*keys)}"
+        )
+
+
+def _ignored_in_any_spelling(fields: TrackedFields, name: str) -> set[str]:
+    """Ignoring tool_calls or reasoning_content also drops what a message holds of those in another form."""
+    calls = {"tool_calls"} if fields.is_ignored(name, "tool_calls") else set()
+    return calls.union(REASONING_KEYS) if fields.is_ignored(name, "reasoning_content") else calls
+
+
+def _is_ignored_part(fields: TrackedFields, name: str, part: Any) -> bool:
+    """--ignore-keys also drops a part by its type, such as image_url."""
+    return isinstance(part, dict) and isinstance(part.get("type"), str) and fields.is_ignored(name, part["type"])
+
+
+def _split_parts(
+    fields: TrackedFields, name: str, parts: list[Any], is_scored: bool
+) -> tuple[str, str, list[dict[str, Any]]]:
+    """The text, the reasoning and the tool calls of a content that is a list of parts."""
+    texts, reasoning, calls = [], [], []
+    for given in parts:
+        part = fields.inner(name, given if isinstance(given, dict) else {"text": given})
+        kind = normal_name(text_of("a part's type", part.take("type") or "text"))
+        if kind in _TEXT_PARTS:
+            texts.append(_part_text(part, kind, is_scored))
+        elif kind in _REASONING_PARTS:
+            reasoning.append(_part_text(part, kind, is_scored))
+        elif kind in _TOOL_CALL_PARTS and part.peek("value"):
+            calls += tool_calls_of(part, "value", part.take("value"))
+        elif kind in _TOOL_CALL_PARTS:
+            calls.append(tool_call_of(part))
+        else:
+            raise InputError(f"it has a part of type {kind}: only text is supported. {how_to_ignore(kind)}")
+        for key in ("train", "weight"):
+            if part.take(key) not in (None, is_scored) and not fields.is_ignored(name, key):
+                fields.faults.append(
+                    f"the key {key} marks part of a message, but an assistant turn is scored whole or not at all, and "
+                    f"no other is. Give input_ids and labels. {how_to_ignore(key)}"
+                )
+    return "".join(texts), "".join(reasoning), calls
+
+
+def _part_text(part: TrackedFields, kind: str, is_scored: bool) -> str:
+    key = next((key for key in ("text", "value", kind) if part.peek(key) is not None), "text")
+    value = part.take(key)
+    if kind in _REASONING_PARTS and isinstance(value, list):  # Mistral nests text parts here
+        text, reasoning, calls = _split_parts(part, key, value, is_scored)
+        require(not (reasoning or calls), "a part that holds reasoning may hold only text")
+        return text
+    return text_of("a part of the content", value)

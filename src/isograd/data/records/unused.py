@@ -1,0 +1,50 @@
+"""Telling the user, once for each data set, what its records hold that training does without."""
+
+from collections import Counter
+
+from isograd.core.errors import notify
+from isograd.data.records.formats import Recognised
+from isograd.data.records.keys import Use
+
+_SHOWN_KEYS = 8
+_COUNTED_KEYS = 1000  # bounds the memory where the keys themselves are data
+
+
+class UnusedReport:
+    """One short notice names all unused keys. The records' own notices are counted, and each is given once."""
+
+    def __init__(self, use: Use) -> None:
+        self._use = use
+        self._records = 0
+        self._keys: dict[str, None] = {}  # in order of appearance
+        self._beside_text = False
+        self._notices = Counter[str]()
+        self._first_places: dict[str, str] = {}
+
+    def add(self, place: str, record: Recognised) -> None:
+        """Count one record."""
+        self._records += 1
+        keys = list(record.unused_inside)
+        if record.unused and self._use != "prompt":  # there, a reward function may read them
+            keys += record.unused
+            self._beside_text |= record.format == "text"
+        if len(self._keys) < _COUNTED_KEYS:
+            self._keys.update(dict.fromkeys(keys))
+        for notice in dict.fromkeys(record.notices):
+            self._notices[notice] += 1
+            self._first_places.setdefault(notice, place)
+
+    def notify(self, name: str) -> None:
+        """Give the notices for the data set of this name."""
+        for notice, count in self._notices.items():
+            notify(f"{name}: {count:,} of {self._records:,} records {notice} (first at {self._first_places[notice]})")
+        if not self._keys:
+            return
+        keys = ", ".join(key[:80] for key in list(self._keys)[:_SHOWN_KEYS])
+        if len(self._keys) > _SHOWN_KEYS:
+            keys += f" and {len(self._keys) - _SHOWN_KEYS:,} more"
+        if self._beside_text:
+            fix = "Only text is trained on. If one holds a reply to it: --columns question=text answer=COLUMN"
+        else:
+            fix = "--columns KEY=COLUMN puts one to use"
+        notify(f"{name}: unused keys: {keys}. {fix}")

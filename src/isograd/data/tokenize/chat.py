@@ -1,0 +1,144 @@
+"""A conversation's token ids under any chat template, with three rules checked for each record.
+
+1. A scored reply follows the very ids that it follows at inference (`turns`, `seams`).
+2. It ends in a token on which sampling stops, and not after it (`templates.stops`).
+3. Nothing that the model should read or learn is left out (`omissions`).
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from isograd.core.errors import InputError, notify
+from isograd.data.records.contents import Chat
+from isograd.data.records.tracking import how_to_ignore
+from isograd.data.tokenize.omissions import Omissions
+from isograd.data.tokenize.seams import encode, encode_turns
+from isograd.data.tokenize.turns import Conversation, Dialect, joined
+from isograd.sequences.example import Example
+from isograd.templates.reasoning import find_markers
+from isograd.templates.stops import Stops
+from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Template, assistant, thinking_switched_off
+
+
+class Report(NamedTuple):
+    """Where to say what is found in a record. A fault breaks one of the three rules, and a notice does not."""
+
+    notice: Callable[[str], None]
+    fault: Callable[[str], None]
+
+
+# For text that no data set holds, such as a sampled episode. What a model has written cannot be refused.
+NOTICES = Report(notify, notify)
+
+
+class ChatEncoder:
+    """Encodes conversations for one template, whose model stops at `stops`."""
+
+    def __init__(self, template: Template, stops: Stops) -> None:
+        self._tokenizer, self._stop_ids = template.tokenizer, frozenset(stops.ids)
+        self._dialect = Dialect(template, find_markers(template), stops)
+        self._omissions = Omissions()
+
+    def thinking_options(self, chats: Sequence[Chat]) -> Mapping[str, Any]:
+        """The template option that these sides of a record need for their scored reasoning, if thinking is off.
+
+        Nothing is switched on if the run or the record has switched it off, since the user has then chosen.
+        """
+        options = {**self._dialect.template.options, **chats[0].template_options}
+        if not self._thinking_switch or thinking_switched_off(options):
+            return {}
+        conversations = [Conversation(chat, self._dialect) for chat in chats]
+        replies = [conversation.messages[index] for conversation in conversations for index in conversation.scored]
+        return self._thinking_switch if any(self._dialect.split(reply)[0] for reply in replies) else {}
+
+    @cached_property
+    def _thinking_switch(self) -> Mapping[str, Any]:
+        """Empty if the template has room for reasoning as it is, or under no option."""
+        template = self._dialect.template
+        message = assistant(ANSWER, REASONING)
+        for options in [{}, *({name: value} for name, value in THINKING_ON.items() if name in template.variables)]:
+            probe = Chat([*template.probe_question, message], template_options=options)
+            with suppress(InputError):
+                if REASONING in Conversation(probe, self._dialect).sequences()[0][0].reply:
+                    return options
+        return {}
+
+    def example(self, chat: Chat, report: Report) -> Example:
+        """Each assistant turn from `chat.start` on is scored once, unless its weight is 0.
+
+        That takes one sequence, unless the template rewrites earlier turns, as those that drop old reasoning do.
+        """
+        conversation = self._conversation(chat, report)
+        if not conversation.scored:
+            ids = encode(self._tokenizer, conversation.render(conversation.messages))
+            return Example.from_completion(ids, [])
+
+        sequences = conversation.sequences()
+        texts = [joined(turns) for turns in sequences]
+        replies = dict(zip(conversation.scored, (turn.reply for turns in sequences for turn in turns), strict=True))
+        if chat.prefill and chat.start in replies:
+            replies[chat.start] = texts[0]  # part of that message is in the prompt
+        encoded = [sequence for turns in sequences for sequence in encode_turns(self._tokenizer, turns)]
+        parts = [Example.from_labels(ids, labels) for ids, labels in encoded]
+        self._check_omissions(conversation, texts, replies, report)
+        self._check_stops(parts, len(replies), report)
+        return parts[0] if len(parts) == 1 else Example.join(parts)
+
+    def prompt(self, chat: Chat, report: Report) -> str:
+        """The text after which the model writes its reply."""
+        conversation = self._conversation(chat, report)
+        text = conversation.prompt()
+        self._check_omissions(conversation, [text], {}, report)
+        return text
+
+    def whole(self, chat: Chat, report: Report) -> str:
+        """The text of the finished conversation, as a reward model reads it."""
+        conversation = self._conversation(chat, report)
+        text = conversation.render(conversation.messages)
+        self._check_omissions(conversation, [text], {}, report)
+        return text
+
+    def _conversation(self, chat: Chat, report: Report) -> Conversation:
+        if chat.template_options:
+            for name in self._dialect.template.unread(chat.template_options):
+                report.fault(
+                    f"the chat template never reads {name}, which is set in chat_template_kwargs. Give one that does "
+                    f"with --chat-template. {how_to_ignore('chat_template_kwargs')}"
+                )
+        if getattr(self._tokenizer, "sanitize_control_tokens", False):
+            contents = "".join(message["content"] for message in chat.messages)
+            if self._dialect.template.added_tokens.search(contents):
+                report.fault(
+                    "a message spells out special tokens. They would be trained as those tokens, but at inference this "
+                    "tokenizer reads them as text (sanitize_control_tokens). Remove them from the record"
+                )
+        return Conversation(chat, self._dialect)
+
+    def _check_omissions(
+        self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str], report: Report
+    ) -> None:
+        for omission in self._omissions.find(conversation, texts, replies):
+            say = report.fault if omission.is_fault else report.notice
+            say(omission.text)
+
+    def _check_stops(self, examples: list[Example], replies: int, report: Report) -> None:
+        """From the ids themselves: each reply must hold one stop token, as its last."""
+        stops, unended = 0, False
+        for example in examples:
+            is_stop = [token in self._stop_ids for token in example.targets.tolist()]
+            is_last = [after != before + 1 for before, after in pairwise([*example.positions.tolist(), -1])]
+            stops += sum(is_stop)
+            unended |= any(last and not stop for last, stop in zip(is_last, is_stop, strict=True))
+        if unended:
+            report.fault(
+                "a reply ends in no token on which sampling stops, so the model will not learn to stop. Give the "
+                "tokenizer an eos_token, or give a template that ends a turn in a special token with --chat-template"
+            )
+        elif stops > replies:
+            report.fault(
+                "a reply holds a stop token before its end, so the model will never write what follows it. Remove "
+                "that token from its text, or give the message the weight 0"
+            )

@@ -1,0 +1,234 @@
+"""From recognised records to token ids."""
+
+import difflib
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from isograd.config.options.data import options_read_by
+from isograd.core.errors import InputError, require
+from isograd.data.read.files import Fields
+from isograd.data.records.contents import Chat, Content, Text
+from isograd.data.records.formats import Recognised
+from isograd.data.tokenize.chat import NOTICES, ChatEncoder, Report
+from isograd.data.tokenize.seams import encode, encode_turn
+from isograd.data.tokenize.turns import Turn
+from isograd.loading.pretrained import Pretrained
+from isograd.models.language_model import check_ids
+from isograd.models.length_limit import length_limit
+from isograd.sequences.example import UNSCORED, Example
+from isograd.templates.reasoning import ReplyReader
+from isograd.templates.source import read_response_template, replace_template
+from isograd.templates.stops import Stops, find_stops
+from isograd.templates.template import THINKING_ON, Template
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A record for which the model writes the reply.
+
+    shown: what a reward function sees, the text or the messages.
+    in_reasoning: the prompt ends inside the model's reasoning, as it does after `<think>`.
+    chat: the messages with their tools and template options, unless the prompt is text or ids.
+    """
+
+    ids: list[int]
+    shown: Any
+    weight: float
+    fields: Fields
+    in_reasoning: bool = False
+    chat: Chat | None = None
+
+
+class Encoder:
+    """Tokenises records for one model, without loading its weights.
+
+    chat_template: a Jinja file, in place of the tokenizer's template.
+    template_options: the template's keywords. Those of a record win over them.
+    response_template: a JSON file that says how to parse tool calls, in place of what the tokenizer says.
+    used_ids: every token of the records so far. Some may be the tokenizer's alone, and lack a row in the model.
+    """
+
+    def __init__(
+        self,
+        model: Pretrained,
+        max_length: int | None = None,
+        chat_template: str | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        response_template: str | None = None,
+    ) -> None:
+        self._model, self.config = model, model.config().get_text_config()
+        self._template_file, self._template_options = chat_template, template_options or {}
+        self.response_template = read_response_template(response_template) if response_template else None
+        limit = length_limit(self.config)
+        too_long = max_length and limit and max_length > limit
+        require(not too_long, f"max_length {max_length} is above the model's own limit of {limit}")
+        self.max_length: int = max_length or limit or 2**31
+        self.used_ids: set[int] = set()
+        self.common_thinking: dict[str, Any] | None = None  # the options on thinking that all chats so far have had
+        if chat_template or template_options:
+            self._check_template()
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The run's own copy, with the template that it trains on. Loaded on first use: token ids need none."""
+        tokenizer = self._model.tokenizer()
+        if self._template_file:
+            replace_template(tokenizer, self._template_file)
+        if self.response_template:
+            tokenizer.response_template = self.response_template
+        return tokenizer
+
+    @cached_property
+    def tokenizer_if_any(self) -> Any:
+        """For an export. A model that trains on token ids may have none."""
+        try:
+            return self.tokenizer
+        except InputError:
+            return None
+
+    @cached_property
+    def stops(self) -> Stops:
+        """The tokens that end a reply."""
+        return find_stops(self.tokenizer, self._model.generation_config(), self.config)
+
+    @cached_property
+    def replies(self) -> ReplyReader:
+        """Turns the ids that the model samples into text."""
+        return ReplyReader(self.template)
+
+    def with_thinking(self, record: Recognised, report: Report = NOTICES) -> Recognised:
+        """The record, with the template's thinking switched on if that is off by default and a reply has reasoning."""
+        chats = [content for content in record.contents if isinstance(content, Chat)]
+        if not chats or self._model.as_scorer or not self.tokenizer.chat_template:
+            return record
+        options = self._chats.thinking_options(chats)
+        if not options:
+            return record
+        ((name, value),) = options.items()
+        report.notice(
+            f"records that have reasoning are trained with the template option {name}={json.dumps(value)}, which "
+            "leaves room for it. If all records have some, the result keeps that option. Otherwise it chooses whether "
+            "the model reasons"
+        )
+        contents = [chat._replace(template_options={**chat.template_options, **options}) for chat in chats]
+        return replace(record, contents=[*contents])
+
+    def examples(self, record: Recognised, report: Report = NOTICES) -> list[Example]:
+        """A record's one example, at its full length. A pair has two: the chosen and the rejected side."""
+        sides = [self._example(self._for_this_model(content), report) for content in record.contents]
+        examples = [replace(side, weight=record.weight) for side in sides]
+        for example in examples:
+            self._take_ids("input_ids", example.input_ids.tolist())
+            self._take_ids("labels", example.targets.tolist())
+        return examples
+
+    def prompt(self, record: Recognised, report: Report = NOTICES) -> Prompt:
+        """The ids after which the model writes its reply to a record."""
+        content = self._for_this_model(record.contents[0])
+        shown: Any
+        prefill = ""
+        if isinstance(content, Example):
+            ids = content.input_ids.tolist()
+            shown = text = self.tokenizer.decode([token for token in ids if 0 <= token < len(self.tokenizer)])
+        elif isinstance(content, Text):
+            shown = text = content.prompt
+            ids = self._with_start_token(encode(self.tokenizer, text))
+        else:
+            self._note_thinking(content)
+            shown, text, prefill = content.messages, self._chats.prompt(content, report), content.prefill
+            ids = encode(self.tokenizer, text)
+        require(ids, "the prompt is empty")
+        self._take_ids("the prompt", ids)
+        in_reasoning, chat = (
+            self.replies.ends_in_reasoning(text, prefill),
+            content if isinstance(content, Chat) else None,
+        )
+        return Prompt(ids, shown, record.weight, record.fields, in_reasoning, chat)
+
+    @cached_property
+    def template(self) -> Template:
+        """The chat template, with the run's options."""
+        # A stored result has the options that it was trained with as its template's defaults. A loaded one has not.
+        earlier = {} if self._model.is_stored else self._model.record.template_options
+        inherited = options_read_by(str(self.tokenizer.chat_template), earlier)
+        return Template(self.tokenizer, inherited | dict(self._template_options))
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self.template, self.stops)
+
+    def _note_thinking(self, chat: Chat) -> None:
+        own = {name: value for name, value in chat.template_options.items() if name in THINKING_ON}
+        so_far = own if self.common_thinking is None else self.common_thinking
+        self.common_thinking = {name: value for name, value in own.items() if (name, value) in so_far.items()}
+
+    def _take_ids(self, name: str, ids: list[int]) -> None:
+        distinct, known = set(ids), self.config.vocab_size
+        if max(distinct, default=0) >= known:
+            with suppress(InputError):  # a model that trains on token ids may have no tokenizer
+                known = max(known, self.tokenizer_size)
+        if not 0 <= min(distinct, default=0) <= max(distinct, default=0) < known:
+            check_ids(name, ids, known)
+        self.used_ids |= distinct
+
+    @cached_property
+    def tokenizer_size(self) -> int:
+        """The rows that its tokens need."""
+        return max(self.tokenizer.get_vocab().values()) + 1
+
+    def _check_template(self) -> None:
+        template = self.template
+        require(
+            template.source, "template_options needs a chat template, and the tokenizer has none. Add --chat-template"
+        )
+        for name in template.unread(template.options):
+            nearest = difflib.get_close_matches(name, template.variables, n=1)
+            fix = f"Did you mean {nearest[0]}?" if nearest else "Remove it from --template-options"
+            raise InputError(f"the chat template never reads the option {name}. {fix}")
+
+    def _for_this_model(self, content: Content) -> Content:
+        """A model with no chat template gets a question and its answer as paragraphs."""
+        if not (isinstance(content, Chat) and content.or_text and not self.tokenizer.chat_template):
+            return content
+        texts, start = [message["content"] for message in content.messages], content.start or len(content.messages)
+        return Text("".join(f"{text}\n\n" for text in texts[:start]), "".join(texts[start:]))
+
+    def _example(self, content: Content, report: Report) -> Example:
+        if self._model.as_scorer:
+            return self._to_score(content, report)
+        if isinstance(content, Chat):
+            self._note_thinking(content)
+            return self._chats.example(content, report)
+        if isinstance(content, Text):
+            return self._plain(content)
+        return content
+
+    def _to_score(self, content: Content, report: Report) -> Example:
+        """A reward model reads one sequence, to its very end. Every token counts, so a cut is reported as a loss."""
+        if isinstance(content, Chat):
+            ids = encode(self.tokenizer, self._chats.whole(content, report))
+        else:
+            ids = (self._plain(content) if isinstance(content, Text) else content).input_ids.tolist()
+        return Example.from_labels(ids, ids)
+
+    def _plain(self, text: Text) -> Example:
+        """No template: the tokenizer's own start token, the text, and an end token that is scored."""
+        ids, labels = encode_turn(self.tokenizer, Turn(text.prompt, text.completion))
+        started = self._with_start_token(ids)
+        labels = [UNSCORED] * (len(started) - len(ids)) + labels
+        end = self.tokenizer.eos_token_id
+        if end is None or labels[-1:] == [end]:
+            return Example.from_labels(started, labels)
+        return Example.from_labels([*started, end], [*labels, end])
+
+    def _with_start_token(self, ids: list[int]) -> list[int]:
+        return ids if ids[:1] == self._start_token else self._start_token + ids
+
+    @cached_property
+    def _start_token(self) -> list[int]:
+        first = self.tokenizer.encode("a")[:1]
+        return first if first == [self.tokenizer.bos_token_id] else []

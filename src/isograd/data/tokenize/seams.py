@@ -1,0 +1,100 @@
+"""Token ids for prompts and replies, such that each reply follows the ids that its prompt has on its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from isograd.core.errors import notify, require
+from isograd.data.spelling import is_text
+from isograd.data.tokenize.turns import Turn, joined
+from isograd.sequences.example import UNSCORED
+
+Labelled = tuple[list[int], list[int]]  # token ids, and their labels
+
+_COMPARED_TOKENS = 8  # of a prompt's end, when two spellings of a reply are decoded after it
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """The ids of a text, with no token added."""
+    require(is_text(text), "it holds half of a surrogate pair, which is not text")
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+
+
+def encode_turn(tokenizer: Any, turn: Turn) -> Labelled:
+    """The context's own ids, and then the reply's, which alone are scored."""
+    context, reply, _ = _encode_seam(tokenizer, turn)
+    return context + reply, [UNSCORED] * len(context) + reply
+
+
+def encode_turns(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled]:
+    """One sequence, unless the ids of a reply differ from those that it has in a later prompt."""
+    if len(turns) == 1:
+        return [encode_turn(tokenizer, turns[0])]
+    return _turn_by_turn(tokenizer, turns) or _from_whole_prompts(tokenizer, turns)
+
+
+def _turn_by_turn(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled] | None:
+    """In linear time. No token reaches across a stop token, so each turn is encoded after that token alone.
+
+    None if the last reply of a sequence does not then follow the ids of its whole prompt.
+    """
+    sequences: list[Labelled] = []
+    history: list[int] = []  # the turns so far, as a later prompt has them
+    labels: list[int] = []
+    for index, turn in enumerate(turns):
+        stop = history[-1:]
+        stop_text = "".join(tokenizer.convert_ids_to_tokens(stop))
+        context, reply, together = _encode_seam(tokenizer, Turn(stop_text + turn.context, turn.reply))
+        if context[: len(stop)] != stop:
+            return None
+        context, together = context[len(stop) :], together[len(stop) :]
+        labels += [UNSCORED] * len(context) + reply
+
+        if index == len(turns) - 1 or context + reply != together:
+            if encode(tokenizer, joined(turns[:index]) + turn.context) != history + context:
+                return None
+            sequences.append((history + context + reply, labels))
+            labels = [UNSCORED] * (len(history) + len(together))
+        history += together
+    return sequences
+
+
+def _from_whole_prompts(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled]:
+    """For any tokenizer, in time that grows with the square of the turns."""
+    sequences: list[Labelled] = []
+    for index, turn in enumerate(turns):
+        ids, labels = encode_turn(tokenizer, Turn(joined(turns[:index]) + turn.context, turn.reply))
+        if sequences and ids[: len(sequences[-1][0])] == sequences[-1][0]:
+            _, earlier_labels = sequences.pop()
+            labels[: len(earlier_labels)] = earlier_labels
+        sequences.append((ids, labels))
+    return sequences
+
+
+def _encode_seam(tokenizer: Any, turn: Turn) -> tuple[list[int], list[int], list[int]]:
+    """The ids of the context alone, of the reply after those, and of the two as one text."""
+    context, together = encode(tokenizer, turn.context), encode(tokenizer, turn.context + turn.reply)
+    if together[: len(context)] == context:
+        return context, together[len(context) :], together
+    return context, _encode_apart(tokenizer, turn.reply, context, together), together
+
+
+def _encode_apart(tokenizer: Any, reply: str, context: list[int], together: list[int]) -> list[int]:
+    """For a reply whose first token would merge with the context's last.
+
+    Many tokenizers put a space before a text, or drop one. So the reply is also tried after a few texts that seldom
+    merge with anything, and the first spelling that decodes to the right text is taken.
+    """
+    shared = len(context)
+    while context[:shared] != together[:shared]:
+        shared -= 1
+    start = max(shared - _COMPARED_TOKENS, 0)
+    expected = tokenizer.decode(together[start:])
+    for anchor in ("", "\n", "0", "|", "\N{SNOWMAN}"):
+        before, ids = encode(tokenizer, anchor), encode(tokenizer, anchor + reply)
+        if ids[: len(before)] == before and tokenizer.decode(context[start:] + ids[len(before) :]) == expected:
+            return ids[len(before) :]
+    notify(
+        "in some records the tokenizer has no ids for the reply that follow those of the prompt exactly, so a space "
+        "enters or leaves between the two. End the prompt where a word ends"
+    )
+    return encode(tokenizer, reply)

@@ -1,0 +1,1 @@
+"""The OpenAI and Anthropic protocols: reading their requests and writing their responses."""

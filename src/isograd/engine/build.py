@@ -1,0 +1,155 @@
+"""From a model's source to an engine on this rank's device."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from isograd.config.options.training import ModelOptions, TrainConfig
+from isograd.core.errors import require
+from isograd.core.ranks import Ranks
+from isograd.engine.engine import Engine
+from isograd.engine.optimizers import build_optimizer
+from isograd.engine.policy import Policy
+from isograd.loading.earlier_stage import Adapter, base_fingerprint, record_from
+from isograd.loading.pretrained import Pretrained
+from isograd.loading.scalar_head import freeze_unused_head, new_head
+from isograd.lora.adapter import add_lora
+from isograd.models.compiled import Compile
+from isograd.models.language_model import LanguageModel
+from isograd.models.precision import master_and_compute_dtypes
+from isograd.models.towers import hide_towers
+from isograd.parallel.launch import own_device
+from isograd.parallel.placement import place
+from isograd.runs.result_record import ResultRecord
+from isograd.weight_formats.low_bit import quantisable, quantise
+from isograd.weight_formats.rounding import dtype_name, narrow_matrices
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Loads all models of a run or a server alike: same device, dtype, quantisation, sharding and micro-batches."""
+
+    options: ModelOptions
+    ranks: Ranks
+    shard: bool = False
+    bitwise: bool = False
+    quantize: str | None = None
+    quantize_others: bool = True
+
+    def weights(self, source: Pretrained, frozen: bool = False) -> Any:
+        """The stock model, still mapped from its files, and with its towers hidden."""
+        stock = hide_towers(source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen))
+        _, dtype = master_and_compute_dtypes(stock, self._dtype, own_device(self.options))
+        if dtype == torch.bfloat16 and source.computed_in not in (None, "bfloat16"):
+            # Placing it, or autocast, would round to the nearest, and so undo most of what an earlier stage learnt.
+            narrow_matrices(self._weights_of_base(stock, source), dtype, source.computed_in)
+        return stock
+
+    def _weights_of_base(self, stock: Any, source: Pretrained) -> list[torch.Tensor]:
+        """All but an adapter's own, and those that will be quantised."""
+        quantised = {layer.weight for layer in quantisable(stock).values()} if self.quantize else set()
+        return [
+            weight
+            for name, weight in stock.named_parameters()
+            if weight not in quantised and not (source.has_adapter and stock.active_adapter in name.split("."))
+        ]
+
+    @property
+    def _dtype(self) -> torch.dtype | None:
+        return getattr(torch, self.options.dtype) if self.options.dtype else None
+
+    def record(self, source: Pretrained, model: LanguageModel, with_base: bool = True) -> ResultRecord:
+        """What the results of training `model` will say of it. The source is read now, since its files may change.
+
+        with_base: they may be adapters, which need the fingerprint of their base.
+        """
+        record = record_from(source, dtype_name(model.dtype)).updated(quantize=self.quantize)
+        if not with_base or self.ranks.rank > 0 or not source.is_stored:  # only the first rank writes
+            return record
+        if isinstance(source, Adapter) and source.has_adapter:
+            source = replace(source.base, as_scorer=source.as_scorer)
+        return record.updated(base=base_fingerprint(source))
+
+    def wrap(self, stock: Any, **options: Any) -> LanguageModel:
+        """Move or shard a stock or PEFT model. `options` are those of `LanguageModel`."""
+        device, dtype = own_device(self.options), self._dtype
+        options.setdefault("compile", self.options.compile)
+        if self.quantize:
+            quantise(stock, self.quantize, device)
+        if self.shard:
+            return LanguageModel(stock, dtype=dtype, ranks=self.ranks, shard_to=device, **options)
+        place(stock, *master_and_compute_dtypes(stock, dtype, device), device)
+        return LanguageModel(stock.to(device), dtype=dtype, ranks=self.ranks, **options)
+
+    def engine(
+        self, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None, ranks: Ranks | None = None
+    ) -> Engine:
+        """On the model's own ranks, unless others are given."""
+        return Engine(
+            model,
+            optimizer,
+            micro_batch_tokens=self.options.micro_batch_tokens,
+            activation_checkpointing=self.options.choice("activation_checkpointing") if optimizer else None,
+            share_prefixes=self.options.share_prefixes,
+            bitwise=self.bitwise,
+            ranks=ranks,
+        )
+
+    def quantize_of(self, other: Pretrained) -> str | None:
+        """How a reference, a teacher or a reward model is quantised. One that was trained so keeps its own way."""
+        return other.quantize or (self.quantize if self.quantize_others else None)
+
+    def frozen_engine(self, source: Pretrained) -> Engine:
+        """For a reference, a teacher or a reward model."""
+        return self.engine(replace(self, quantize=self.quantize_of(source))._frozen(source, compile=False))
+
+    def frozen_policy(self, source: Pretrained) -> Policy:
+        """For sampling and evaluating only. Nothing of it trains, and so nothing is held in float32 for that."""
+        model = self._frozen(source, self.options.compile)
+        return Policy(self.engine(model, torch.optim.SGD(model.parameters())), {}, source.has_adapter, source)
+
+    def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
+        head = source.as_scorer and new_head(source)
+        return self.wrap(self.weights(source, frozen=True), value_head=head, compile=compile)
+
+    def policy(
+        self,
+        source: Pretrained,
+        config: TrainConfig,
+        value_lr: float | None = None,
+        peft_matches: bool = False,
+        compile: bool | Compile = False,
+        lora_tokens: Callable[[Any], Collection[int]] = lambda _: (),
+    ) -> Policy:
+        """A run's policy as it is at step 0. With a `value_lr` it has a value head. `peft_matches`: see `add_lora`.
+
+        lora_tokens: given the stock model, the ids whose rows train beside a new adapter.
+        """
+        adds_adapter = bool(config.lora_rank) and not source.has_adapter
+        stock = self.weights(source, frozen=adds_adapter)
+        if adds_adapter:
+            rank, alpha, dropout = config.lora_rank, config.lora_alpha, config.lora_dropout
+            assert alpha is not None and dropout is not None
+            tokens = lora_tokens(stock)
+            stock = add_lora(stock, rank, alpha, config.lora_targets, dropout, config.seed, peft_matches, tokens)
+        elif source.as_scorer and not source.has_adapter:
+            freeze_unused_head(stock)
+        require(
+            any(weight.requires_grad for weight in stock.parameters()),
+            "no weight of the model requires a gradient. Unfreeze some, load its adapter with is_trainable=True, "
+            "or add a new one with lora_rank",
+        )
+        model = self.wrap(
+            stock,
+            activation_checkpointing=config.activation_checkpointing,
+            value_head=value_lr is not None and new_head(source),
+            compile=compile,
+        )
+        is_adapter = model.module is not model.stock
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or not is_adapter}
+        record = self.record(source, model, with_base=is_adapter)
+        earlier = {} if config.chat_template else record.template_options  # the source's template has them as defaults
+        record = record.updated(template_options=earlier | (config.template_options or {}))
+        return Policy(self.engine(model, build_optimizer(config, model, value_lr)), weights, is_adapter, source, record)

@@ -1,0 +1,226 @@
+"""The memory that a training step takes on one rank, worked out from shapes alone.
+
+The coefficients count the tensors of a Llama or Qwen3 block. For other families they are a fair guess.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from isograd.cpu.activations import BLOCK_BYTES
+from isograd.lora.targets import LoraTargets
+from isograd.models.language_model import LanguageModel, router_shape
+from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
+
+_HEAD_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
+_FRAGMENTATION = 1.5  # the heap, over the activations that lie in it between freed temporaries
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    """A model's numbers of weights, and the widths of one token's activations.
+
+    trained: those of `weights` that get a gradient. adapter: whether these are a small addition to frozen layers.
+    layer, outside_layers: the weights of the largest block, and those in no block.
+    query, key: over all heads. feed_forward: over all experts that a token visits.
+    low_bit_bytes: of quantised layers, whose weights count in `layer` alone.
+    """
+
+    weights: int
+    trained: int
+    adapter: bool
+    layer: int
+    outside_layers: int
+    layers: int
+    hidden: int
+    query: int
+    key: int
+    feed_forward: int
+    vocabulary: int
+    low_bit_bytes: int = 0
+
+    @classmethod
+    def of(cls, model: Any, trained: Collection[Tensor] = ()) -> Self:
+        """Of a transformers or PEFT model, which may be sharded or on the meta device."""
+        config = model.config.get_text_config()
+        blocks = [_count(x.parameters()) for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
+        weights, hidden = _count(model.parameters()), next(model.get_input_embeddings().parameters()).shape[1]
+        low_bit = [module for module in model.modules() if isinstance(module, LowBitLinear)]
+        low_bit_weights = sum(layer.in_features * layer.out_features for layer in low_bit)
+        heads = _width(config, "num_attention_heads") or 1
+        head_width = _width(config, "head_dim") or hidden // heads
+        return cls(
+            weights=weights,
+            trained=_count(trained),
+            adapter=hasattr(model, "peft_config") and _count(trained) < (weights + low_bit_weights) / 2,
+            layer=max(blocks, default=0) + low_bit_weights // max(len(blocks), 1),
+            outside_layers=weights - sum(blocks),
+            layers=len(blocks) or _width(config, "num_hidden_layers"),
+            hidden=hidden,
+            query=heads * head_width,
+            key=(_width(config, "num_key_value_heads") or heads) * head_width,
+            feed_forward=_feed_forward_width(config) or 4 * hidden,
+            vocabulary=config.vocab_size,
+            low_bit_bytes=sum(layer.nbytes for layer in low_bit),
+        )
+
+    def with_lora(self, model: nn.Module, rank: int, targets: Sequence[str] | None) -> Self:
+        """The size of `model`, frozen, with a new adapter on the named targets or on the default ones."""
+        adaptable, weights = LoraTargets(model), dict(model.named_parameters(remove_duplicate=False))
+        added = 0
+        for name in adaptable.matching(targets) if targets else adaptable.default():
+            shape = weights[name if name in weights else f"{name}.weight"].shape
+            added += rank * sum(shape[-2:]) * shape[:-2].numel()  # experts are stacked in front
+        return replace(self, weights=self.weights + added, trained=added, adapter=True)
+
+    def quantised(self, model: nn.Module, kind: str | None) -> Self:
+        """The size of `model` once its linear layers are quantised, if they will be."""
+        if kind is None:
+            return self
+        count = _count(layer.weight for layer in quantisable(model).values())
+        return replace(self, weights=self.weights - count, low_bit_bytes=int(count * BYTES_PER_WEIGHT[kind]))
+
+
+class Footprint(NamedTuple):
+    """Bytes on one rank at a step's peak."""
+
+    weights: int
+    gradients: int
+    optimizer: int
+    frozen_models: int
+    weight_copies: int  # gathered from other ranks, or cast to the compute type
+    activations: int
+    head: int
+    versions: int = 0
+
+    @property
+    def total(self) -> int:
+        """The peak."""
+        return sum(self)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """All that a step's memory depends on, apart from its micro-batches.
+
+    optimizer_states: what the optimiser keeps, in multiples of the trained weights.
+    shards: ranks over which FSDP spreads the weights.
+    frozen_models: a reference or a teacher, held throughout. reward_models: also held, but never sharded.
+    lean_activations: on a CPU, time is spent to keep fewer, and to give freed memory back.
+    versions: copies of the trained weights that a lag keeps.
+    """
+
+    model: ModelSize
+    device_type: str
+    dtype: torch.dtype
+    optimizer_states: float = 2
+    shards: int = 1
+    bitwise: bool = False
+    frozen_models: Sequence[ModelSize] = ()
+    lean_activations: bool = True
+    versions: int = 0
+    reward_models: Sequence[ModelSize] = ()
+
+    @classmethod
+    def of(cls, model: LanguageModel, optimizer: torch.optim.Optimizer, bitwise: bool = False) -> Self:
+        """Of a loaded model. An optimiser other than SGD is taken to keep as much as Adam."""
+        trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+        states = int(bool(optimizer.defaults["momentum"])) if isinstance(optimizer, torch.optim.SGD) else 2
+        shards = torch.distributed.get_world_size() if model.sharded else 1
+        return cls(ModelSize.of(model.module, trained), model.device.type, model.dtype, states, shards, bitwise)
+
+    def footprint(self, tokens: int, activation_checkpointing: bool) -> Footprint:
+        """For micro-batches of so many tokens on this rank, all of them scored, in any step but the first."""
+        model, compute = self.model, self.dtype.itemsize
+        trained = model.trained * self._master // self.shards
+        last_block = BLOCK_BYTES if self.device_type == "cpu" else 0  # see `LeanActivations`
+        expanded = model.layer * compute if model.low_bit_bytes else 0
+        frozen = sum(x.weights * compute // self.shards + x.low_bit_bytes for x in self.frozen_models)
+        frozen += sum(x.weights * compute + x.low_bit_bytes for x in self.reward_models)
+        return Footprint(
+            weights=trained + (model.weights - model.trained) * compute // self.shards + model.low_bit_bytes,
+            gradients=trained + self.bitwise * model.trained * torch.int64.itemsize,
+            optimizer=int(trained * self.optimizer_states),
+            frozen_models=frozen,
+            weight_copies=self._weight_copies(activation_checkpointing) + expanded,
+            activations=tokens * self._activations_per_token(activation_checkpointing) + last_block,
+            head=self._head(tokens),
+            versions=trained * self.versions,
+        )
+
+    @property
+    def _master(self) -> int:
+        """Bytes in a trained weight or a gradient."""
+        return max(self.dtype.itemsize, 4)
+
+    def _weight_copies(self, activation_checkpointing: bool) -> int:
+        model, compute = self.model, self.dtype.itemsize
+        if self.shards > 1:
+            # What is outside the layers stays gathered. One layer runs while the next arrives and the last is reduced.
+            if model.adapter:
+                return compute * (model.outside_layers + 2 * model.layer)
+            return self._master * model.outside_layers + 2 * (compute + self._master) * model.layer
+        if compute == self._master:
+            return 0
+        # Autocast casts each trained weight, and the backward pass needs the cast.
+        is_one_at_a_time = activation_checkpointing and not model.adapter
+        return compute * (model.layer if is_one_at_a_time else model.trained)
+
+    def _activations_per_token(self, activation_checkpointing: bool) -> int:
+        model, compute = self.model, self.dtype.itemsize
+        hidden, query, key, feed_forward = model.hidden, model.query, model.key, model.feed_forward
+        # Norms work in the master dtype, and keep their result too if their weight trains.
+        norms = 2 * hidden + query + key
+        kept = norms * self._master * (1 if model.adapter else 2)
+        # Attention's inputs and output; the gate, its activation and its factor; the input of each matmul.
+        kept += compute * (2 * query + 2 * key + 3 * feed_forward)
+        kept += compute * (5 * hidden + query + feed_forward)
+        in_backward = compute * 3 * feed_forward + self._master * 3 * hidden
+
+        if activation_checkpointing:
+            layer_input = hidden * (compute if model.adapter else self._master)
+            return model.layers * layer_input + kept + in_backward
+        if self.device_type == "cpu" and not self.lean_activations:
+            kept = int(kept * _FRAGMENTATION)
+        elif self.device_type == "cpu" and compute == self._master:  # see `LeanActivations`
+            kept = compute * (4 * hidden + 4 * query + 3 * key + 2 * feed_forward)
+        return model.layers * kept + in_backward
+
+    def _head(self, tokens: int) -> int:
+        """One chunk's logits and, if the head trains, its gradient."""
+        model, compute = self.model, self.dtype.itemsize
+        chunk = min(tokens, _HEAD_CHUNK_TOKENS[self.device_type])
+        is_upcast = self.device_type == "cpu" and compute < self._master
+        logits = chunk * model.vocabulary * (compute + is_upcast * self._master)
+        gradient = 0 if model.adapter else model.vocabulary * model.hidden * 2 * self._master
+        return logits + gradient
+
+
+def predict_peak_bytes(model: LanguageModel, optimizer: torch.optim.Optimizer, tokens: int) -> int:
+    """What this rank holds at most while it trains on micro-batches of so many tokens, weights included."""
+    return Workload.of(model, optimizer).footprint(tokens, model.activation_checkpointing).total
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _width(config: Any, key: str) -> int:
+    """0 if this family has no such key. Some give a value for each layer."""
+    if getattr(config, "is_heterogeneous", False):  # then it refuses to give one value for all layers
+        return max(_width(layer, key) for layer in config.per_layer_config)
+    value = getattr(config, key, None) or 0
+    return max(value) if isinstance(value, list | tuple) else value
+
+
+def _feed_forward_width(config: Any) -> int:
+    dense = _width(config, "intermediate_size")
+    if (shape := router_shape(config)) is None:
+        return dense
+    _, experts_per_token = shape
+    # Each expert also gets a copy of the token, and returns one.
+    return experts_per_token * ((_width(config, "moe_intermediate_size") or dense) + config.hidden_size)

@@ -1,0 +1,278 @@
+"""A model that an earlier stage has trained: an adapter on its base, and the heads that lie beside it."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isograd.core.errors import InputError, located, notify, require
+from isograd.loading.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
+from isograd.loading.newest import require_newest
+from isograd.loading.pretrained import Pretrained, load_errors
+from isograd.lora.adapter import adapter_config, load_adapter, merge_lora
+from isograd.lora.settings import require_honoured
+from isograd.models.towers import find_towers, hide_towers, is_within
+from isograd.runs.reader import ADAPTER_CONFIG, adapter_options, holds_model, model_in, options_behind
+from isograd.runs.result_record import ResultRecord, record_of
+from isograd.weight_formats.low_bit import round_as_quantised
+from isograd.weight_formats.rounding import dtype_name
+
+_MAX_DEPTH = 16  # of adapters on adapters, beyond which they must name each other
+_WHOLE_EMBEDDING = re.compile(r"\b(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
+
+
+def open_model(
+    name: str, remote_code: bool = False, tokenizer: Any = None, uses_record: bool = True, depth: int = 0
+) -> Pretrained:
+    """What --model or the like names: a whole model, an adapter, or the run folder of either. See `Pretrained`."""
+    if uses_record:
+        require_newest(name)
+    folder = model_in(name)
+    if Path(folder).name == "best" and folder != name:
+        notify(f"{name} stands for {folder}. The model after its last step is {Path(name, 'model')}")
+    name, options = absolute_if_local(folder), adapter_options(folder)
+    if options is None:
+        is_checkpoint = Path(name).parent.name == "checkpoints" and options_behind(name) and not holds_model(Path(name))
+        require(not is_checkpoint, f"{name} is a checkpoint. First make a model of it with isograd export")
+        return Pretrained(name, remote_code, tokenizer, uses_record=uses_record)
+    require(depth < _MAX_DEPTH, f"{name} is its own base. Correct base_model_name_or_path in adapter_config.json")
+    if uses_record:
+        require_honoured(options, Path(name, ADAPTER_CONFIG))
+    base_name = options["base_model_name_or_path"]
+    if Path(base_name).name == "base" and holds_model(Path(name, "base")):  # it was saved inside, and moves along
+        base_name = str(Path(name, "base"))
+    require(
+        not Path(base_name).is_absolute() or Path(base_name).exists(),
+        f"the base of the adapter {name} is gone from {base_name}. Put its new place under base_model_name_or_path "
+        f"in {ADAPTER_CONFIG}",
+    )
+    require(
+        options.get("revision") in (None, "main") or Path(base_name).exists(),
+        f"the adapter {name} needs revision {options.get('revision')} of {base_name}, and only the newest can be "
+        f"loaded by name. Download it, and put its folder under base_model_name_or_path in {ADAPTER_CONFIG}",
+    )
+    base = open_model(base_name, remote_code, uses_record=uses_record, depth=depth + 1).merged()
+    quantised_as = record_of(name).quantize if uses_record else None
+    return Adapter(name, remote_code, tokenizer, uses_record=uses_record, base=base, base_quantize=quantised_as)
+
+
+def absolute_if_local(name: str) -> str:
+    """A model is read again for its export, and user code may have changed the working directory by then."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() else name
+
+
+def base_fingerprint(source: Pretrained) -> Fingerprint:
+    """The fingerprint of a model as the base of an adapter.
+
+    It is of what the files hold. Weights that are computed from those, as merged ones are, vary with the machine.
+    """
+    if not isinstance(source, Adapter):
+        fingerprint = model_fingerprint(replace(source, embedding_rows=None))
+        config = {key: value for key, value in fingerprint["config"].items() if not key.endswith("_token_id")}
+        return fingerprint | {"config": config}
+    fingerprint, depth = base_fingerprint(replace(source.base, as_scorer=source.as_scorer)), len(source.base.folders())
+    own = {f"{key} of adapter {depth}": weight_hash(tensor) for key, tensor in source.tensors.items()}
+    return fingerprint | {"weights": fingerprint["weights"] | own}
+
+
+def first_model(source: Pretrained) -> Pretrained:
+    """The whole model whose type and files a result keeps.
+
+    A result with a record of its own has kept them itself. One of run format 1 has not, so its run folder is followed
+    back for as long as the earlier models can be read.
+    """
+    for _ in range(_MAX_DEPTH):
+        source = source.whole_model()
+        earlier = None if source.record.published_dtype else options_behind(source.name).get("model")
+        if not isinstance(earlier, str):
+            break
+        try:
+            before = replace(open_model(earlier, source.remote_code, uses_record=False).whole_model(), uses_record=True)
+            before.config()
+        except InputError:
+            break
+        source = before
+    return source
+
+
+def published_dtype(source: Pretrained) -> str:
+    """The type that a model had before any run. A run trains and saves in float32, so its own files do not tell."""
+    if source.record.published_dtype:
+        return source.record.published_dtype
+    first = first_model(source)
+    config = first.config()
+    dtype = config.dtype or config.get_text_config().dtype
+    is_known = dtype in (torch.float64, torch.bfloat16, torch.float16)
+    return first.record.published_dtype or (dtype_name(dtype) if is_known else "float32")
+
+
+def record_from(source: Pretrained, computed_in: str | None) -> ResultRecord:
+    """The record of a whole model that is trained or merged from `source`."""
+    published, options = published_dtype(source), source.record.template_options
+    return ResultRecord().updated(computed_in=computed_in, published_dtype=published, template_options=options)
+
+
+@dataclass(frozen=True)
+class Adapter(Pretrained):
+    """A LoRA adapter in the folder `name`, with whatever tokenizer and generation config lie there.
+
+    is_merged: it is folded into the weights, so that it loads as a stock model.
+    dropout: in place of the adapter's own.
+    """
+
+    base: Pretrained = field(kw_only=True)
+    is_merged: bool = field(default=False, kw_only=True)
+    dropout: float | None = field(default=None, kw_only=True)
+
+    @property
+    def computed_in(self) -> str | None:
+        """See `Pretrained`."""
+        return "float32" if self.is_merged and self.uses_record else self.base.computed_in
+
+    @property
+    def quantize(self) -> str | None:
+        """See `Pretrained`. A merged adapter has the rounding in its weights already."""
+        return None if self.is_merged else self.base_quantize
+
+    @property
+    def has_adapter(self) -> bool:
+        """See `Pretrained`."""
+        return not self.is_merged
+
+    def merged(self) -> Pretrained:
+        """See `Pretrained`."""
+        return replace(self, is_merged=True)
+
+    def whole_model(self) -> Pretrained:
+        """See `Pretrained`."""
+        return self.base.whole_model()
+
+    def folders(self) -> list[str]:
+        """Its own, and those of its base."""
+        return [self.name, *self.base.folders()]
+
+    def config(self) -> Any:
+        """The base's, with the rows that the adapter adds."""
+        with located(f"the base of the adapter {self.name}"):
+            config = self.base.config()
+        text = config.get_text_config()
+        text.vocab_size = max(text.vocab_size, self._rows_needed)
+        return config
+
+    def generation_config(self) -> Any:
+        """Its own, or else the base's."""
+        return super().generation_config() or self.base.generation_config()
+
+    def _stored_tokenizer(self) -> Any:
+        """The one that was asked for, its own, or else the base's."""
+        has_own = self.tokenizer_source is not None or Path(self.name, "tokenizer_config.json").exists()
+        return super()._stored_tokenizer() if has_own else self.base.tokenizer()
+
+    def skeleton(self) -> Any:
+        """See `Pretrained`."""
+        from peft import get_peft_model
+
+        stock = self._sized_base.skeleton()
+        if self.is_merged:
+            return stock
+        with self._errors(), torch.device("meta"):
+            config = adapter_config(stock, Path(self.name))
+            config.base_model_name_or_path = None  # or PEFT warns of any other spelling
+            return get_peft_model(stock, config)
+
+    def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
+        """A PEFT model, of which only the adapter trains. If merged, a stock model that is never lazy."""
+        if self.is_merged:
+            stock = self.base_weights(float64)
+            if self.base_quantize:
+                round_as_quantised(stock, self.base_quantize)
+            model = self.merged_into(stock)
+            self._resize_embeddings(model)
+            return model.requires_grad_(not frozen)
+        stock = self.base_weights(float64, lazy)
+        towers = [f"base_model.model.{name}" for name in find_towers(stock)]
+        if not any(is_within(key, towers) for key in self.tensors):
+            hide_towers(stock)
+        with self._errors():
+            model = load_adapter(stock, Path(self.name), 0.0 if frozen else self.dropout)
+        model.active_peft_config.base_model_name_or_path = self.base.name  # a relative one holds in one directory only
+        if frozen:
+            return model.requires_grad_(False)
+        config = model.active_peft_config
+        saved_whole = [*(config.modules_to_save or ()), *(getattr(config, "modules_to_tie", None) or ())]
+        for found in filter(None, map(_WHOLE_EMBEDDING.search, self.tensors)):
+            require(
+                found[1] in saved_whole,
+                f"{self.name} also holds its base's {found[1]}, which training on would drop. Run isograd export first",
+            )
+        return model
+
+    def base_weights(self, float64: bool = False, lazy: bool = False) -> Any:
+        """The frozen stock model that the adapter fits."""
+        self._require_same_base()
+        model = self._sized_base.weights(float64, lazy, frozen=True)
+        model.generation_config = self.generation_config() or model.generation_config
+        return model
+
+    def _require_same_base(self) -> None:
+        if self.record.base is None or not self.base.is_stored:
+            return
+        now = base_fingerprint(replace(self.base, as_scorer=self.as_scorer))
+        difference = model_difference(self.record.base.model_dump(), now, set())
+        require(
+            not difference,
+            f"{self.base.name} is not the model that the adapter {self.name} was trained on: {difference}. Restore "
+            f"that model, or put its new place under base_model_name_or_path in {ADAPTER_CONFIG}",
+        )
+
+    def merged_into(self, stock: Any) -> Any:
+        """A model from `base_weights`, with the adapter folded in. It goes by this folder's name."""
+        with self._errors():
+            model = merge_lora(stock, Path(self.name))
+        model.name_or_path = model.config.name_or_path = self.name
+        return model
+
+    @cached_property
+    def side_files(self) -> list[Path]:
+        """The base's."""
+        return self.base.side_files
+
+    def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, Tensor]:
+        """The base's."""
+        return self.base.other_tensors(stock, names)
+
+    def score_weight(self) -> Tensor | None:
+        """Its own, or else the base's."""
+        own = self.tensors.get("base_model.model.score.weight")
+        return self.base.score_weight() if own is None else own
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that its file holds."""
+        from peft import load_peft_weights
+
+        with self._errors():
+            return load_peft_weights(self.name, device="cpu")
+
+    @cached_property
+    def _rows_needed(self) -> int:
+        """Of the embeddings: for the tokens that it trains, or as many as it has saved."""
+        indices = (adapter_options(self.name) or {}).get("trainable_token_indices") or []
+        by_layer = indices.values() if isinstance(indices, dict) else [indices]
+        saved = [len(tensor) for key, tensor in self.tensors.items() if _WHOLE_EMBEDDING.search(key)]
+        return max([0, *saved, *(index + 1 for layer in by_layer for index in layer)])
+
+    @cached_property
+    def _sized_base(self) -> Pretrained:
+        rows = self.config().get_text_config().vocab_size
+        is_grown = rows > self.base.config().get_text_config().vocab_size
+        return replace(self.base, embedding_rows=rows if is_grown else None, as_scorer=self.as_scorer)
+
+    def _errors(self) -> Any:
+        return load_errors("the adapter", self.name, f"It must be one that PEFT saved for {self.base.name}")

@@ -1,0 +1,96 @@
+"""Telling whether two models are the same by their contents, wherever they lie and however they are split."""
+
+from copy import deepcopy
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+import xxhash
+
+from isograd.loading.pretrained import Pretrained
+from isograd.models.towers import hide_towers
+from isograd.runtime.json_values import json_value
+from isograd.weight_formats.safetensors_files import weight_files
+
+Fingerprint = dict[str, Any]
+# They say how a model was saved or is run, and do not change what it computes.
+_INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache", "pad_token_id")
+_SCALE_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora")  # its other settings show in its weights
+_NOT_STORED = "not stored"  # in place of the hash of a weight that is random at each load
+
+
+def model_fingerprint(source: Pretrained) -> Fingerprint:
+    """Its configuration, and a hash of each weight's float32 values. Towers do not count."""
+    if type(source) is not Pretrained:
+        return _fingerprint(source)
+    source.config()  # it has the best message for a wrong name
+    files = [source.folder / "config.json", *weight_files(source.folder)]
+    if len(files) == 1 or not all(file.exists() for file in files):
+        return _fingerprint(source)  # loading downloads the weights, or says what is missing
+    states = tuple((state.st_ino, state.st_size, state.st_ctime_ns) for state in map(Path.stat, files))
+    return deepcopy(_fingerprint_of_files(replace(source, tokenizer_source=None), states))
+
+
+@lru_cache(maxsize=8)
+def _fingerprint_of_files(source: Pretrained, _states: object) -> Fingerprint:
+    """A run asks for one model's fingerprint several times, and each time would read all its weights."""
+    return _fingerprint(source)
+
+
+def _fingerprint(source: Pretrained) -> Fingerprint:
+    config = source.config().get_text_config().to_dict()
+    model = hide_towers(source.weights(lazy=True, frozen=True))
+    if source.has_adapter:
+        config |= {f"adapter's {name}": getattr(model.active_peft_config, name) for name in _SCALE_OF_AN_ADAPTER}
+    head = model.get_output_embeddings().weight
+    is_tied = head is model.get_input_embeddings().weight
+    lacks_head = source.as_scorer and not is_tied and source.whole_model().score_weight() is not None  # a classifier
+    return {
+        "transformers": transformers.__version__,
+        "config": json_value({key: x for key, x in config.items() if key not in _INCIDENTAL and key[0] != "_"}),
+        "weights": {
+            name: _NOT_STORED if lacks_head and weight is head else weight_hash(weight)
+            for name, weight in model.named_parameters()
+        },
+    }
+
+
+def weight_hash(weight: torch.Tensor) -> str:
+    """Of its float32 values."""
+    return xxhash.xxh3_64_hexdigest(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
+
+
+def model_difference(before: Fingerprint, now: Fingerprint, ignored: set[str]) -> str | None:
+    """The first thing that differs, apart from the `ignored` weights."""
+    # Another release of transformers may name weights otherwise, and add keys to a configuration.
+    is_same_release = before["transformers"] == now["transformers"]
+    for key in sorted(before["config"].keys() & now["config"].keys()):
+        old, new = before["config"][key], now["config"][key]
+        if old != new and (is_same_release or _contradict(old, new)):
+            return f"its {key} was {old}, and is now {new}"
+    names = before["weights"].keys() & now["weights"].keys()
+    if is_same_release:
+        names = before["weights"].keys() | now["weights"].keys()
+    for name in sorted(names - ignored):
+        if now["weights"].get(name) not in (before["weights"].get(name), _NOT_STORED):
+            return f"its weight {name} differs"
+    return None
+
+
+def _contradict(old: Any, new: Any) -> bool:
+    """Whether two values of a setting differ by more than one of them filling in what the other leaves open."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return any(_contradict(old[key], new[key]) for key in old.keys() & new.keys())
+    return old is not None and new is not None and old != new
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:
+    """A hash of each part that decides which tokens a record becomes."""
+    parts = {
+        "vocabulary": (sorted(tokenizer.get_vocab().items()), tokenizer.bos_token_id, tokenizer.eos_token_id),
+        "chat template": tokenizer.chat_template,
+    }
+    return {name: xxhash.xxh3_64_hexdigest(ascii(part).encode()) for name, part in parts.items()}

@@ -1,0 +1,273 @@
+"""Reading a model from a folder or the Hub."""
+
+import copy
+import inspect
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants, snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file, logging
+
+from isograd.core.errors import InputError, notify, require
+from isograd.core.out_of_memory import is_out_of_memory
+from isograd.loading.template_defaults import set_template_defaults
+from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
+from isograd.runs.result_record import RECORD_FILE, ResultRecord, record_of
+from isograd.weight_formats.mxfp4_fp8 import dequantising_options, without_fp8
+from isograd.weight_formats.safetensors_files import holds_files_exactly, stored_tensor, tensors_beside, weight_files
+
+_CAUSAL_ONLY = "It must be a causal language model that transformers supports"
+# An export never copies these: hidden files, subfolders, and the weights, card and scores from before the training.
+_NOT_SIDE_FILES = (
+    *(".*", "*/*", "*.index.json", "model.*safetensors", "*-of-*.safetensors", "consolidated*", "value_head.*"),
+    *("best.json", RECORD_FILE, "README*", "*_results.json", "trainer_state.json"),
+    *("*.bin", "*.pt", "*.pth", "*.ckpt", "*.gguf", "*.onnx*", "*.h5", "*.msgpack", "*.ot", "*.tflite", "*.nemo"),
+)
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Where a model comes from. Nothing is read until it is asked for.
+
+    remote_code: code that comes with the model may run.
+    tokenizer_source: a name or a loaded tokenizer, in place of the model's own.
+    embedding_rows: the embeddings and the head are cut or padded to this size.
+    as_scorer: it is loaded as a reward model, which needs no head for tokens.
+    uses_record: it is loaded as its `ResultRecord` says. Runs of format 1 did not do that, and resume as they began.
+    base_quantize: the quantisation whose rounding of these weights an adapter has learnt to work with.
+    """
+
+    name: str
+    remote_code: bool = False
+    tokenizer_source: Any = None
+    embedding_rows: int | None = None
+    as_scorer: bool = False
+    uses_record: bool = True
+    base_quantize: str | None = None
+
+    @cached_property
+    def record(self) -> ResultRecord:
+        """How it was trained, if isograd wrote it."""
+        return record_of(self.name) if self.uses_record else ResultRecord()
+
+    @property
+    def computed_in(self) -> str | None:
+        """The type in which the weights that it loads, other than an adapter's own, were trained or merged."""
+        return self.record.computed_in
+
+    @property
+    def quantize(self) -> str | None:
+        """How the weights that it loads must be quantised to give the model that was trained."""
+        return self.base_quantize
+
+    def with_base_quantised(self, kind: str | None) -> "Pretrained":
+        """A source whose weights, other than an adapter's own, are quantised in this way, however it was trained."""
+        return replace(self, base_quantize=kind)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether its weights are read from files."""
+        return True
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether `weights` gives a PEFT model."""
+        return False
+
+    def merged(self) -> "Pretrained":
+        """A source of the same model that has no adapter."""
+        return self
+
+    def whole_model(self) -> "Pretrained":
+        """The one beneath all its adapters."""
+        return self
+
+    def folders(self) -> list[str]:
+        """The names under which its files are read."""
+        return [self.name]
+
+    def score_weight(self) -> torch.Tensor | None:
+        """The last layer of a sequence classifier, [labels, hidden]. None for any other model."""
+        config = self.config()
+        if config.num_labels != 1 and "ForSequenceClassification" not in str(config.architectures):
+            return None
+        with load_errors("the weights", self.name, _CAUSAL_ONLY):
+            if not Path(self.name).exists():
+                snapshot_download(self.name, revision=self.folder.name, allow_patterns="model*.safetensors*")
+            return stored_tensor(self.folder, "score.weight")
+
+    def config(self) -> Any:
+        """Quick, so it is where a wrong name is caught."""
+        fix = "Give a Hub name, or a folder that holds config.json. An adapter on the Hub must be downloaded first"
+        with load_errors("the model configuration", self.name, fix):
+            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.remote_code)
+        kernel = str(config._attn_implementation or config.get_text_config()._attn_implementation)
+        require(
+            self.remote_code or "/" not in kernel,
+            f"the config.json of {self.name} names code on the Hub as its attn_implementation: {kernel}. Remove that "
+            "key or, to run the code, pass --trust-remote-code",
+        )
+        return config
+
+    def generation_config(self) -> Any:
+        """None for a model that has no such file."""
+        try:
+            return GenerationConfig.from_pretrained(self.name)
+        except OSError as error:
+            file = Path(self.name, GENERATION_CONFIG_NAME)
+            require(
+                not file.exists(), f"cannot read {file}, which names the stop tokens: {_first_line(error)}. Mend it"
+            )
+            return None
+
+    def tokenizer(self) -> Any:
+        """A new one at each call, which the caller may change. Its template has the options of the training."""
+        return set_template_defaults(self._stored_tokenizer(), self.record.template_options)
+
+    def _stored_tokenizer(self) -> Any:
+        source = self.name if self.tokenizer_source is None else self.tokenizer_source
+        if not isinstance(source, str):
+            return copy.deepcopy(source)
+        fix = "Put the tokenizer's files beside the model, name it with --tokenizer, or give pre-tokenised records"
+        with load_errors("the tokenizer", source, fix):
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=self.remote_code)
+        # Given no files, transformers makes up a tokenizer of special tokens alone.
+        require(len(tokenizer) > len(tokenizer.all_special_ids), f"{source} has no tokenizer. {fix}")
+        return tokenizer
+
+    def skeleton(self) -> Any:
+        """The model's modules and shapes, with no weight loaded and its towers hidden."""
+        config = self.config()
+        with load_errors("the weights", self.name, _CAUSAL_ONLY), torch.device("meta"):
+            model = self._auto_class(config).from_config(config, trust_remote_code=self.remote_code)
+        self._require_text_alone_runs(model)
+        if self.embedding_rows is not None:
+            model.resize_token_embeddings(self.embedding_rows, mean_resizing=False)
+        return hide_towers(model)
+
+    def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
+        """On the CPU. `lazy` leaves them in their files' dtype, mapped from disk rather than held in memory."""
+        config, dtype = self.config(), torch.float64 if float64 else torch.float32
+        options: dict[str, Any] = {"trust_remote_code": self.remote_code}
+        if float64:
+            options["experts_implementation"] = "eager"  # grouped matmuls lack float64
+        model = self._read(config, "auto" if lazy else dtype, options)
+        if lazy and not holds_files_exactly(model, self.folder, dtype):
+            model, lazy = self._read(config, dtype, options), False
+        if lazy:
+            from accelerate import init_empty_weights
+
+            # Constants that the model computes, such as an embedding scale, were rounded to the files' dtype.
+            with init_empty_weights(include_buffers=False):
+                exact = self._auto_class(config).from_config(config, dtype=dtype, **options)
+            for path, buffer in exact.named_non_persistent_buffers():
+                model.get_buffer(path).data = buffer
+            model.config.dtype = dtype
+        self._resize_embeddings(model)
+        return model.requires_grad_(False) if frozen else model
+
+    @cached_property
+    def folder(self) -> Path:
+        """Where its files lie. For a Hub model, the cached revision that was loaded first."""
+        with load_errors("the files", self.name, "Give a Hub name, or a folder that holds config.json"):
+            return Path(cached_file(self.name, CONFIG_NAME)).parent
+
+    @cached_property
+    def side_files(self) -> list[Path]:
+        """Its files, apart from the weights. From the Hub, this fetches those that loading did not need."""
+        try:
+            if not Path(self.name).exists() and self.folder.parent.name == "snapshots" and not constants.HF_HUB_OFFLINE:
+                self._fetch_side_files()
+            files = sorted(set(self.folder.iterdir()) - set(weight_files(self.folder)))
+        except (OSError, InputError) as error:
+            notify(f"the export lacks the other files of {self.name}, which cannot be read: {error}")
+            return []
+        return [file for file in files if file.is_file() and not any(map(Path(file.name).match, _NOT_SIDE_FILES))]
+
+    def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, torch.Tensor]:
+        """What it holds beside these weights of `stock`, such as towers and extra prediction layers."""
+        return without_fp8(tensors_beside(stock, names, self.folder), self.config())
+
+    def _fetch_side_files(self) -> None:
+        try:
+            snapshot_download(self.name, revision=self.folder.name, ignore_patterns=list(_NOT_SIDE_FILES))
+        except Exception as error:  # the Hub client has many kinds
+            notify(f"the export gets only the cached files of {self.name}, since the Hub fails: {_first_line(error)}")
+
+    def _auto_class(self, config: Any) -> Any:
+        """The one that builds the model as it is published: in its wrapper, if it has one."""
+        is_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
+        has_own_code = self.remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
+        if is_wrapper(config) and not is_text_class and not has_own_code:
+            return AutoModelForImageTextToText
+        return AutoModelForCausalLM
+
+    def _read(self, config: Any, dtype: torch.dtype | str, options: dict[str, Any]) -> Any:
+        dequantising = dequantising_options(config, self.name)
+        with load_errors("the weights", self.name, _CAUSAL_ONLY), _quiet() if self.as_scorer else nullcontext():
+            model, report = self._auto_class(config).from_pretrained(
+                self.name, dtype=dtype, output_loading_info=True, **options, **dequantising
+            )
+        if dequantising:  # transformers takes it out of a wrapper's own configuration only
+            vars(model.config.get_text_config()).pop("quantization_config", None)
+        self._require_text_alone_runs(model)
+        unused = [*find_towers(model), *([name_of(model, model.get_output_embeddings())] if self.as_scorer else [])]
+        missing = sorted(name for name in report["missing_keys"] if not is_within(name, unused))
+        require(not missing, f"{self.name} lacks weights that a causal language model needs: {', '.join(missing[:3])}")
+        _ = self.folder  # now, since the Hub may have a newer revision by the time of the export
+        return model
+
+    def _require_text_alone_runs(self, model: Any) -> None:
+        images = inspect.signature(model.forward).parameters.get("pixel_values")
+        needs_images = images is not None and images.default is inspect.Parameter.empty
+        require(
+            not needs_images and model.get_output_embeddings() is not None,
+            f"{self.name} is a {type(model).__name__}, which does not predict text from text alone. {_CAUSAL_ONLY}",
+        )
+
+    @torch.no_grad()
+    def _resize_embeddings(self, model: Any) -> None:
+        """New rows are the mean of the others, so that their tokens get no more than the average probability."""
+        if self.embedding_rows is None:
+            return
+        rows = model.config.get_text_config().vocab_size
+        model.resize_token_embeddings(self.embedding_rows, mean_resizing=False)
+        for module in (model.get_input_embeddings(), model.get_output_embeddings()):
+            for weight in module.parameters(recurse=False):
+                weight[rows:] = weight[:rows].mean(0)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """transformers would report a classifier's score as unexpected, and its head for tokens as missing."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+
+
+@contextmanager
+def load_errors(what: str, name: str, fix: str) -> Iterator[None]:
+    """Any failure in this block becomes an `InputError` that names the model."""
+    try:
+        yield
+    except Exception as error:  # the Hub client, the parsers and safetensors each raise their own
+        cause = _first_line(error)
+        if "trust_remote_code" in str(error):
+            cause, fix = "it needs code of its own", "Read that code and, to run it, pass --trust-remote-code"
+        if is_out_of_memory(error):
+            fix = "Memory has run out: the files are mapped whole, so raise any limit on the address space (ulimit -v)"
+        raise InputError(f"cannot load {what} of {name!r}: {cause}. {fix}") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0].rstrip(".")

@@ -1,0 +1,1 @@
+"""LoRA adapters: which weights they target, and how they are added, saved and merged."""

@@ -1,0 +1,1 @@
+"""Attention over a prefix tree: by PyTorch's own kernel, in tiles, or by flex attention."""

@@ -1,0 +1,287 @@
+"""Attention over a `Layout`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+
+from isograd.core.tokens import upcast
+from isograd.models.attention.tiles import Tile, attend_in_tiles
+from isograd.sequences.layout import Layout, first_visible
+
+# Short branches share one masked call, up to this many rows, rather than paying for a call each.
+_BLOCK_ROWS = 128
+# With up to this many keys, a block keeps its mask and scores for the backward pass, which is quicker than tiles.
+_UNTILED_KEYS = 1024
+# A tile has as many rows, within these bounds, as keep its mask or its scores to so many numbers.
+_FEWEST_TILE_ROWS, _MOST_TILE_ROWS = 16, 256
+_MOST_GPU_PREFIX_TILE_ROWS = 4096  # there a call costs more than the pairs that a smaller tile would skip
+_CPU_TILE_SCORES, _GPU_TILE_SCORES = 2**21, 2**26
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """One layer's attention settings: the scores' scale, a sliding window in tokens, and a tanh cap on the scores.
+
+    chunked: the window does not slide. Positions fall into chunks of that length, and a token sees only its own.
+    sinks: [query heads, 1, 1]. Each is one more score in its head's softmax, for a value of zero.
+    """
+
+    scale: float
+    window: int | None
+    soft_cap: float | None
+    chunked: bool = False
+    sinks: Tensor | None = None
+
+    @property
+    def can_fuse(self) -> bool:
+        """Whether torch's `scaled_dot_product_attention` can compute this."""
+        return self.soft_cap is None and self.sinks is None
+
+    def capped(self, scores: Tensor) -> Tensor:
+        """Scaled scores under the soft cap, if there is one."""
+        return scores if self.soft_cap is None else self.soft_cap * torch.tanh(scores / self.soft_cap)
+
+    def softmax(self, raw_scores: Tensor, bias: Tensor) -> Tensor:
+        """The attention weights, from query @ key.T and an additive mask."""
+        scores = self.capped(upcast(raw_scores) * self.scale) + bias
+        weights = scores.softmax(-1)
+        if self.sinks is not None:
+            weights = self.with_sinks(weights, scores.logsumexp(-1, keepdim=True))
+        return weights.to(raw_scores.dtype)
+
+    def with_sinks(self, values: Tensor, logsumexp: Tensor) -> Tensor:
+        """Weights or outputs of a softmax without sinks, less the sinks' share. logsumexp: [..., heads, rows, 1]"""
+        assert self.sinks is not None
+        return (values * torch.sigmoid(logsumexp - self.sinks)).to(values.dtype)
+
+
+class Attention(Protocol):
+    """Causal attention that knows which packed tokens may see each other."""
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """[1, heads, rows, width], with fewer heads allowed for key and value -> [1, rows, heads, width]"""
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """0 where `visible`, and -inf elsewhere."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+
+
+def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
+    """Keys or values, with each head repeated for the query heads that share it."""
+    repeats = query.shape[1] // x.shape[1]
+    return x if repeats == 1 else x.repeat_interleave(repeats, 1)
+
+
+def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
+    """SDPA with shared key heads, by a kernel that does not hold all scores.
+
+    On CUDA only one such kernel takes float32 or a mask, and it needs a key head for each query head.
+    """
+    if not query.is_cpu:
+        key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
+    options["enable_gqa"] = key.shape[1] != query.shape[1]
+    return scaled_dot_product_attention(query, key, value, *args, **options)
+
+
+class FusedStockAttention(TorchFunctionMode):
+    """For a model's own attention in float32 on CUDA, which passes shared key heads to SDPA and so holds all scores."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is scaled_dot_product_attention and kwargs.get("enable_gqa"):
+            func = _fused_attention
+        return func(*args, **kwargs)
+
+
+class _Block(NamedTuple):
+    start: int
+    stop: int
+    key_count: int  # its prefix, and itself
+    is_one_sequence: bool  # with its prefix
+
+    def needs_mask(self, params: AttentionParams) -> bool:
+        """Otherwise the causal kernel will do, with idle queries in front for the prefix, if there is one."""
+        prefix = self.key_count - (self.stop - self.start)
+        is_worth_padding = self.key_count > _UNTILED_KEYS and 2 * prefix <= self.key_count
+        has_window = params.window is not None and 0 < params.window < self.key_count
+        return has_window or not self.is_one_sequence or (prefix > 0 and not is_worth_padding)
+
+
+class TreeAttention:
+    """Attention over a layout in blocks of rows. Each block attends to itself and to the prefix that it continues.
+
+    A block is one call if it has few keys, or needs neither a mask nor its scores. The others run in tiles.
+    """
+
+    def __init__(self, layout: Layout, device: torch.device) -> None:
+        self._layout = layout
+        self._blocks: list[_Block] = []
+        for start, stop in pairwise(_block_edges(layout.branches)):
+            key_count = int(layout.positions[start]) + stop - start
+            is_one_sequence = bool(layout.positions[stop - 1] + 1 == key_count)
+            self._blocks.append(_Block(start, stop, key_count, is_one_sequence))
+        self._positions = torch.from_numpy(layout.positions).to(device)
+        self._ends = torch.from_numpy(layout.ends).to(device)
+        self._gathers: dict[tuple[_Block, ...], Tensor] = {}
+        self._masks: dict[tuple[_Block, int | None, bool, torch.dtype], Tensor] = {}
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """[1, heads, rows, width] each -> [1, rows, heads, width]"""
+        query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in float32
+        holds_scores = _holds_scores(query, value, params)
+        whole: list[_Block] = []
+        tiled: list[_Block] = []
+        for block in self._blocks:
+            is_large = block.key_count > _UNTILED_KEYS and (holds_scores or block.needs_mask(params))
+            (tiled if is_large else whole).append(block)
+
+        outputs: dict[_Block, Tensor] = {}
+        if whole:
+            outputs.update(zip(whole, self._whole_blocks(whole, query, key, value, params), strict=True))
+        if tiled:
+            parts = self._tiled_blocks(tiled, query, key, value, params).split(self._sizes, 1)
+            outputs = dict(zip(self._blocks, parts, strict=True)) | outputs
+        return torch.cat([outputs[block] for block in self._blocks], 1)
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [block.stop - block.start for block in self._blocks]
+
+    def _whole_blocks(
+        self, blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Iterator[Tensor]:
+        """Each block's output from one call. Autograd keeps what that needs, and all layers share its mask."""
+        key_rows, key_counts = self._key_rows(tuple(blocks)), [block.key_count for block in blocks]
+        if len(blocks) < len(self._blocks) or len(key_rows) > key.shape[2]:
+            # One gather and a split: a gather for each block would need a full-size gradient for each.
+            key, value = key.index_select(2, key_rows), value.index_select(2, key_rows)
+        queries = dict(zip(self._blocks, query.split(self._sizes, 2), strict=True))
+        keys, values = key.split(key_counts, 2), value.split(key_counts, 2)
+
+        for index, block in enumerate(blocks):
+            inputs = queries[block], keys[index], values[index]
+            if params.can_fuse and not block.needs_mask(params):
+                output = _causal_attention(*inputs, params)
+            else:
+                kind = block, params.window, params.chunked, query.dtype
+                if kind not in self._masks:
+                    tile = Tile(block.start, block.stop, key_rows.split(key_counts)[index])
+                    self._masks[kind] = self._mask(tile, params, query.dtype)
+                output = _masked_attention(*inputs, self._masks[kind], params)
+            yield output.transpose(1, 2)
+
+    def _key_rows(self, blocks: tuple[_Block, ...]) -> Tensor:
+        """The rows of their keys, block after block."""
+        if blocks not in self._gathers:
+            rows = [np.flatnonzero(self._layout.ends[: block.stop] > block.start) for block in blocks]
+            self._gathers[blocks] = torch.from_numpy(np.concatenate(rows)).to(self._ends.device)
+        return self._gathers[blocks]
+
+    def _tiled_blocks(
+        self, blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
+    ) -> Tensor:
+        """[1, rows, heads, width], with zeros outside these blocks. No mask or score is kept."""
+        most_pairs = _tile_pairs(query, value, params)
+
+        def tiles() -> Iterator[Tile]:
+            for block in blocks:
+                yield from self._tiles(block, params, most_pairs)
+
+        def attend(tile: Tile, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None) -> Tensor:
+            mask = self._mask(tile, params, query.dtype)
+            return _masked_attention(query, key, value, mask, replace(params, sinks=sinks))
+
+        return attend_in_tiles(attend, tiles, query, key, value, params.sinks)
+
+    def _tiles(self, block: _Block, params: AttentionParams, most_pairs: int) -> Iterator[Tile]:
+        """Cut a block into tiles of about so many pairs of a query and a key, at most."""
+        # Found anew each time: kept for every block, these too would grow as rows times keys.
+        key_rows = torch.nonzero_static(self._ends[: block.stop] > block.start, size=block.key_count)[:, 0]
+        reach = min(params.window or block.key_count, block.key_count)
+        size = min(max(most_pairs // reach, _FEWEST_TILE_ROWS), _MOST_TILE_ROWS)
+        for start in range(block.start, block.stop, size):
+            stop = min(start + size, block.stop)
+            # A key's position is at most its index among the block's keys, so the window hides all before `first`.
+            lowest = int(self._layout.positions[start:stop].min())
+            first = max(first_visible(lowest, params.window, params.chunked), 0) if params.window else 0
+            last = block.key_count - (block.stop - stop)
+            yield Tile(start, stop, key_rows[first:last])
+
+    def _mask(self, tile: Tile, params: AttentionParams, dtype: torch.dtype) -> Tensor:
+        """[queries, keys]"""
+        keys = tile.key_rows
+        queries = torch.arange(tile.start, tile.stop, device=keys.device)[:, None]
+        visible = (keys <= queries) & (queries < self._ends[keys])
+        if params.window:
+            visible &= self._positions[keys] >= first_visible(self._positions[queries], params.window, params.chunked)
+        return additive_mask(visible, dtype)
+
+
+def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """An `Attention` for the last tokens of one sequence, given the keys of all. It keeps nothing for a gradient."""
+    count, length = query.shape[2], key.shape[2]
+    has_window = params.window is not None and 0 < params.window < length
+    if count == length and not has_window and not _holds_scores(query, value, params):
+        return _causal_attention(query, key, value, params).transpose(1, 2)
+
+    reach = min(params.window or length, length)
+    most_rows = _MOST_TILE_ROWS if query.is_cpu else _MOST_GPU_PREFIX_TILE_ROWS
+    size = min(max(_tile_pairs(query, value, params) // reach, _FEWEST_TILE_ROWS), most_rows)
+    positions = torch.arange(length, device=query.device)
+    outputs = []
+    for start, tile in zip(range(length - count, length, size), query.split(size, 2), strict=True):
+        stop = start + tile.shape[2]
+        first = max(first_visible(start, params.window, params.chunked), 0) if params.window else 0
+        queries, keys = positions[start:stop, None], positions[first:stop]
+        visible = keys <= queries
+        if params.window:
+            visible &= keys >= first_visible(queries, params.window, params.chunked)
+        mask = additive_mask(visible, query.dtype)
+        outputs.append(_masked_attention(tile, key[:, :, first:stop], value[:, :, first:stop], mask, params))
+    return torch.cat(outputs, 2).transpose(1, 2)
+
+
+def _tile_pairs(query: Tensor, value: Tensor, params: AttentionParams) -> int:
+    """The most pairs of a query and a key in a tile. A mask serves all heads, while each has scores of its own."""
+    matrices = query.shape[1] if _holds_scores(query, value, params) else 1
+    return (_CPU_TILE_SCORES if query.is_cpu else _GPU_TILE_SCORES) // matrices
+
+
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+    """For the last queries of one sequence."""
+    prefix = key.shape[2] - query.shape[2]
+    if not prefix:
+        return _fused_attention(query, key, value, is_causal=True, scale=params.scale)
+    return _causal_attention(pad(query, (0, 0, prefix, 0)), key, value, params)[:, :, prefix:]
+
+
+def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
+    if params.can_fuse:
+        return _fused_attention(query, key, value, mask, scale=params.scale)
+    key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
+    return params.softmax(query @ key.mT, mask) @ value
+
+
+def _holds_scores(query: Tensor, value: Tensor, params: AttentionParams) -> bool:
+    """Whether no fused kernel applies. The CPU's needs values as wide as the queries, and CUDA has none for float64."""
+    has_kernel = query.shape[3] == value.shape[3] if query.is_cpu else query.dtype != torch.float64
+    return not (has_kernel and params.can_fuse)
+
+
+def _block_edges(branches: list[int]) -> list[int]:
+    """Join neighbouring branches into blocks of up to `_BLOCK_ROWS` rows. A longer branch is a block of its own."""
+    edges = [0]
+    for start, stop in pairwise(branches):
+        if stop - edges[-1] > _BLOCK_ROWS and start > edges[-1]:
+            edges.append(start)
+    return [*edges, branches[-1]]

@@ -1,0 +1,1 @@
+"""Scoring episodes with reward functions, reward models and the built-in graders."""

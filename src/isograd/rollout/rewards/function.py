@@ -1,0 +1,157 @@
+"""The boundary with one reward function: what it is given, in TRL's or verl's signature, and what it may return."""
+
+import copy
+import inspect
+import math
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from isograd.core.errors import InputError, require
+from isograd.data.read.files import Fields
+from isograd.inputs import Inputs
+from isograd.rollout.episode import Episode
+from isograd.rollout.rewards.answers import ANSWER_KEYS, accepted_answers, ground_truth
+from isograd.rollout.rewards.builtin import builtin_reward
+from isograd.rollout.source import TrainerState
+from isograd.runtime.json_values import json_value
+from isograd.runtime.user_code import UserFunction
+
+_FROM_TRL = ("prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric")
+_FROM_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
+
+
+class RewardFunction:
+    """A built-in one, or the user's."""
+
+    def __init__(self, spec: str, inputs: Inputs, has_environments: bool = False) -> None:
+        self._is_builtin = ":" not in spec
+        self.code = UserFunction(builtin_reward(spec), spec, None, spec) if self._is_builtin else inputs.function(spec)
+        require(
+            "ForSequenceClassification" not in type(self.code.function).__name__,
+            "a reward model is given by its name: save it with its tokenizer, and pass that folder as the reward",
+        )
+        with self.code.errors():
+            parameters = inspect.signature(self.code.function).parameters.values()
+        self._takes_any = any(p.kind == p.VAR_KEYWORD for p in parameters)
+        self._names = {p.name for p in parameters}
+        self._required = [
+            p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
+        ]
+        self._is_verl = "solution_str" in self._names
+        takes_environments = not self._is_verl and (self._takes_any or "environments" in self._names)
+        self.reads_environments = has_environments and takes_environments
+        require(
+            self._is_verl or self._takes_any or self._names & {"completions", "completion_ids", "environments"},
+            f"{self.code.label} needs TRL's signature, (prompts, completions, **columns), or verl's, "
+            f"({', '.join(_FROM_VERL)})",
+        )
+
+    def check_answer(self, fields: Fields) -> None:
+        """Refuse a record whose answer a built-in reward could misread."""
+        if self._is_builtin:
+            accepted_answers(ground_truth(fields))
+
+    def check(self, fields: Fields) -> None:
+        """Refuse a record that lacks what the function needs."""
+        if self._is_builtin:
+            require(
+                ground_truth(fields) is not None,
+                f"reward {self.code.name} needs the right answer, "
+                f"under the key {', '.join(ANSWER_KEYS)} or reward_model.ground_truth",
+            )
+        available: tuple[str, ...] = _FROM_VERL if self._is_verl else (*_FROM_TRL, *fields)
+        available += ("environments",) if self.reads_environments else ()
+        missing = ", ".join(name for name in self._required if name not in available)
+        require(not missing, f"{self.code.label} needs the argument {missing}, but the record has no such key")
+
+    def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Any]:
+        """What each call returned, which may be an awaitable. verl's form is called for each reply, TRL's once."""
+        calls = map(self._verl_arguments, episodes) if self._is_verl else [self._trl_arguments(episodes, state)]
+        with self.code.errors():
+            return [self.code.function(**self._taken(arguments)) for arguments in calls]
+
+    def scores(self, results: list[Any], episodes: Sequence[Episode]) -> list[float | None]:
+        """From the finished calls' results: a finite number or None for each reply, and nothing else."""
+        with self.code.errors():
+            if self._is_verl:
+                values = [_verl_score(result, episode) for result, episode in zip(results, episodes, strict=True)]
+            else:
+                values = _trl_scores(results[0], len(episodes))
+            return [None if value is None else finite_number(value) for value in values]
+
+    def _taken(self, arguments: Fields) -> Fields:
+        bound = self.code.function.keywords if isinstance(self.code.function, partial) else ()
+        names = arguments.keys() if self._takes_any else self._names
+        return {name: value for name, value in arguments.items() if name in names and name not in bound}
+
+    def _trl_arguments(self, episodes: Sequence[Episode], state: TrainerState) -> Fields:
+        keys = dict.fromkeys(key for episode in episodes for key in episode.prompt.fields if key != "prompt")
+        columns = {key: [episode.prompt.fields.get(key) for episode in episodes] for key in keys}
+        if self.reads_environments:
+            columns["environments"] = [episode.outcome and episode.outcome.environment for episode in episodes]
+        return columns | {
+            "prompts": [copy.deepcopy(episode.prompt.shown) for episode in episodes],
+            "completions": [_completion(episode) for episode in episodes],
+            "completion_ids": [episode.completion_ids for episode in episodes],
+            "trainer_state": state,
+            "log_extra": partial(_log_extra, episodes),
+            "log_metric": partial(_log_metric, episodes),
+        }
+
+    def _verl_arguments(self, episode: Episode) -> Fields:
+        fields = episode.prompt.fields
+        return {
+            "data_source": fields.get("data_source"),
+            "solution_str": episode.answer if self._is_builtin else episode.text,
+            "ground_truth": ground_truth(fields),
+            "extra_info": fields.get("extra_info") or {},
+        }
+
+
+def _verl_score(result: Any, episode: Episode) -> Any:
+    if not isinstance(result, Mapping):
+        return result
+    require("score" in result, "a dict that it returns needs the key 'score'")
+    episode.notes |= json_value({name: value for name, value in result.items() if name != "score"})
+    return result["score"]
+
+
+def _completion(episode: Episode) -> Any:
+    if episode.outcome:
+        return copy.deepcopy(episode.outcome.messages)
+    is_chat = not isinstance(episode.prompt.shown, str)
+    return [{"role": "assistant", "content": episode.text}] if is_chat else episode.text
+
+
+def _trl_scores(result: Any, count: int) -> list[Any]:
+    """A dict, a set, bytes or a table may have the right length too, but does not hold the scores in order."""
+    values = result.tolist() if hasattr(result, "tolist") else result
+    is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes | bytearray)
+    expected = f"it must return a list with one reward for each of the {count} completions"
+    require(is_list, f"{expected}, not a {type(result).__name__}")
+    require(len(values) == count, f"{expected}, not {len(values)}")
+    # A column of shape [count, 1], as a reward model gives it.
+    return list(result) if getattr(result, "ndim", 1) > 1 else list(values)
+
+
+def _log_extra(episodes: Sequence[Episode], column: str, values: Sequence[Any]) -> None:
+    require(len(values) == len(episodes), f"log_extra needs one value for each of the {len(episodes)} completions")
+    for episode, value in zip(episodes, values, strict=True):
+        episode.notes[str(column)] = json_value(value)
+
+
+def _log_metric(episodes: Sequence[Episode], name: str, value: float) -> None:
+    if isinstance(value, float) and math.isnan(value):
+        return  # the mean of nothing: the metric is absent from this step
+    for episode in episodes:
+        episode.scores[name] = finite_number(value)
+
+
+def finite_number(value: Any) -> float:
+    """Of a number, a bool, or an array or tensor that holds one."""
+    holds_one = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
+    number = value.item() if holds_one else value
+    if hasattr(number, "tolist") or not hasattr(number, "__float__") or not math.isfinite(number):
+        raise InputError(f"it returned {value!r:.200} where a finite number belongs. To leave a reply out, return None")
+    return float(number)

@@ -1,0 +1,203 @@
+"""Scoring a batch: running every reward function within its time limit, and adding up the scores."""
+
+import asyncio
+import inspect
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from isograd.config.options.methods import RewardConfig
+from isograd.core.errors import InputError, require
+from isograd.data.read.files import Fields
+from isograd.data.spelling import normal_name
+from isograd.data.tokenize.encoder import Prompt
+from isograd.inputs import Inputs
+from isograd.rollout.episode import Episode
+from isograd.rollout.rewards.function import RewardFunction
+from isograd.rollout.rewards.missing import MissingRewards
+from isograd.rollout.rewards.model import RewardModel, names_model
+from isograd.rollout.source import TrainerState
+from isograd.runtime.event_loop import run_async
+from isograd.runtime.interrupted import Interrupted
+from isograd.runtime.time_limit import Overdue, call_until
+
+Scorer = RewardFunction | RewardModel
+# For each function, what each of its calls returned.
+Results = dict[Scorer, list[Any]]
+
+
+class Rewards:
+    """The weighted sum of several functions, and of an environment's or agent's own reward with weight 1.
+
+    One that gives None for an episode does not apply to it.
+
+    labels: what to call them all in a message.
+    missing: stands in for the rewards that episodes did not get.
+    """
+
+    def __init__(self, config: RewardConfig, inputs: Inputs) -> None:
+        assert config.reward_weights is not None
+        self._weights, self._timeout, self._stop = config.reward_weights, config.reward_timeout, inputs.stop
+        self._functions: list[Scorer] = [
+            RewardModel(spec, inputs) if names_model(spec) else RewardFunction(spec, inputs, bool(config.env))
+            for spec in config.reward or ()
+        ]
+        player = config.env or config.agent
+        self._player = inputs.function(player) if player else None
+        sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
+        names = [code.name for code in sources]
+        distinct = len(set(names)) == len(names)
+        require(distinct, "two reward functions have the same name, which their metrics need to differ in")
+        self.labels = ", ".join(code.label for code in sources)
+        self.missing = MissingRewards(config.missing_reward, names, self._player.name if self._player else None)
+
+        self._config, self._max_length = config, inputs.encoder.max_length
+        self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
+        # A resumed run of format 1 began without the checks of answers and of lengths, and must not fail them now.
+        self._is_strict = config.run_format > 1
+        self._checked_models = [one for one in self._functions if isinstance(one, RewardModel) and self._is_strict]
+        require(
+            config.reward or not config.reward_timeout or not self._is_strict,
+            "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
+        )
+        for model in self._checked_models if config.has_turns else ():
+            model.check_room_for_episode(self._max_length)
+
+    @property
+    def reads_environments(self) -> bool:
+        """Whether any function is given the episodes' environments."""
+        return any(function.reads_environments for function in self._callables)
+
+    def passes_on(self, key: str) -> bool:
+        """Whether a reward function, the environment or the agent gets this key of a record."""
+        receivers = [function.code.function for function in self._callables]
+        if self._player:
+            # Only an environment's class shows what it takes. An agent gets the whole record, and a factory's may.
+            reset = getattr(self._player.function, "reset", None)
+            if self._config.agent or not callable(reset):
+                return True
+            receivers.append(reset)
+        return any(_takes(receiver, key) for receiver in receivers)
+
+    def check(self, fields: Fields) -> None:
+        """Refuse a record that lacks what a function needs."""
+        for function in self._callables:
+            function.check(fields)
+            if self._is_strict:
+                function.check_answer(fields)
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        """Refuse a prompt after which a reward model could not read the longest reply."""
+        longest_reply = min(self._config.max_new_tokens, self._max_length - len(prompt.ids))
+        for model in () if self._config.has_turns else self._checked_models:
+            model.check_room_for_reply(prompt, longest_reply)
+
+    def check_reads_tool_calls(self) -> None:
+        """Refuse a reward model that would not see the calls of tools, or their results."""
+        for model in self._checked_models:
+            model.check_reads_tool_calls()
+
+    def score(self, episodes: list[Episode], state: TrainerState) -> list[Episode]:
+        """The episodes, with their rewards. One that has failed, or to which nothing applies, keeps the reward None."""
+        for episode in episodes:
+            episode.is_judged = True
+            for model in () if episode.failure else self._checked_models:
+                model.fail_if_unreadable(episode)
+        played = [episode for episode in episodes if not episode.failure]
+        for episode in played:
+            if self._player and episode.outcome and episode.outcome.reward is not None:
+                episode.reward = episode.scores[self._player.name] = episode.outcome.reward
+        if played:
+            self._add_scores(played, state)
+        return episodes
+
+    def _add_scores(self, episodes: list[Episode], state: TrainerState) -> None:
+        results: Results = {}
+        try:
+            for function in self._functions:
+                call = partial(function.call, episodes, state)
+                with self._time_limit([function]) as is_overdue:
+                    results[function] = call_until(is_overdue, call) if self._can_be_overdue() else call()
+            if waiting := _unfinished(results):
+                with self._time_limit(waiting) as is_overdue:
+                    run_async(is_overdue, _await_all(results, waiting))
+        finally:
+            _close_coroutines(results)
+
+        for function, weight in zip(self._functions, self._weights, strict=True):
+            for episode, score in zip(episodes, function.scores(results[function], episodes), strict=True):
+                if score is not None:
+                    episode.scores[function.code.name] = score
+                    episode.reward = (episode.reward or 0.0) + weight * score
+
+    def _can_be_overdue(self) -> bool:
+        """Off the main thread no signal is heard. So with no time limit, a reward stays on its caller's thread."""
+        return self._timeout is not None or threading.current_thread() is threading.main_thread()
+
+    @contextmanager
+    def _time_limit(self, running: list[Scorer]) -> Iterator[Callable[[], bool]]:
+        """Gives the test of whether time is up. Whatever is still in `running` then is to blame."""
+        deadline = time.monotonic() + (self._timeout or math.inf)
+        try:
+            yield lambda: time.monotonic() > deadline or self._stop.is_overdue
+        except Overdue:
+            if self._stop.number:
+                raise Interrupted(self._stop.number) from None
+            raise InputError(
+                f"{_labels(running)} did not score a batch within {self._timeout:g} s. Fix it, or raise "
+                "--reward-timeout"
+            ) from None
+
+
+def _takes(function: Callable[..., Any], key: str) -> bool:
+    """In verl's signature, which the built-in rewards have too, only extra_info brings a record's own keys."""
+    parameters = inspect.signature(function).parameters
+    if "solution_str" in parameters and normal_name(key) != "extra_info":
+        return False
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
+    return takes_any or key in parameters or normal_name(key) in parameters
+
+
+async def _await_all(results: Results, waiting: list[Scorer]) -> None:
+    """Replace each awaitable by its result. They all run at once, and the first error cancels the rest.
+
+    A function leaves `waiting` when all its calls have finished.
+    """
+
+    async def finish(function: Scorer, index: int) -> None:
+        with function.code.errors():
+            results[function][index] = await results[function][index]
+        waiting[:] = _unfinished(results)
+
+    tasks = [
+        asyncio.ensure_future(finish(function, index))
+        for function, returned in results.items()
+        for index, result in enumerate(returned)
+        if inspect.isawaitable(result)
+    ]
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _unfinished(results: Results) -> list[Scorer]:
+    return [function for function, returned in results.items() if any(map(inspect.isawaitable, returned))]
+
+
+def _close_coroutines(results: Results) -> None:
+    """Python would warn of each one that an error has kept from starting."""
+    for returned in results.values():
+        for result in returned:
+            if inspect.iscoroutine(result) and inspect.getcoroutinestate(result) == inspect.CORO_CREATED:
+                result.close()
+
+
+def _labels(functions: Sequence[Scorer]) -> str:
+    return ", ".join(function.code.label for function in functions)

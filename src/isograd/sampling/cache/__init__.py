@@ -1,0 +1,1 @@
+"""The key-value cache, which shares prefixes between requests and outlives a call."""

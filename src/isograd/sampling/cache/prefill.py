@@ -1,0 +1,108 @@
+"""Filling the cache: passes over the tokens that it does not hold yet."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isograd.models.attention.tree import AttentionParams, attend_to_prefix
+from isograd.models.language_model import LanguageModel
+from isograd.models.recurrence import Mixer, MixerState
+from isograd.sampling.cache import kv_store
+from isograd.sampling.cache.kv_store import KVStore
+from isograd.sampling.cache.prefix import SCRATCH_SLOT, State
+
+
+class Span(NamedTuple):
+    """The tokens `ids[start:]` of one sequence, to be computed.
+
+    slots: for all of `ids`. The first `stored` are in the cache, or an earlier span puts them there.
+    before, after: a hybrid's states at its two ends. A pass appends to `after`, which may be a later span's `before`.
+    is_long: whether the whole sequence is past LongRoPE's threshold.
+    """
+
+    ids: np.ndarray
+    slots: np.ndarray
+    start: int
+    stored: int
+    before: State | None
+    after: State
+    is_long: bool
+
+    @property
+    def length(self) -> int:
+        """The tokens to compute."""
+        return len(self.ids) - self.start
+
+    def split(self, position: int) -> tuple["Span", "Span"]:
+        """The spans before and from this position."""
+        between: State = []
+        first = self._replace(ids=self.ids[:position], slots=self.slots[:position], after=between)
+        return first, self._replace(start=position, before=between)
+
+
+def prefill(model: LanguageModel, store: KVStore, spans: Sequence[Span], budget: int) -> None:
+    """Compute the spans in order, in passes of about `budget` tokens."""
+    can_split = not model.mixers or model.abilities.state_handover
+    for in_pass in _passes(spans, budget, can_split):
+        _PrefillPass(model, store, in_pass).run()
+
+
+def _passes(spans: Sequence[Span], budget: int, can_split: bool) -> Iterator[list[Span]]:
+    in_pass: list[Span] = []
+    room = budget
+    for span in spans:
+        while span.length > room and (can_split or in_pass):
+            if can_split and room > 0:
+                first, span = span.split(span.start + room)
+                in_pass.append(first)
+            yield in_pass
+            in_pass, room = [], budget
+        in_pass.append(span)
+        room -= span.length
+    if in_pass:
+        yield in_pass
+
+
+class _PrefillPass:
+    """Each layer stores the keys of all spans first, so a span can read what an earlier one of the pass wrote."""
+
+    def __init__(self, model: LanguageModel, store: KVStore, spans: list[Span]) -> None:
+        self._model, self._spans = model, spans
+        self._layers = iter(store.layers)  # a layer does not say which it is, so the calls are counted
+        self._lengths = [span.length for span in spans]
+        self._positions = [np.arange(span.start, len(span.ids)) for span in spans]
+        self._slots = [model.tensor(span.slots) for span in spans]
+        # A hybrid may compute stored tokens again, for their state. Other requests are reading those slots.
+        targets = [
+            np.where(positions < span.stored, SCRATCH_SLOT, span.slots[span.start :])
+            for span, positions in zip(spans, self._positions, strict=True)
+        ]
+        self._targets = model.tensor(np.concatenate(targets))
+
+    def run(self) -> None:
+        model, spans = self._model, self._spans
+        ids = model.tensor(np.concatenate([span.ids[span.start :] for span in spans]))
+        positions = model.tensor(np.concatenate(self._positions))
+        is_long = np.repeat([span.is_long for span in spans], self._lengths)
+        with model.long_rope.by_row(lambda: torch.as_tensor(is_long, device=model.device)):
+            model.run_backbone(ids, positions, self._attention, self._recurrence)
+
+    def _attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        layer = next(self._layers)
+        kv_store.write(layer, self._targets, key, value)
+        outputs = []
+        for queries, slots in zip(query.to(value.dtype).split(self._lengths, 2), self._slots, strict=True):
+            keys, values = kv_store.read(layer, slots, key.shape[3])
+            outputs.append(attend_to_prefix(queries, keys[None], values[None], params))
+        return torch.cat(outputs, 1)
+
+    def _recurrence(self, mixer: Mixer, hidden: Tensor) -> Tensor:
+        outputs = []
+        for span, tokens in zip(self._spans, hidden.split(self._lengths, 1), strict=True):
+            state = MixerState() if span.before is None else span.before[len(span.after)].map(Tensor.detach)
+            outputs.append(mixer(tokens, state))
+            span.after.append(state.map(Tensor.clone))  # a view might keep the whole pass's tensor alive
+        return torch.cat(outputs, 1)

@@ -1,0 +1,1 @@
+"""Computing the logits of the next token for every running request."""

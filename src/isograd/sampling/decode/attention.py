@@ -1,0 +1,61 @@
+"""Attention for one new token in each row, over the cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isograd.cpu import kernels
+from isograd.models.attention.tree import AttentionParams
+from isograd.sampling.cache import kv_store
+from isograd.sampling.cache.kv_store import Window
+from isograd.sequences.layout import first_visible
+
+
+class DecodeAttention(ABC):
+    """An `Attention` for one decoding step. slots: each row's, with its new token's last."""
+
+    def __init__(self, layers: list[Tensor], slots: Sequence[np.ndarray], device: torch.device) -> None:
+        self._layers, self._calls = layers, 0  # a layer does not say which it is, so the calls are counted
+        self._targets = torch.as_tensor(np.array([of_row[-1] for of_row in slots]), device=device)
+
+    def before_compiled_layer(self) -> None:
+        """Count from here, so that each layer asks for the first tensor, and one graph serves all."""
+        self._layers = self._layers[self._calls :] + self._layers[: self._calls]
+        self._calls = 0
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+        """[1, heads, rows, width] each -> [1, rows, heads, width]"""
+        layer = self._layers[self._calls]
+        self._calls += 1
+        kv_store.write(layer, self._targets, key, value)
+        return self._attend(query[0].to(value.dtype), layer, params).to(value.dtype)[None]
+
+    @abstractmethod
+    def _attend(self, query: Tensor, layer: Tensor, params: AttentionParams) -> Tensor:
+        """[heads, rows, width] -> [rows, heads, value width]"""
+
+
+class KernelAttention(DecodeAttention):
+    """By the C kernel, in float32 on a CPU."""
+
+    def __init__(self, layers: list[Tensor], windows: set[Window], slots: Sequence[np.ndarray]) -> None:
+        super().__init__(layers, slots, torch.device("cpu"))
+        lengths = np.array([len(of_row) for of_row in slots])
+        stops = lengths.cumsum()
+        self._slots, self._stops = torch.from_numpy(np.concatenate(slots)), torch.from_numpy(stops)
+        self._starts = {}
+        for width, chunked in windows:
+            first = first_visible(lengths - 1, width, chunked).clip(0) if width else 0
+            self._starts[width, chunked] = torch.from_numpy(stops - lengths + first)
+
+    def _attend(self, query: Tensor, layer: Tensor, params: AttentionParams) -> Tensor:
+        starts = self._starts[params.window, params.chunked]
+        output, logsumexp = kernels.decode_attention(
+            query.transpose(0, 1), layer, self._slots, starts, self._stops, params.scale, params.soft_cap or 0.0
+        )
+        if params.sinks is None:
+            return output
+        return params.with_sinks(output.transpose(0, 1), logsumexp.T[..., None]).transpose(0, 1)

@@ -1,0 +1,88 @@
+"""The sequences that a model runs for an example: one, or one for each branch of an episode."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from isograd.sequences.example import Example, call_ranges
+from isograd.sequences.layout import common_prefix
+
+
+class Branch(NamedTuple):
+    """One sequence of an example."""
+
+    input_ids: np.ndarray
+    context: np.ndarray  # the start of `input_ids` on which the scored and watched positions depend
+    positions: np.ndarray  # those that are scored
+    scored: np.ndarray  # for each of those, its index among the example's targets
+    spans: Sequence[tuple[int, int, int]] = ()  # of the calls that it holds, as in `Example`
+    repeated: int = 0  # how many of its first tokens an earlier branch of the example holds too
+
+
+class Requested(NamedTuple):
+    """The branches of a micro-batch, and the positions in them at which the model's output is needed."""
+
+    branches: list[Branch]
+    positions: list[tuple[int, np.ndarray]]  # (a branch's index, positions in it)
+    order: np.ndarray  # sorts all those positions into every example's scored ones, then every example's watched ones
+
+    @classmethod
+    def of(cls, examples: Sequence[Example], long_rope_threshold: float) -> "Requested":
+        """For these examples."""
+        branches: list[Branch] = []
+        watched, places = [], []
+        targets_so_far = 0
+        for example in examples:
+            if example.watched:  # then it has one branch
+                watched.append((len(branches), example.watched.positions))
+            for branch in branches_of(example, long_rope_threshold):
+                branches.append(branch)
+                places.append(targets_so_far + branch.scored)
+            targets_so_far += len(example.targets)
+        places.append(targets_so_far + np.arange(sum(len(positions) for _, positions in watched)))
+        scored = [(index, branch.positions) for index, branch in enumerate(branches)]
+        return cls(branches, scored + watched, np.argsort(np.concatenate(places)))
+
+
+def branches_of(example: Example, long_rope_threshold: float = math.inf) -> list[Branch]:
+    """Calls that were merged are one branch, unless LongRoPE gave the shorter ones other frequencies."""
+    indices = np.arange(len(example.targets))
+    if not example.spans:
+        return [Branch(example.input_ids, example.context, example.positions, indices)]
+
+    merged_calls = defaultdict(list)
+    for start, stop, written in call_ranges(example):
+        merged_calls[start, stop - start > long_rope_threshold].append((stop, indices[written]))
+    short: list[Branch] = []
+    long: list[Branch] = []
+    for (start, is_long), calls in merged_calls.items():
+        input_ids = example.input_ids[start : max(stop for stop, _ in calls)]
+        scored = np.concatenate([own_targets for _, own_targets in calls])
+        spans = [(0, stop - start, len(own_targets)) for stop, own_targets in calls]
+        positions = example.positions[scored] - start
+        context = input_ids[: positions.max(initial=-1) + 1]
+        (long if is_long else short).append(Branch(input_ids, context, positions, scored, spans))
+    return _as_prefix_tree(short) + _as_prefix_tree(long)
+
+
+def tree_tokens(branches: Sequence[Branch]) -> int:
+    """The tokens of an example's branches, with those that they share counted once."""
+    return sum(len(branch.input_ids) - branch.repeated for branch in branches)
+
+
+def longest_sequence(example: Example) -> int:
+    """In tokens."""
+    return max(stop - start for start, stop, _ in call_ranges(example))
+
+
+def _as_prefix_tree(branches: list[Branch]) -> list[Branch]:
+    """Sorted, so that each has its longest common prefix with the one before it, and with `repeated` set to that."""
+    tree = []
+    previous = np.empty(0, np.int64)
+    for branch in sorted(branches, key=lambda branch: branch.input_ids.tobytes()):
+        tree.append(branch._replace(repeated=common_prefix(previous, branch.input_ids)))
+        previous = branch.input_ids
+    return tree

@@ -1,0 +1,1 @@
+"""What a run writes while it trains and when it ends: checkpoints, the best model and the results."""

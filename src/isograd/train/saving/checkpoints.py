@@ -1,0 +1,186 @@
+"""A run's checkpoint: checkpoints/step-N/, a torch distributed checkpoint with a state.json beside it."""
+
+import pickle
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.api import CheckpointException
+
+from isograd.core.errors import InputError, require
+from isograd.core.lockstep import collective
+from isograd.core.ranks import Ranks
+from isograd.engine.policy import Policy, Weights
+from isograd.parallel.launch import on_every_rank, on_first_rank
+from isograd.rollout.versions import copy_weights
+from isograd.runs.checkpoint_files import (
+    DRAFT,
+    ROUND,
+    STATE,
+    lasting_checkpoints,
+    read_state,
+    remove_checkpoints,
+    remove_older_checkpoints,
+    stored_checkpoints,
+)
+from isograd.runs.folder import LOGS
+from isograd.runtime.files import ABSENT, make_folder, publish, read_errors, remove, sync, write_errors
+from isograd.runtime.json_values import to_json
+from isograd.runtime.save_clock import SaveClock
+from isograd.train.saving.position import Position, batches_from_bytes, batches_to_bytes
+from isograd.weight_formats.distributed_checkpoint import CheckpointReader
+
+FORMAT_VERSION = 2
+# Format 1 was saved between rounds only, and knew its models and functions by their paths alone.
+_FROM_FORMAT_1 = {"contents": None, "unlogged": None}
+_VERSIONS = "versions/"  # with a lag, the tensors versions/STEP/NAME are the weights after earlier steps
+
+
+class Checkpoints:
+    """Every rank calls these together. `state` is the latest checkpoint's state.json, if the run is resumed."""
+
+    def __init__(self, folder: Path, ranks: Ranks, resume: bool, keep: int = 1) -> None:
+        self._folder, self._root, self._ranks = folder, folder / "checkpoints", ranks
+        self._keep = keep
+        self._clock = SaveClock()
+        self.state = on_first_rank(ranks, self._read_latest) if resume else None
+        self.saved_step = self.state["step"] if self.state else 0
+
+    def _read_latest(self) -> dict[str, Any] | None:
+        stored = stored_checkpoints(self._root)
+        return _checked_state(stored[-1]) if stored else None
+
+    def choose(self, checkpoint: Path) -> dict[str, Any]:
+        """Make `restore` load this one, and return its state."""
+        state = self.state = _checked_state(checkpoint)
+        self.saved_step = state["step"]
+        return state
+
+    def go_on_alone(self) -> None:
+        """From now on the first rank saves by itself, which it can if it holds all the weights."""
+        self._ranks = Ranks()
+
+    def is_due(self) -> bool:
+        """Whether the clock asks for a save."""
+        return self._ranks.from_first(self._clock.is_due())
+
+    def has_lasting(self) -> bool:
+        """Whether the run has a checkpoint that is not temporary."""
+        with read_errors(self._root):
+            return on_first_rank(self._ranks, lambda: bool(lasting_checkpoints(self._root)))
+
+    def remove_temporary(self) -> None:
+        """Once the run's model is whole, nothing needs those that only the clock asked for."""
+        with write_errors(self._root):
+            on_first_rank(self._ranks, lambda: remove_checkpoints(self._root, but=lasting_checkpoints(self._root)))
+
+    def save(self, policy: Policy, position: Position, recipe: dict[str, Any], temporary: bool = False) -> None:
+        """In place of the oldest that is kept, which stays until this one is whole.
+
+        A temporary checkpoint replaces only a temporary one, and any later checkpoint replaces it.
+        """
+        draft, path = self._root / DRAFT, self._root / f"step-{position.step}"
+        state = {"format_version": FORMAT_VERSION, "step": position.step, "unlogged": position.unlogged}
+        state |= {"temporary": temporary, **recipe}
+        if on_first_rank(self._ranks, path.exists):
+            return
+
+        def start() -> None:
+            with write_errors(draft):
+                make_folder(self._root)
+                remove(draft)
+
+        def finish() -> None:
+            with write_errors(draft):
+                (draft / STATE).write_text(to_json(state), encoding="utf-8")
+                if position.batches:
+                    (draft / ROUND).write_bytes(batches_to_bytes(position.batches))
+                for log in LOGS:
+                    if (self._folder / log).exists():
+                        sync(self._folder / log)
+                publish(draft, path)
+                remove_older_checkpoints(self._root, self._keep)
+
+        try:
+            with self._clock.saving():
+                on_first_rank(self._ranks, start)
+                tensors = policy.state_dict() | _as_stored(position.versions)
+                on_every_rank(self._ranks, lambda: self._write(tensors, draft))
+                on_first_rank(self._ranks, finish)
+        except InputError:
+            with suppress(InputError):
+                on_first_rank(self._ranks, start)
+            raise
+        self.saved_step = position.step
+
+    def restore(self, policy: Policy) -> Position:
+        """Load the latest checkpoint, which any number of ranks may have saved."""
+        if self.state is None:
+            return Position()
+        path = self._root / f"step-{self.saved_step}"
+        with read_errors(path):
+            try:
+                reader = CheckpointReader(path)
+                batches = batches_from_bytes((path / ROUND).read_bytes()) if (path / ROUND).exists() else []
+            except (*ABSENT, EOFError, RuntimeError, pickle.UnpicklingError) as error:
+                raise InputError(f"the checkpoint {path} is damaged: {error}") from None
+        shapes = reader.tensors
+        tensors = policy.state_to_fill({key: like for key, like in shapes.items() if not key.startswith(_VERSIONS)})
+        steps = {int(key.split("/")[1]) for key in shapes if key.startswith(_VERSIONS)}
+        versions = {step: copy_weights(policy) for step in sorted(steps)}
+        on_every_rank(self._ranks, lambda: self._read(tensors | _as_stored(versions), reader))
+        policy.load_state_dict(tensors)
+        return Position(self.saved_step, batches, self.state["unlogged"], versions, has_trained=True)
+
+    def _collective(self) -> AbstractContextManager[None]:
+        return collective() if self._ranks.size > 1 else nullcontext()
+
+    def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
+        def explain(reason: BaseException) -> str:
+            return f"cannot save the checkpoint {path}: {reason}. Make room"
+
+        with _distributed_errors(explain), self._collective():
+            dcp.save(tensors, checkpoint_id=path, no_dist=self._ranks.size == 1)
+
+    def _read(self, tensors: dict[str, Tensor], reader: CheckpointReader) -> None:
+        def explain(reason: BaseException) -> str:
+            is_disk_error = isinstance(reason, OSError) and not isinstance(reason, ABSENT)
+            return f"cannot load the checkpoint {reader.path}: {reason}" + ("" if is_disk_error else ". It is damaged")
+
+        with _distributed_errors(explain), self._collective():
+            dcp.load(tensors, storage_reader=reader, no_dist=self._ranks.size == 1)
+
+
+def _checked_state(checkpoint: Path) -> dict[str, Any]:
+    with read_errors(checkpoint):
+        state = read_state(checkpoint)
+    version = state["format_version"]
+    is_known = version in (1, FORMAT_VERSION)
+    require(is_known, f"the checkpoint {checkpoint} has format {version}, from another isograd: upgrade")
+    return _FROM_FORMAT_1 | state
+
+
+def _as_stored(versions: dict[int, Weights]) -> Weights:
+    return {f"{_VERSIONS}{step}/{name}": x for step, weights in versions.items() for name, x in weights.items()}
+
+
+@contextmanager
+def _distributed_errors(explain: Callable[[BaseException], str]) -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        try:
+            yield
+        except CheckpointException as failure:
+            cause, _ = next(iter(failure.failures.values()))
+            raise InputError(explain(_disk_error_behind(cause) or cause)) from None
+
+
+def _disk_error_behind(error: BaseException | None) -> OSError | None:
+    """torch answers a failed write with errors of its own, which do not name the cause."""
+    while error is not None and not isinstance(error, OSError):
+        error = error.__context__
+    return error

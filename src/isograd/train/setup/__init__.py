@@ -1,0 +1,1 @@
+"""What a run works out and checks before its first step."""

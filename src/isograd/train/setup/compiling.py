@@ -1,0 +1,47 @@
+"""Which of a run's steps are compiled."""
+
+import math
+from statistics import fmean
+
+import torch
+
+from isograd.config.options.methods import MethodConfig, SamplingConfig
+from isograd.engine.memory.footprint import ModelSize
+from isograd.inputs import Inputs
+from isograd.models.compiled import Compile
+from isograd.parallel.launch import own_device
+from isograd.train.methods.base import Method
+
+# Measured on a CPU, and rounded so as to err towards not compiling. See docs/performance.md.
+_SECONDS_TO_COMPILE = 90
+_FLOPS_OF_A_THREAD = 60e9
+_SHARE_SAVED_IN_TRAINING = 0.08
+_SECONDS_SAVED_IN_DECODING = 5e-4  # for each layer and token
+_TYPICAL_REPLY = 0.5  # of the longest allowed
+
+
+def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Compile:
+    """As --compile says, or else those steps that should win back their compile time in the `steps` that are left.
+
+    The estimate reads no clock, so a run that is repeated makes the same choice.
+    """
+    if (choice := config.choice("compile")) is not None:
+        return Compile(choice, choice)
+    if config.bitwise or config.quantize or own_device(config).type != "cpu":  # the gain on a GPU has not been measured
+        return Compile()
+
+    size = ModelSize.of(inputs.model.skeleton())
+    records, record_length = min(config.batch_size, len(method.source.data)), fmean(method.source.data.lengths)
+    tokens = records * record_length
+    decoding_steps = 0.0
+    if isinstance(config, SamplingConfig):
+        longest_reply = min(config.max_new_tokens, max(inputs.encoder.max_length - record_length, 0))
+        rows, reply = records * config.group_size, _TYPICAL_REPLY * longest_reply
+        tokens += rows * reply
+        if method.uses_builtin_sampler:
+            batches = math.ceil(rows / inputs.ranks.size / config.sampler_rows)
+            decoding_steps = steps / config.passes_per_round * batches * reply
+    flops = 6 * size.layers * size.layer * tokens * steps / inputs.ranks.size
+    saved_in_training = _SHARE_SAVED_IN_TRAINING * flops / (_FLOPS_OF_A_THREAD * torch.get_num_threads())
+    saved_in_decoding = _SECONDS_SAVED_IN_DECODING * size.layers * decoding_steps
+    return Compile(saved_in_training > _SECONDS_TO_COMPILE, saved_in_decoding > _SECONDS_TO_COMPILE)

@@ -1,0 +1,60 @@
+"""Which tokens' embeddings train beside a new adapter."""
+
+from typing import Any
+
+from isograd.config.options.methods import MethodConfig
+from isograd.core.errors import notify, require
+from isograd.inputs import Inputs
+from isograd.lora.targets import LoraTargets
+from isograd.lora.token_rows import untrained_tokens
+from isograd.models.towers import name_of
+
+_SHOWN = 8
+_NOT_IN_VLLM = "vLLM cannot load an adapter that trains tokens. Train them with isograd sft, and export that first"
+
+
+def check_lora_tokens(config: MethodConfig, inputs: Inputs) -> None:
+    """Refuse, before the weights load, what `choose_lora_tokens` could not do."""
+    if config.lora_tokens:
+        require(not config.adapter, "training goes on in the adapter, with the tokens that it has: remove lora_tokens")
+        vocabulary, rows = inputs.encoder.tokenizer.get_vocab(), inputs.model.embedding_rows
+        for token in config.lora_tokens:
+            require(token in vocabulary, f"lora_tokens holds {token!r}, which is no single token of the tokenizer")
+            has_row = vocabulary[token] < (rows or inputs.encoder.config.vocab_size)
+            require(has_row, f"lora_tokens holds {token!r}, which has no row in the model and is not in the data")
+    if (config.adapter or {}).get("trainable_token_indices"):
+        require(not getattr(config, "sampler_url", None), _NOT_IN_VLLM)
+    elif config.lora_rank and (config.lora_tokens or inputs.model.embedding_rows):
+        obstacle = _obstacle(config, inputs.model.skeleton())
+        require(not obstacle, obstacle)
+
+
+def choose_lora_tokens(config: MethodConfig, inputs: Inputs, stock: Any) -> list[int]:
+    """All new rows, and --lora-tokens or else the added tokens in the data that the base never trained."""
+    tokenizer = inputs.encoder.tokenizer_if_any
+    if tokenizer is None:
+        return []
+    old_rows = inputs.encoder.config.vocab_size
+    new = list(range(old_rows, inputs.model.embedding_rows or 0))
+    if config.lora_tokens is not None:
+        return sorted({*new, *tokenizer.convert_tokens_to_ids(config.lora_tokens)})
+    added = [index for index in tokenizer.get_added_vocab().values() if index < old_rows]
+    untrained = untrained_tokens(stock, inputs.encoder.used_ids, added)
+    if not untrained:
+        return new
+    finding = f"the base has never trained {', '.join(tokenizer.convert_ids_to_tokens(untrained[:_SHOWN]))}"
+    if obstacle := _obstacle(config, stock):
+        notify(f"{finding}, so the adapter may not learn to write them. {obstacle}")
+        return new
+    notify(f"{finding}, so their embeddings train beside the adapter. See --lora-tokens")
+    return untrained + new
+
+
+def _obstacle(config: MethodConfig, stock: Any) -> str:
+    """Why no token's rows can train in this run, and what to do about it. Empty if they can."""
+    if getattr(config, "sampler_url", None):
+        return _NOT_IN_VLLM
+    with_rows = {name_of(stock, layer) for layer in (stock.get_input_embeddings(), stock.get_output_embeddings())}
+    if adapted := with_rows.intersection(LoraTargets(stock).matching(config.lora_targets or ())):
+        return f"PEFT cannot train single tokens beside an adapter on {min(adapted)}: remove that from --lora-targets"
+    return ""

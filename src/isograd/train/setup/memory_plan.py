@@ -1,0 +1,105 @@
+"""A run's memory plan, from its options, its data and its models' configurations. No weight is loaded."""
+
+from typing import Any
+
+import torch
+
+from isograd.config.options.methods import MethodConfig
+from isograd.core.errors import notify, require
+from isograd.engine.memory.budget import SMALLER_STATE
+from isograd.engine.memory.footprint import ModelSize, Workload
+from isograd.engine.memory.free import free_bytes
+from isograd.engine.memory.plan import FAST_BUDGET, Plan, make_plan, size_text
+from isograd.engine.optimizers import states_per_weight
+from isograd.inputs import Inputs
+from isograd.loading.in_memory import LoadedModel
+from isograd.loading.pretrained import Pretrained
+from isograd.lora.targets import LoraTargets
+from isograd.parallel.launch import own_device
+from isograd.train.methods.base import Method
+
+
+def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
+    """Once the data is tokenised. Every rank calls this, gets the same plan, and hears of it if memory is tight."""
+    device = own_device(config)
+    dtype = getattr(torch, config.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
+    size = _policy_size(config, inputs.model)
+    workload = Workload(
+        size,
+        device.type,
+        dtype,
+        optimizer_states=states_per_weight(config, size),
+        shards=inputs.ranks.size if inputs.loader.shard else 1,
+        bitwise=config.bitwise,
+        frozen_models=[_frozen_size(source, inputs) for source in method.frozen_models],
+        versions=config.versions_kept,
+        reward_models=[_frozen_size(source, inputs) for source in inputs.reward_models],
+    )
+    shared = 0 if inputs.loader.shard else _shared_with_caller(config, inputs.model, device, dtype)
+    sizes = method.unit_sizes()
+    plan = make_plan(
+        workload,
+        free_bytes(device, inputs.ranks) + min(inputs.ranks.gather(shared)),
+        sizes.longest,
+        stretched=sizes.stretched if config.share_prefixes else 0,
+        context_size=config.context_parallel,
+        micro_batch_tokens=config.micro_batch_tokens,
+        activation_checkpointing=config.choice("activation_checkpointing"),
+    )
+
+    usual_budget = config.micro_batch_tokens or FAST_BUDGET[device.type]
+    if plan.peak_bytes > plan.free_bytes:
+        fix = "lower --micro-batch-tokens or --max-length" if config.micro_batch_tokens else "lower --max-length"
+        notify(f"memory may run out: {plan.summary()}. To need less, {fix}, {SMALLER_STATE}")
+    elif plan.micro_batch_tokens < usual_budget or plan.activation_checkpointing > config.activation_checkpointing:
+        notify(f"memory is tight: {plan.summary()}")
+    if method.uses_builtin_sampler and workload.shards > 1:
+        _notify_if_gathering_cannot_fit(workload, plan)
+    return plan
+
+
+def _notify_if_gathering_cannot_fit(workload: Workload, plan: Plan) -> None:
+    """The built-in sampler runs on whole weights, which a rank holds beside its shards."""
+    footprint = plan.footprint
+    shards = footprint.weights + footprint.optimizer + footprint.frozen_models
+    needed = shards + workload.model.weights * workload.dtype.itemsize
+    needed += footprint.versions * (1 + workload.shards)  # those are gathered too
+    if needed > plan.free_bytes:
+        notify(
+            "memory may run out: the built-in sampler gathers the whole model on every rank, which then holds at least "
+            f"{size_text(needed)} of the {size_text(plan.free_bytes)} that are free. Sample with vLLM (--sampler-url)"
+        )
+
+
+def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
+    model = source.skeleton()
+    if config.lora_targets and not config.resume:
+        _check_targets(config.lora_targets, source, model)
+    if config.lora_rank and not source.has_adapter:
+        size = ModelSize.of(model).with_lora(model, config.lora_rank, config.lora_targets)
+    else:
+        size = ModelSize.of(model, [weight for weight in model.parameters() if weight.requires_grad])
+    return size.quantised(model, config.quantize)
+
+
+def _frozen_size(source: Pretrained, inputs: Inputs) -> ModelSize:
+    model = source.skeleton()
+    return ModelSize.of(model).quantised(model, inputs.loader.quantize_of(source))
+
+
+def _check_targets(targets: list[str], source: Pretrained, model: Any) -> None:
+    """So that a wrong name is refused before the weights load. An adapter that trains on has its targets already."""
+    named = LoraTargets(source.merged().skeleton() if source.has_adapter else model).named(targets)
+    if source.has_adapter:
+        require(
+            set(named) == {*model.targeted_module_names, *model.targeted_parameter_names},
+            "training goes on in the adapter, which has other targets: remove lora_targets",
+        )
+
+
+def _shared_with_caller(config: MethodConfig, source: Pretrained, device: torch.device, dtype: torch.dtype) -> int:
+    """The bytes of a loaded model's frozen weights that are in place already."""
+    if not isinstance(source, LoadedModel) or config.quantize:
+        return 0
+    frozen = [weight for weight in source.module.parameters() if config.lora_rank or not weight.requires_grad]
+    return sum(weight.nbytes for weight in frozen if weight.device == device and weight.dtype == dtype)

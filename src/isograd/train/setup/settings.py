@@ -1,0 +1,81 @@
+"""A run's options as its folder stores them."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import ValidationError
+
+from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.options.methods import MethodConfig
+from isograd.core.addresses import without_login
+from isograd.core.errors import InputError
+from isograd.data.read.sources import on_hub
+from isograd.inputs import Inputs, is_placeholder
+from isograd.rollout.rewards.model import names_model
+from isograd.runs.result_record import record_of
+from isograd.runtime.json_values import json_value
+from isograd.train.methods.objective import named_loss
+from isograd.weight_formats.rounding import dtype_name
+
+# Their defaults depend on other options or on the machine, so config.yaml states them.
+_ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
+_NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # each is the choice of one call
+_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "reference", "teacher")
+
+
+def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> dict[str, Any]:
+    """For config.yaml, which repeats the run from any directory."""
+    stated = config.without_defaults().keys() | {*_ALWAYS_STATED, "output", "dtype"}
+    options = with_absolute_paths(config.model_dump(mode="json", exclude=_NEVER_STORED))
+    if options.get("sampler_url"):
+        options["sampler_url"] = without_login(options["sampler_url"])
+    for switch in ("activation_checkpointing", "compile"):
+        options[switch] = config.choice(switch)  # a stored "false" would mean never
+    options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}
+    if config.adapter and not config.quantize and record_of(config.model).quantize:
+        options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would take the adapter's
+    return {name: value for name, value in options.items() if name in stated and value is not None}
+
+
+def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
+    """The values of the options that shape this run and were not stated. A default of 0 is a feature that is off."""
+    stated = config.without_defaults()
+
+    def applies(name: str, value: Any) -> bool:
+        try:
+            with_it_stated = type(config).model_validate(stated | {name: value}).resolved()
+            if not config.loss:
+                named_loss(with_it_stated, inputs)
+        except (InputError, ValidationError):
+            return False
+        return True
+
+    left_out = {name: x for name, x in config.all_defaults().items() if name not in (*stated, *_ALWAYS_STATED)}
+    return {name: json_value(value) for name, value in left_out.items() if value and applies(name, value)}
+
+
+def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
+    """Names on the Hub, built-in rewards and Python objects stay as they are."""
+    options = dict(options)
+    for name, value in options.items():
+        if isinstance(value, list):
+            options[name] = [_absolute(item) if _is_path(name, item) else item for item in value]
+        elif _is_path(name, value):
+            options[name] = _absolute(value)
+    return options
+
+
+def _is_path(option: str, value: Any) -> bool:
+    if not isinstance(value, str) or is_placeholder(value):
+        return False
+    if option in ("data", "eval_data"):
+        return not on_hub(value)
+    if option in CODE_OPTIONS:
+        return ".py:" in value or (names_model(value) and Path(value).expanduser().exists())
+    return option in _MAY_BE_PATHS and Path(value).expanduser().exists()
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())

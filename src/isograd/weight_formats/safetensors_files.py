@@ -1,0 +1,125 @@
+"""The safetensors files of a transformers model: what they hold, and writing them part by part."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.modeling_utils import load_state_dict
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
+
+from isograd.models.saving import save_model
+from isograd.weight_formats.mxfp4_fp8 import weight_key
+
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+
+
+def holds_files_exactly(model: Any, folder: Path, dtype: torch.dtype) -> bool:
+    """Whether casting this model to `dtype` gives what loading it in `dtype` would.
+
+    transformers loads every weight in the dtype that config.json names, even one that its file holds in more bits.
+    """
+    if model.dtype.itemsize >= dtype.itemsize:
+        return model.dtype == dtype
+    stored: Counter[torch.dtype] = Counter()
+    for path in weight_files(folder):
+        if path.suffix != ".safetensors":
+            return False
+        with safe_open(path, "pt") as file:
+            for header in map(file.get_slice, file.keys()):
+                if header.get_dtype() in _FLOATS:
+                    stored[_FLOATS[header.get_dtype()]] += torch.Size(header.get_shape()).numel()
+    held: Counter[torch.dtype] = Counter()
+    for tensor in model.state_dict().values():
+        held[tensor.dtype] += tensor.numel()
+    return bool(stored) and all(held[kind] >= count for kind, count in stored.items() if kind != model.dtype)
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files from which transformers loads the model in a folder."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if (folder / single).exists():
+            return [folder / single]
+        if (folder / index).exists():
+            names = json.loads((folder / index).read_bytes())["weight_map"].values()
+            return [folder / name for name in sorted(set(names))]
+    return []
+
+
+def stored_tensor(folder: Path, key: str) -> Tensor | None:
+    """One tensor of the model in a folder, if its safetensors files hold it."""
+    for path in weight_files(folder):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                if key in file.keys():  # noqa: SIM118
+                    return file.get_tensor(key)
+    return None
+
+
+def update_json(file: Path, **values: Any) -> None:
+    """Set keys in a config that transformers or PEFT has written."""
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | values, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def tensors_beside(model: Any, names: Collection[str], folder: Path) -> dict[str, Tensor]:
+    """The stored tensors that went into none of these weights when `model` was loaded. They map their files."""
+    conversions = getattr(model, "_weight_conversions", None)
+    if conversions is None:  # a dequantised model has forgotten which it was loaded with
+        conversions = get_model_conversion_mapping(model)
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+    is_known = dict.fromkeys(names, True)
+
+    def is_loaded(key: str) -> bool:
+        """transformers tries a key with its conversions, and then without."""
+        tries = [(renamings, converters), ([], [])]
+        return any(rename_source_key(key, *rules, model.base_model_prefix, is_known)[0] in is_known for rules in tries)
+
+    if not (files := weight_files(folder)):
+        raise FileNotFoundError(f"{folder} holds no weights")
+    others = {}
+    for file in files:
+        for key, tensor in load_state_dict(file).items():
+            if not (is_loaded(key) or is_loaded(weight_key(key))):
+                # Tensors of a pickled file may share memory, which safetensors refuses.
+                others[key] = tensor if file.suffix == ".safetensors" else tensor.contiguous().clone()
+    return others
+
+
+def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[str, Tensor], folder: Path) -> None:
+    """`save_model` with these weights, a file for each part, so that only one part is in memory at a time.
+
+    others: tensors that the last file gets as they are, unless a part has been stored under the same key.
+    """
+    drafts: list[Path] = []
+    total_size = 0
+    for part in parts:
+        total_size += sum(tensor.nbytes for tensor in part.values())
+        save_model(model, folder, part, max_shard_size=2**62)
+        part.clear()
+        drafts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(drafts)}.draft"))
+        with safe_open(drafts[-1], "pt") as file:
+            written = set(file.keys())
+        others = {key: tensor for key, tensor in others.items() if key not in written}
+    if others:
+        total_size += sum(tensor.nbytes for tensor in others.values())
+        save_file(others | load_file(drafts[-1]), folder / SAFE_WEIGHTS_NAME, {"format": "pt"})
+        (folder / SAFE_WEIGHTS_NAME).replace(drafts[-1])
+    if len(drafts) == 1:
+        drafts[0].rename(folder / SAFE_WEIGHTS_NAME)
+        return
+
+    weight_map: dict[str, str] = {}
+    for number, draft in enumerate(drafts, 1):
+        path = draft.rename(folder / f"model-{number:05}-of-{len(drafts):05}.safetensors")
+        with safe_open(path, "pt") as file:  # transformers may store a weight under other names than the model's
+            weight_map |= dict.fromkeys(file.keys(), path.name)
+    index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True), encoding="utf-8")
