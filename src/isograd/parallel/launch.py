@@ -16,7 +16,7 @@ from isograd.core.errors import InputError, require
 from isograd.core.lockstep import Lockstep, OtherRankFailedError
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.core.ranks import Ranks
-from isograd.runtime.interrupted import Interrupted
+from isograd.runtime.signals import Interrupted
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)

@@ -16,7 +16,7 @@ from isograd.data.tokenize.encoder import Prompt
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.parallel.launch import mark_on_every_rank, on_every_rank, on_first_rank
-from isograd.rollout.episode import Episode
+from isograd.rollout.episode import Episode, Player
 from isograd.rollout.metrics import (
     entropy_metric,
     episode_metrics,
@@ -25,7 +25,6 @@ from isograd.rollout.metrics import (
     no_signal_metric,
     reward_metrics,
 )
-from isograd.rollout.player import Player
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec

@@ -14,10 +14,9 @@ from isograd.core.errors import InputError
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.inputs import Inputs
-from isograd.rollout.episode import Episode
-from isograd.rollout.player import Player
+from isograd.rollout.episode import Episode, Player
 from isograd.runtime.event_loop import BackgroundLoop
-from isograd.runtime.interrupted import Interrupted
+from isograd.runtime.signals import Interrupted
 from isograd.runtime.threads import abandon_thread_pools
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed

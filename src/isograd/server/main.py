@@ -5,17 +5,20 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from pathlib import Path
 
 import transformers
 
+from isograd.config.fields import flag
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import needing_extra, notify
+from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.engine.memory.retry import explaining_out_of_memory
-from isograd.loading.earlier_stage import open_model
+from isograd.loading.earlier_stage import base_fingerprint, open_model
+from isograd.parallel.agreement import facts_of_a_model, facts_of_the_process, require_agreement, require_shared_folder
 from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
 from isograd.runtime.open_files import raise_open_file_limit
-from isograd.server.agreement import require_same_server
 from isograd.server.key_file import TINKER_PREFIX, key_file, read_or_make_key
 from isograd.server.shutdown import exit_on_stop_signal
 
@@ -106,3 +109,19 @@ def _wait_for_first_rank() -> bool:
     """Rank 0 may need the others to finish an update before it saves. They usually end sooner, when it does."""
     time.sleep(_FOLLOWER_GRACE_SECONDS)
     return True
+
+
+# The options that every rank reads. The others, such as the key, concern only the first.
+_OPTIONS = ("model", "alias", "dtype", "micro_batch_tokens", "share_prefixes", "max_models", "max_lora_rank")
+
+
+def require_same_server(config: ServeConfig, ranks: Ranks) -> None:
+    """Refuse ranks that differ in their options or their models, or that do not see the same state folder."""
+    if ranks.size == 1:
+        return
+    facts = facts_of_the_process(config) | {flag(name): getattr(config, name) for name in _OPTIONS}
+    for role in ("model", "teacher"):
+        if name := getattr(config, role):
+            facts |= facts_of_a_model(role, base_fingerprint(open_model(name, config.trust_remote_code)))
+    require_agreement(ranks, facts)
+    require_shared_folder(ranks, Path(config.state_dir, "scratch"), "--state-dir")

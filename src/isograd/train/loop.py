@@ -13,8 +13,7 @@ from isograd.engine.policy import Policy
 from isograd.parallel.launch import mark_on_every_rank
 from isograd.rollout.source import Batch, Metrics, Round, TrainerState
 from isograd.rollout.versions import Version, copy_weights
-from isograd.runtime.interrupted import Interrupted
-from isograd.runtime.signals import StopRequest
+from isograd.runtime.signals import Interrupted, StopRequest
 from isograd.train.callbacks import Callback, run_callbacks
 from isograd.train.methods.base import Method
 from isograd.train.process import seed_generators

@@ -28,7 +28,7 @@ from isograd.parallel.launch import (
     on_first_rank,
     own_device,
 )
-from isograd.runtime.interrupted import Interrupted
+from isograd.runtime.signals import Interrupted
 from isograd.train.callbacks import Callback
 from isograd.train.early_end import how_to_go_on, keep_the_work
 from isograd.train.loop import Run, evaluate, train_loop

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from transformers import GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
-from isograd.models.saving import save_model
 from isograd.weight_formats.mxfp4_fp8 import weight_key
 
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
@@ -123,3 +123,18 @@ def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[s
             weight_map |= dict.fromkeys(file.keys(), path.name)
     index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True), encoding="utf-8")
+
+
+def save_model(model: Any, folder: Path, weights: Mapping[str, Tensor] | None = None, **options: Any) -> None:
+    """With these values for its weights, or with its own. `options` are those of `save_pretrained`."""
+    # `save_pretrained` updates only a wrapper's own, and its text model alone would load in the source's dtype.
+    model.config.get_text_config().dtype = model.dtype
+    # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+    generation_config = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=weights, **options)
+    finally:
+        model.generation_config = generation_config
+    if generation_config is not None:
+        generation_config.to_json_file(folder / "generation_config.json")

@@ -19,7 +19,7 @@ from isograd.config.options.objectives import (
 )
 from isograd.config.options.rewards import RewardOptions
 from isograd.config.options.training import TrainConfig
-from isograd.core.addresses import without_login
+from isograd.runtime.redaction import without_login
 
 _SUPERVISED_LR = (1e-5, 1e-4)
 _LAG_WEIGHT_LIMIT = 2.0

@@ -12,7 +12,7 @@ from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.inputs import Inputs
-from isograd.rollout.player import Outcome
+from isograd.rollout.episode import Outcome
 from isograd.rollout.rewards.function import finite_number
 from isograd.runtime.event_loop import BackgroundLoop, own_loop
 from isograd.runtime.redaction import HIDDEN

@@ -13,7 +13,7 @@ from isograd.data.records.contents import Chat
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation, LimitReached, check_tool_support
 from isograd.inputs import Inputs
-from isograd.rollout.player import Outcome
+from isograd.rollout.episode import Outcome
 from isograd.rollout.players.environments import Environment, schema_of
 from isograd.runtime.threads import ThreadPerCall
 from isograd.templates.template import Message, user

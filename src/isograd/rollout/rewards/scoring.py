@@ -22,7 +22,7 @@ from isograd.rollout.rewards.missing import MissingRewards
 from isograd.rollout.rewards.model import RewardModel, names_model
 from isograd.rollout.source import TrainerState
 from isograd.runtime.event_loop import run_async
-from isograd.runtime.interrupted import Interrupted
+from isograd.runtime.signals import Interrupted
 from isograd.runtime.time_limit import Overdue, call_until
 
 Scorer = RewardFunction | RewardModel

@@ -10,9 +10,9 @@ from typing import Any
 import httpx
 import tenacity
 
-from isograd.core.addresses import login_of, without_login
 from isograd.core.errors import InputError, require
 from isograd.runtime.event_loop import run_async
+from isograd.runtime.redaction import login_of, without_login
 
 Json = dict[str, Any]
 

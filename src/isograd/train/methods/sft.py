@@ -2,7 +2,7 @@
 
 from isograd.config.options.methods import SFTConfig
 from isograd.inputs import Inputs
-from isograd.rollout.records import Records
+from isograd.rollout.source import Records
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 

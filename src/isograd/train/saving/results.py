@@ -15,12 +15,12 @@ from isograd.loading.earlier_stage import Adapter, base_fingerprint
 from isograd.loading.in_memory import LoadedModel, remember_training
 from isograd.loading.pretrained import Pretrained
 from isograd.lora.adapter import load_adapter, set_base_name
-from isograd.models.saving import save_model
 from isograd.runs.folder import RunFolder
 from isograd.runs.reader import BEST_RECORD, steps_taken
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import to_json
 from isograd.weight_formats.low_bit import round_as_quantised
+from isograd.weight_formats.safetensors_files import save_model
 
 
 @dataclass(frozen=True)
