@@ -17,9 +17,8 @@ from isograd.config.commands import COMMANDS
 from isograd.config.fields import POSITIONAL, flag, unknown_option
 from isograd.config.flags import Parser, add_flags
 from isograd.config.resolve import resolve
-from isograd.core.errors import InputError, Notice
+from isograd.core.errors import InputError, Interrupted, Notice
 from isograd.runtime.redaction import without_login
-from isograd.runtime.signals import Interrupted
 
 _AUDIT_USAGE = "isograd audit STEP [options]\n       isograd audit --live [options] -- COMMAND"
 _SIGNAL_EXIT = 128  # plus the signal's number, as shells report it

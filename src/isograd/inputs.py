@@ -11,7 +11,7 @@ from typing import Any
 from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
-from isograd.core.errors import InputError, located, notify, require
+from isograd.core.errors import located, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import DataSet
@@ -82,7 +82,6 @@ class Inputs:
     models: the policy's source under `model`, and those of the companions under their roles.
     reward_models: the sources of those that --reward names.
     stop: whether a signal has asked the run to end.
-    loss_errors: on several ranks, what the user's loss has raised. See `train.objective`.
     """
 
     def __init__(self, config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks, output: Path) -> None:
@@ -94,7 +93,6 @@ class Inputs:
                 )
         self._config, self._objects = config, objects
         self.ranks, self.output, self.stop = ranks, output, StopRequest()
-        self.loss_errors: list[InputError] = []
         shard = ranks.size > 1 and config.shard and not config.bitwise
         self.loader = Loader(config, ranks, shard, config.bitwise, config.quantize, config.quantize_others)
         require(

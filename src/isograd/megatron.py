@@ -62,7 +62,7 @@ class MegatronLedger(Ledger):
         )
         first = next(iter(terms.values()))
         count = _integer_count(first) if self._counted is None else first.over.scored.int()
-        if self._ranks.context_rank != 0:  # the ranks of a context group hold the same examples, which count once
+        if not self._ranks.reports_examples:
             count = torch.zeros_like(count)
         return objective, count, {}
 

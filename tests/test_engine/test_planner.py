@@ -72,7 +72,7 @@ def test_a_runs_plan_holds_until_a_call_is_longer_than_it_foresaw(monkeypatch):
 def test_a_budget_that_is_assigned_later_is_left_alone():
     model = LanguageModel(tiny.model())
     engine = Engine(model, torch.optim.AdamW(model.parameters()))
-    engine.micro_batch_tokens = 4096
+    engine.budget.tokens = engine.budget.given_tokens = 4096
     with notices() as said:
         engine.forward_backward(tiny.ragged(), losses.named("sft"))
     assert (engine.micro_batch_tokens, said) == (4096, [])

@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from isograd import Aggregation, Engine, InputError, LanguageModel, Ranks, losses
 from isograd.loading.pretrained import Pretrained
 from isograd.parallel.placement import whole
+from isograd.parallel.together import RankError
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 SFT = losses.named("sft")
@@ -145,7 +146,7 @@ def test_forward_only_passes_on_two_ranks(examples, right, shape):
         run_out_in(first_mlp(engine), lambda tokens: rank == 1 and tokens > 42)
         results = []
         for call in (engine.forward, partial(engine.evaluate, loss=SFT), partial(engine.evaluate, loss=NORMALIZED)):
-            engine.micro_batch_tokens = 1000
+            engine.budget.tokens = engine.budget.given_tokens = 1000
             results.append(call(examples))
             assert engine.micro_batch_tokens < 1000
         return *results, (engine.optim_step(), engine.optimizer.gradient)
@@ -222,7 +223,7 @@ def test_any_other_error_on_one_rank_reaches_all(examples):
     def work(rank):
         engine = new_engine(shard=True)
         first_mlp(engine).register_forward_hook(lambda *_: 1 / (1 - rank) and None)
-        with pytest.raises((ZeroDivisionError, RuntimeError)) as caught:
+        with pytest.raises(ZeroDivisionError if rank == 1 else RankError) as caught:
             engine.forward_backward(examples, SFT)
         return str(caught.value)
 

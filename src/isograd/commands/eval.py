@@ -15,7 +15,8 @@ from isograd.core.terminal import printable
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs, source_of
-from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
+from isograd.parallel.launch import join_ranks, leaving_alone_on_error
+from isograd.parallel.together import failing_together
 from isograd.rollout.metrics import pass_metrics
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Metrics, TrainerState

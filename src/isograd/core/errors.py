@@ -1,6 +1,7 @@
-"""The one exception for bad input, and the one category of warning."""
+"""The exceptions that the command line reports without a traceback, and the one category of warning."""
 
 import difflib
+import signal
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,20 @@ class InputError(ValueError):
     def __str__(self) -> str:
         """The message may quote data, so control characters are escaped."""
         return printable(super().__str__())
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal has stopped the run. Like Ctrl-C it passes through `except Exception`, so a loop over runs stops too.
+
+    finished: the signal came so late that the run has finished all the same.
+    """
+
+    def __init__(self, number: int, finished: bool = False) -> None:
+        super().__init__(number, finished)
+        self.number, self.finished = number, finished
+
+    def __str__(self) -> str:
+        return f"stopped by {signal.Signals(self.number).name}"
 
 
 class Notice(UserWarning):

@@ -212,8 +212,7 @@ class Ledger:
     def _sum_over_ranks(self, per_micro_batch: list[StepTotals], squared_norm: Tensor) -> tuple[StepTotals, Tensor]:
         """The totals and the squared gradient norm of all ranks, in one collective."""
         if self._ranks.size > 1:
-            # The ranks of a context group hold the same examples, so only its first reports them.
-            own = [totals.on_cpu() for totals in per_micro_batch] if self._ranks.context_rank == 0 else []
+            own = [totals.on_cpu() for totals in per_micro_batch] if self._ranks.reports_examples else []
             totals_by_rank, norm_by_rank = zip(*self._ranks.gather((own, squared_norm.cpu())), strict=True)
             per_micro_batch = list(chain.from_iterable(totals_by_rank))
             squared_norm = torch.stack(norm_by_rank).sum()

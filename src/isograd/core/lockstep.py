@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from isograd.core.errors import Interrupted
+
 # No context variable: on a GPU, the backward pass has a thread of its own.
 _running: "Lockstep | None" = None
 
@@ -48,7 +50,7 @@ class Lockstep:
         _running = self
         try:
             yield
-        except Exception:
+        except (Exception, Interrupted):
             if not self.is_broken:
                 self._vote(failed=True)
             raise

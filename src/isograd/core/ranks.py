@@ -42,6 +42,21 @@ class Ranks:
         context_group = dist.new_subgroups(context_parallel, timeout=timeout)[0] if context_parallel > 1 else None
         return cls(rank, size, None, rank % context_parallel, context_parallel, context_group)
 
+    @property
+    def data_size(self) -> int:
+        """Return the number of shares into which a batch's examples are divided: one for each context group."""
+        return self.size // self.context_size
+
+    @property
+    def data_rank(self) -> int:
+        """Return the index of the share of the examples that this rank holds."""
+        return self.rank // self.context_size
+
+    @property
+    def reports_examples(self) -> bool:
+        """Return whether this rank's examples count. A context group holds the same ones, so only its first rank's do."""
+        return self.context_rank == 0
+
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, in rank order. All ranks must call this."""
         if self.size == 1:

@@ -40,6 +40,11 @@ class Scorer:
             require(ours == theirs, f"the teacher's vocabulary has {theirs} tokens and the student's {ours}")
 
     @property
+    def models(self) -> list[LanguageModel]:
+        """Return the model, followed by its teacher if it has one."""
+        return [self.model] if self.teacher is None else [self.model, self.teacher]
+
+    @property
     def packs(self) -> bool:
         """Whether a micro-batch may hold several units.
 

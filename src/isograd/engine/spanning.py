@@ -9,7 +9,7 @@ A loss must see whole examples, but it meets the model only through per-token ou
 That is the chain rule, and so exact. It costs one more forward pass.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -21,15 +21,11 @@ from isograd.core.ledger import Ledger, backward_outputs
 from isograd.core.ranks import Ranks
 from isograd.core.tokens import Tokens
 from isograd.cpu.memory import trim_heap
+from isograd.engine.micro_batches import MicroBatcher
 from isograd.engine.scoring import Outputs, Scorer, TokensGradFn
 from isograd.sequences.branches import tree_tokens
 from isograd.sequences.example import Example, Unit, examples_of
 from isograd.sequences.packing import MicroBatch
-
-# (units, the indices of those to run) -> this rank's micro-batches, of which an empty one is a dummy pass
-Cut = Callable[[Sequence[Unit], Sequence[int]], list[MicroBatch]]
-# (units, a micro-batch of them, the gradient of the head's outputs) -> what `Scorer.run` gives
-Score = Callable[[Sequence[Unit], MicroBatch, TokensGradFn | None], tuple[Tokens, list[Outputs]]]
 
 _ROUTER = "router_logits"
 
@@ -45,12 +41,12 @@ class _Branch(NamedTuple):
 class SpanningUnits:
     """Units that run branch by branch. Every rank creates this, which takes step 1, and then holds all the outputs."""
 
-    def __init__(self, units: Sequence[Unit], scorer: Scorer, ranks: Ranks, cut: Cut, score: Score) -> None:
-        self._units, self._scorer, self._score = units, scorer, score
-        self._branches = _branches_of(units, scorer)
+    def __init__(self, units: Sequence[Unit], batcher: MicroBatcher) -> None:
+        self._units, self._batcher, self._scorer = units, batcher, batcher.scorer
+        self._branches = _branches_of(units, self._scorer)
         self._branch_units = [(branch.example,) for branch in self._branches]
-        self._micro_batches = cut(self._branch_units, range(len(self._branches)))
-        self._outputs = self._forward(ranks)
+        self._micro_batches = batcher.cut(self._branch_units, range(len(self._branches)))
+        self._outputs = self._forward(batcher.ranks)
 
     def tokens(self) -> Tokens:
         """What the loss sees. Its gradient ends at the outputs."""
@@ -98,7 +94,7 @@ class SpanningUnits:
 
     def _run(self, micro_batch: MicroBatch, output_grad_fn: TokensGradFn | None = None) -> Outputs:
         """The outputs that have a place. A dummy pass has none, but stays in their graph."""
-        tokens, _ = self._score(self._branch_units, micro_batch, output_grad_fn)
+        tokens, _ = self._batcher.run(self._branch_units, micro_batch, output_grad_fn)
         scored, routed = self._indices(micro_batch)
         outputs = {name: tokens[name][: len(scored)] for name in self._scorer.output_names}
         if self._scorer.routing:

@@ -13,7 +13,8 @@ from isograd.config.fields import flag
 from isograd.config.options.training import ModelOptions
 from isograd.core.errors import InputError
 from isograd.core.ranks import Ranks
-from isograd.parallel.launch import mark_on_every_rank, on_first_rank, own_device
+from isograd.parallel.launch import own_device
+from isograd.parallel.together import mark_on_every_rank, on_first_rank
 from isograd.runtime.files import make_folder, write_errors
 
 SAME_FILES = "Give every host the same command, and the same copy of each file"

@@ -2,24 +2,17 @@
 
 import atexit
 import os
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from isograd.config.options.training import ModelOptions
 from isograd.core.errors import InputError, require
-from isograd.core.lockstep import Lockstep, OtherRankFailedError
-from isograd.core.out_of_memory import is_out_of_memory
 from isograd.core.ranks import Ranks
-from isograd.runtime.signals import Interrupted
-
-T = TypeVar("T")
-E = TypeVar("E", bound=BaseException)
+from isograd.parallel.together import is_on_every_rank
 
 
 def own_device(options: ModelOptions) -> torch.device:
@@ -67,74 +60,3 @@ def leaving_alone_on_error() -> Iterator[None]:
         if not is_on_every_rank(error) and dist.is_initialized() and "nccl" in dist.get_backend():
             atexit.unregister(_leave_ranks)
         raise
-
-
-class LostRankError(InputError):
-    """Another rank has died or hangs, so no collective can be used any more."""
-
-
-@contextmanager
-def failing_together(ranks: Ranks) -> Iterator[None]:
-    """An error on any rank in this block is raised on all of them, which can then still work together.
-
-    Only an error inside a collective cannot be passed on. The ranks that waited there raise `LostRankError`.
-    """
-    lockstep, own_error = Lockstep(ranks.group, ranks.size), None
-    try:
-        with lockstep.running():
-            yield
-        return
-    except OtherRankFailedError:
-        pass
-    except Exception as error:
-        if lockstep.is_broken and isinstance(error, RuntimeError) and not is_out_of_memory(error):
-            cause = re.sub(r"^\[.*?\] ", "", str(error).partition("\n")[0])  # gloo begins with its source file
-            raise LostRankError(f"another rank has died or does not answer ({cause:.100})") from error
-        if lockstep.is_broken or ranks.size == 1:
-            raise
-        own_error = error
-    cause = str(own_error) if isinstance(own_error, InputError) else repr(own_error)
-    messages = ranks.gather(own_error and f"rank {ranks.rank} failed: {cause}")
-    raise mark_on_every_rank(own_error or InputError(next(filter(None, messages))))
-
-
-def on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Only the first rank does the work. Every rank gets its result, or its error."""
-    if ranks.size == 1:
-        return work()
-    outcome: Any = None
-    if ranks.rank == 0:
-        try:
-            outcome = work()
-        except (InputError, Interrupted) as error:
-            outcome = error
-    outcome = ranks.from_first(outcome)
-    if isinstance(outcome, InputError | Interrupted):
-        raise mark_on_every_rank(outcome)
-    return outcome
-
-
-def on_every_rank(ranks: Ranks, work: Callable[[], T]) -> T:
-    """Each rank gets its own result. If the work fails on one, it fails on all. It must not wait for other ranks."""
-    if ranks.size == 1:
-        return work()
-    own_error = None
-    try:
-        result = work()
-    except (InputError, Interrupted) as error:
-        own_error = error
-    for shared_error in ranks.gather(own_error):
-        if shared_error is not None:
-            raise mark_on_every_rank(own_error or shared_error)
-    return result
-
-
-def mark_on_every_rank(error: E) -> E:
-    """Note that all ranks raise this at the same point, so that they can still work together while they handle it."""
-    vars(error)["on_every_rank"] = True
-    return error
-
-
-def is_on_every_rank(error: BaseException) -> bool:
-    """See `mark_on_every_rank`."""
-    return "on_every_rank" in vars(error)

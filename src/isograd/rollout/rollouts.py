@@ -15,7 +15,7 @@ from isograd.data.tokenize.chat import Report
 from isograd.data.tokenize.encoder import Prompt
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.parallel.launch import mark_on_every_rank, on_every_rank, on_first_rank
+from isograd.parallel.together import failing_together, mark_on_every_rank, on_first_rank
 from isograd.rollout.episode import Episode, Player
 from isograd.rollout.metrics import (
     entropy_metric,
@@ -189,7 +189,9 @@ class Rollouts(Source):
         if rewards is None:
             return self._gather(own_episodes)
         if rewards.reads_environments:  # which cannot leave their process
-            return self._gather(on_every_rank(self._ranks, lambda: rewards.score(own_episodes, state)))
+            with failing_together(self._ranks):
+                rewards.score(own_episodes, state)
+            return self._gather(own_episodes)
         # One rank scores all, so that a reward with state or chance does not depend on the number of ranks.
         episodes = self._gather(own_episodes)
         return on_first_rank(self._ranks, lambda: rewards.score(episodes, state))

@@ -10,13 +10,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
-from isograd.core.errors import InputError
+from isograd.core.errors import InputError, Interrupted
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode, Player
 from isograd.runtime.event_loop import BackgroundLoop
-from isograd.runtime.signals import Interrupted
 from isograd.runtime.threads import abandon_thread_pools
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed

@@ -2,9 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -13,8 +13,8 @@ import numpy as np
 from isograd.config.options.methods import SamplingConfig
 from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
-from isograd.parallel.launch import on_every_rank, on_first_rank
 from isograd.parallel.placement import gathered, whole
+from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.episode import Episode
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.versions import Version, copied_in, swapped_in
@@ -76,22 +76,21 @@ class LocalSampler:
         scheduler = self._scheduler = self._scheduler or self._new_scheduler(policy)
         name, rollout = next(self._names), Rollout(version)
         self._open[name] = rollout
-
-        def start_parts(weights: dict[int, Weights]) -> None:
+        with self._whole_weights(policy) as weights:
             for part in self._own_parts(specs):
                 rollout.parts.append(self._runner.start(part, LocalGenerator(scheduler, name), version.step))
                 rollout.parts[-1].add_done_callback(lambda _: self._has_news.set())
                 self._serve(policy, weights, until=lambda: self._runner.has_player or rollout.is_done())
-
-        self._with_whole_weights(policy, start_parts)
         return rollout
 
     def finish(self, rollout: Rollout, policy: Policy) -> list[Episode]:
         """Meanwhile it answers the calls of the later rollouts too."""
         if self._runner.has_player:
-            self._with_whole_weights(policy, lambda weights: self._serve(policy, weights, until=rollout.is_done))
+            with self._whole_weights(policy) as weights:
+                self._serve(policy, weights, until=rollout.is_done)
         self._open = {name: other for name, other in self._open.items() if other is not rollout}
-        return on_every_rank(self._ranks, rollout.episodes)
+        with failing_together(self._ranks):
+            return rollout.episodes()
 
     def _new_scheduler(self, policy: Policy) -> Scheduler:
         config = self._config
@@ -112,14 +111,15 @@ class LocalSampler:
             return own_groups
         return [[spec for group in own_groups for spec in group]]
 
-    def _with_whole_weights(self, policy: Policy, work: Callable[[dict[int, Weights]], None]) -> None:
+    @contextmanager
+    def _whole_weights(self, policy: Policy) -> Iterator[dict[int, Weights]]:
         """Gather all that the open rollouts need first, since each rank then goes at the pace of its own episodes."""
         names = list(self._open) if self._runner.has_player else [max(self._open)]  # else the others have ended
         weights = {}
         for name in names:
             weights[name] = {key: whole(x) for key, x in (self._open[name].version.weights or {}).items()}
-        with gathered(policy.model):
-            on_every_rank(self._ranks, lambda: work(weights))
+        with gathered(policy.model), failing_together(self._ranks):
+            yield weights
 
     def _serve(self, policy: Policy, weights: dict[int, Weights], until: Callable[[], bool]) -> None:
         """Answer calls until that holds and none is left, so that no episode waits for the model in vain."""

@@ -9,21 +9,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
 
-
-class Interrupted(KeyboardInterrupt):
-    """Like Ctrl-C, it passes through `except Exception`, so that a loop over several runs stops too.
-
-    finished: the signal came so late that the run has finished all the same.
-    """
-
-    def __init__(self, number: int, finished: bool = False) -> None:
-        super().__init__(number, finished)
-        self.number, self.finished = number, finished
-
-    def __str__(self) -> str:
-        return f"stopped by {signal.Signals(self.number).name}"
-
-
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 # From a closed terminal or a cluster's scheduler. They are left alone if the caller ignores or handles them.
 _UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from isograd.core.errors import InputError
+from isograd.parallel.together import RankError
 from isograd.server.fair_queue import FairQueue, Job
 from isograd.server.results import Reply, Results
 
@@ -134,7 +135,7 @@ class Jobs:
         try:
             return Reply.of(job.work())
         except Exception as error:  # the server goes on, and the client learns why
-            if isinstance(error, InputError) and not job.internal:
+            if isinstance(error, InputError) and not isinstance(error, RankError) and not job.internal:
                 return Reply.of_error(str(error), "user")
             _logger.exception("a job failed")
             return Reply.of_error(f"{type(error).__name__}: {error}", "server")

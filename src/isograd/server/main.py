@@ -17,7 +17,8 @@ from isograd.engine.build import Loader
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.loading.earlier_stage import base_fingerprint, open_model
 from isograd.parallel.agreement import facts_of_a_model, facts_of_the_process, require_agreement, require_shared_folder
-from isograd.parallel.launch import failing_together, join_ranks, leaving_alone_on_error
+from isograd.parallel.launch import join_ranks, leaving_alone_on_error
+from isograd.parallel.together import failing_together
 from isograd.runtime.open_files import raise_open_file_limit
 from isograd.server.key_file import TINKER_PREFIX, key_file, read_or_make_key
 from isograd.server.shutdown import exit_on_stop_signal

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from isograd.core.ranks import Ranks
-from isograd.parallel.launch import on_every_rank
+from isograd.parallel.together import failing_together
 from isograd.runtime.event_loop import run_async
 from isograd.runtime.user_code import UserFunction, name_of
 
@@ -39,13 +39,10 @@ Callback = Callable[[Step], object]
 def run_callbacks(callbacks: Sequence[Callback], row: Mapping[str, Any], ranks: Ranks) -> set[str]:
     """What they asked for, on any rank: `save`, `stop`, both or neither."""
     step = Step(row)
-
-    def call_all() -> None:
+    with failing_together(ranks):
         for callback in callbacks:
             with UserFunction.of(callback, name_of(callback)).errors():
                 result = callback(step)
                 if inspect.iscoroutine(result):
                     run_async(lambda: False, result)
-
-    on_every_rank(ranks, call_all)
     return set().union(*ranks.gather(step._requests))

@@ -2,7 +2,7 @@
 
 from isograd.core.errors import InputError, notify
 from isograd.inputs import Inputs
-from isograd.parallel.launch import is_on_every_rank
+from isograd.parallel.together import is_on_every_rank
 from isograd.train.loop import Run
 from isograd.train.reporting.progress import Display
 from isograd.train.saving.position import Position

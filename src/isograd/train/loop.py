@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from isograd.config.options.methods import MethodConfig
-from isograd.core.errors import InputError, notify, require
+from isograd.core.errors import InputError, Interrupted, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
-from isograd.parallel.launch import mark_on_every_rank
+from isograd.parallel.together import mark_on_every_rank
 from isograd.rollout.source import Batch, Metrics, Round, TrainerState
 from isograd.rollout.versions import Version, copy_weights
-from isograd.runtime.signals import Interrupted, StopRequest
+from isograd.runtime.signals import StopRequest
 from isograd.train.callbacks import Callback, run_callbacks
 from isograd.train.methods.base import Method
 from isograd.train.process import seed_generators
@@ -45,7 +45,6 @@ class Run:
     checkpoints: Checkpoints
     callbacks: Sequence[Callback]
     stop: StopRequest
-    loss_errors: list[InputError]
     best: Best | None
 
 
@@ -67,7 +66,6 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
         policy.engine.forward_backward(
             batch.examples, method.loss, temperature=batch.temperature, teacher=method.teacher
         )
-        _raise_loss_errors(run)
         with run.stop.interruptible(False):  # the weights and the position move together
             metrics = policy.step(config.max_grad_norm)
             ended = time.perf_counter()
@@ -180,15 +178,7 @@ def evaluate(run: Run, steps_done: int) -> Metrics:
     batch = run.method.source.held_out(run.policy, TrainerState(steps_done, run.schedule.steps))
     if steps_done:
         _log_samples(run, steps_done, "eval", batch)
-    metrics = run.method.evaluate(batch, run.policy)
-    _raise_loss_errors(run)
-    return metrics
-
-
-def _raise_loss_errors(run: Run) -> None:
-    for errors in run.ranks.gather(run.loss_errors[:1]):
-        if errors:
-            raise mark_on_every_rank(errors[0])
+    return run.method.evaluate(batch, run.policy)
 
 
 def _log_samples(run: Run, step: int, split: str, batch: Batch) -> None:

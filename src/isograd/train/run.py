@@ -10,7 +10,7 @@ from typing import Any
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.methods import MethodConfig
 from isograd.config.yaml_file import to_yaml
-from isograd.core.errors import notify, require
+from isograd.core.errors import Interrupted, notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.cpu.memory import keeping_freed_memory
@@ -20,15 +20,8 @@ from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.agreement import require_shared_folder
-from isograd.parallel.launch import (
-    LostRankError,
-    failing_together,
-    join_ranks,
-    leaving_alone_on_error,
-    on_first_rank,
-    own_device,
-)
-from isograd.runtime.signals import Interrupted
+from isograd.parallel.launch import join_ranks, leaving_alone_on_error, own_device
+from isograd.parallel.together import LostRankError, failing_together, on_first_rank
 from isograd.train.callbacks import Callback
 from isograd.train.early_end import how_to_go_on, keep_the_work
 from isograd.train.loop import Run, evaluate, train_loop
@@ -127,7 +120,6 @@ def train(
             checkpoints=checkpoints,
             callbacks=callbacks,
             stop=inputs.stop,
-            loss_errors=inputs.loss_errors,
             best=best,
         )
         _train_and_export(run, position, inputs)

@@ -37,6 +37,7 @@ class Budget:
     tokens, activation_checkpointing: the caller's choices. None leaves one to the plan.
     stretch_limit: the most tokens to which a long shared prefix may stretch a micro-batch. Only memory limits that.
         An episode that is larger, and also above the budget, spans several micro-batches.
+    running: the size of the micro-batch that this rank began last, which is to blame if memory runs out.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class Budget:
         self._planned_for = 0  # the longest sequence so far
         self.tokens = tokens or FAST_BUDGET[model.device.type]
         self.stretch_limit = UNLIMITED_TOKENS
+        self.running: MicroBatchSize | None = None
         if activation_checkpointing is not None:
             model.activation_checkpointing = activation_checkpointing
 

@@ -1,12 +1,12 @@
-"""Running a batch again, cut smaller, when it runs out of memory.
+"""Retry a batch in smaller micro-batches when it runs out of memory.
 
 An attempt counts on all ranks or on none. One that fails leaves nothing behind: no gradient, no total, no random draw.
 """
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,15 +18,15 @@ from isograd.core.ranks import Ranks
 from isograd.cpu.memory import trim_heap
 from isograd.engine.memory.budget import SMALLER_STATE, Budget, MicroBatchSize
 from isograd.models.language_model import LanguageModel
-from isograd.parallel.launch import mark_on_every_rank
 from isograd.parallel.recovery import reset_after_failure
+from isograd.parallel.together import mark_on_every_rank, raise_if_any_failed
 
 T = TypeVar("T")
 
 
 @contextmanager
 def explaining_out_of_memory() -> Iterator[None]:
-    """For what no smaller micro-batch can help: loading, the optimiser's step."""
+    """Give advice if memory runs out where no smaller micro-batch can help, as in loading or the optimiser's step."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -42,106 +42,88 @@ class _OutOfMemoryError(Exception):
     """Stands in for a failed allocation, whose own traceback holds on to all tensors of the pass."""
 
 
-class _Failure(NamedTuple):
-    """What a rank tells the others. With no `error`, it ran out of memory, in `micro_batch` if it had begun one."""
+def retry_on_out_of_memory(
+    work: Callable[[], T], budget: Budget, ranks: Ranks, models: Sequence[LanguageModel], ledger: Ledger | None = None
+) -> T:
+    """Return the result of `work`, and tighten the budget for another attempt whenever any rank runs out of memory.
 
-    micro_batch: MicroBatchSize | None = None
-    error: Exception | None = None
-
-
-class Redo:
-    """Runs an engine's calls. The engine sets `micro_batch` whenever it begins one."""
-
-    def __init__(self, model: LanguageModel, ranks: Ranks, budget: Budget) -> None:
-        self._model, self._ranks, self._budget = model, ranks, budget
-        self.micro_batch: MicroBatchSize | None = None
-
-    def until_it_fits(
-        self, work: Callable[[], T], ledger: Ledger | None = None, teacher: LanguageModel | None = None
-    ) -> T:
-        """`work` cuts a batch by the budget and adds it to `ledger`. It trains if gradients are enabled."""
-        while True:
-            outcome = self._attempt(work, ledger, teacher)
-            if not isinstance(outcome, _Failure):
-                return outcome
-            try:
-                change = self._budget.tighten(outcome.micro_batch, train=torch.is_grad_enabled())
-            except InputError as error:
-                raise mark_on_every_rank(error) from None
-            notify(f"{change}. The batch is redone, with the same result")
-
-    def _attempt(self, work: Callable[[], T], ledger: Ledger | None, teacher: LanguageModel | None) -> T | _Failure:
-        """The result or, on every rank alike, the lack of memory to deal with. Other errors are raised on all."""
-        lockstep, own = Lockstep(self._ranks.group, self._ranks.size), None
-        self.micro_batch = None
-
-        def undoable_work() -> T:
-            try:
-                if ledger is not None:
-                    undo.enter_context(ledger.all_or_nothing())
-                undo.enter_context(self._models_restored_on_failure(teacher))
-                return work()
-            except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-            raise _OutOfMemoryError
-
+    `work` cuts a batch by the budget, runs it through the `models`, and adds it to `ledger`. It trains if gradients
+    are enabled. Any other error on one rank is raised on all.
+    """
+    while True:
+        lockstep = Lockstep(ranks.group, ranks.size)
+        budget.running = None
+        ran_out_here = False
         try:
             with ExitStack() as undo, lockstep.running():
-                return undoable_work()
+                return _run_undoably(work, undo, models, ledger)
         except OtherRankFailedError:
             pass
         except _OutOfMemoryError:
             if lockstep.is_broken:
                 raise InputError(
-                    f"rank {self._ranks.rank} ran out of memory within a collective, where a step cannot be redone. "
+                    f"rank {ranks.rank} ran out of memory within a collective, where a step cannot be redone. "
                     "Lower --micro-batch-tokens, or add --activation-checkpointing"
                 ) from None
-            own = _Failure(self.micro_batch)
+            ran_out_here = True
         except Exception as error:
             if not lockstep.is_broken:
-                self._ranks.gather(_Failure(error=_for_other_ranks(error, self._ranks.rank)))
-                if isinstance(error, InputError):
-                    mark_on_every_rank(error)
+                raise_if_any_failed(ranks, error)
             raise
 
-        release_memory(self._model.device)
-        return _worst([failure for failure in self._ranks.gather(own) if failure is not None])
+        release_memory(models[0].device)
+        raise_if_any_failed(ranks, None)
+        _tighten_on_all_ranks(budget, ranks, ran_out_here)
 
-    @contextmanager
-    def _models_restored_on_failure(self, teacher: LanguageModel | None) -> Iterator[None]:
-        """With the random generators put back, dropout draws as in a run that had the smaller budget all along."""
-        model, is_gpu = self._model, self._model.device.type == "cuda"
-        row_counts, cpu_state = model.row_counts.copy(), torch.get_rng_state()
-        gpu_state = torch.cuda.get_rng_state(model.device) if is_gpu else None
-        try:
-            yield
-        except Exception:
-            model.row_counts[:] = row_counts
-            torch.set_rng_state(cpu_state)
-            if gpu_state is not None:
-                torch.cuda.set_rng_state(gpu_state, model.device)
+
+def _run_undoably(work: Callable[[], T], undo: ExitStack, models: Sequence[LanguageModel], ledger: Ledger | None) -> T:
+    """Run `work`. If `undo` is later left with an error, the ledger and the models are as they were before."""
+    try:
+        if ledger is not None:
+            undo.enter_context(ledger.all_or_nothing())
+        undo.enter_context(_restored_on_failure(models))
+        return work()
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+    raise _OutOfMemoryError
+
+
+@contextmanager
+def _restored_on_failure(models: Sequence[LanguageModel]) -> Iterator[None]:
+    """Put back the random generators too, so that dropout draws as in a run that had the smaller budget all along."""
+    trained = models[0]
+    row_counts = trained.row_counts.copy()
+    cpu_state = torch.get_rng_state()
+    gpu_state = torch.cuda.get_rng_state(trained.device) if trained.device.type == "cuda" else None
+    try:
+        yield
+    except Exception:
+        trained.row_counts[:] = row_counts
+        torch.set_rng_state(cpu_state)
+        if gpu_state is not None:
+            torch.cuda.set_rng_state(gpu_state, trained.device)
+        for model in models:
             reset_after_failure(model)
-            if teacher is not None:
-                reset_after_failure(teacher)
-            raise
+        raise
 
 
-def _for_other_ranks(error: Exception, rank: int) -> Exception:
-    """One that is sure to pickle."""
-    return InputError(str(error)) if isinstance(error, InputError) else RuntimeError(f"rank {rank} failed: {error!r}")
+def _tighten_on_all_ranks(budget: Budget, ranks: Ranks, ran_out_here: bool) -> None:
+    """Change every rank's budget alike, to suit the failed micro-batch that has the fewest sequences left to drop."""
 
+    def sequences_in(size: MicroBatchSize | None) -> int:
+        return size.units if size else 0
 
-def _worst(failures: list[_Failure]) -> _Failure:
-    """Of all ranks' failures, the one with the fewest sequences left to drop. One that no redo can help is raised."""
-    for failure in failures:
-        if failure.error is not None:
-            raise mark_on_every_rank(failure.error) if isinstance(failure.error, InputError) else failure.error
-    return min(failures, key=lambda failure: failure.micro_batch.units if failure.micro_batch else 0)
+    failed = [size for ran_out, size in ranks.gather((ran_out_here, budget.running)) if ran_out]
+    try:
+        change = budget.tighten(min(failed, key=sequences_in), train=torch.is_grad_enabled())
+    except InputError as error:
+        raise mark_on_every_rank(error) from None
+    notify(f"{change}. The batch is redone, with the same result")
 
 
 def release_memory(device: torch.device) -> None:
-    """After a failed allocation."""
+    """Give back whatever memory a failed allocation has left behind."""
     gc.collect()  # a graph that broke off may hold cycles
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from isograd.config.options.methods import RewardConfig
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, Interrupted, require
 from isograd.data.read.files import Fields
 from isograd.data.spelling import normal_name
 from isograd.data.tokenize.encoder import Prompt
@@ -22,7 +22,6 @@ from isograd.rollout.rewards.missing import MissingRewards
 from isograd.rollout.rewards.model import RewardModel, names_model
 from isograd.rollout.source import TrainerState
 from isograd.runtime.event_loop import run_async
-from isograd.runtime.signals import Interrupted
 from isograd.runtime.time_limit import Overdue, call_until
 
 Scorer = RewardFunction | RewardModel

@@ -6,13 +6,12 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from isograd.core.errors import InputError
-from isograd.core.ranks import Ranks
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def on_every_rank(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
+def repeated_by_followers(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
     """When rank 0 calls this method of the backend, the other ranks call it too, with the same arguments."""
 
     @wraps(method)
@@ -37,16 +36,3 @@ def follow(backend: Any) -> None:
             pass  # rank 0 met the same one, and tells the client
         except Exception:
             logging.getLogger("isograd").exception("a request failed")
-
-
-def run_on_all_or_fail(ranks: Ranks, work: Callable[[], T]) -> T:
-    """This rank's result, once every rank has one. If `work` fails on one rank, for lack of memory say, all raise."""
-    try:
-        result = work()
-    except Exception as error:
-        ranks.gather(error)
-        raise
-    for failure in ranks.gather(None):
-        if failure is not None:
-            raise failure
-    return result

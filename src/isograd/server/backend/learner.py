@@ -18,10 +18,10 @@ from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy
 from isograd.engine.scoring import Outputs
 from isograd.models.language_model import LanguageModel
+from isograd.parallel.together import failing_together
 from isograd.sequences.example import tokens_of
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.datums import PreparedDatum, prepare_datum
-from isograd.server.backend.followers import run_on_all_or_fail
 from isograd.server.backend.objectives import ServedLoss, served_loss
 from isograd.server.backend.shared_model import Parameters, SharedModel
 from isograd.server.requests import AdamParams
@@ -134,13 +134,12 @@ class Learner:
         """Each datum's per-token outputs, on the CPU, from whichever rank computed it."""
         engine = self.policy.engine
         run_engine = engine.forward_backward if backward else engine.outputs
-
-        def run_own_share() -> list[Outputs]:
+        with failing_together(engine.ranks):
             with self._shared.use_weights(self.spec, self.policy.weights):
                 outputs = run_engine([datum.example for datum in data], loss, teacher=teacher)
-            return [{name: values.cpu().clone() for name, values in output.items()} for output in outputs]
+            own_share = [{name: values.cpu().clone() for name, values in output.items()} for output in outputs]
 
-        shares = engine.ranks.gather(run_on_all_or_fail(engine.ranks, run_own_share))
+        shares = engine.ranks.gather(own_share)
         # A rank has no outputs for the datums of the others.
         return [max(from_each_rank, key=len) for from_each_rank in zip(*shares, strict=True)]
 

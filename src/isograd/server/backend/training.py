@@ -10,9 +10,10 @@ from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require, require_known
 from isograd.loading.earlier_stage import open_model
 from isograd.loading.vocabulary import with_vocabulary_of
+from isograd.parallel.together import failing_together
 from isograd.server.backend.adapters import AdapterSpec, adapter_spec
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint
-from isograd.server.backend.followers import on_every_rank, run_on_all_or_fail
+from isograd.server.backend.followers import repeated_by_followers
 from isograd.server.backend.learner import Learner
 from isograd.server.backend.objectives import NORMALIZATIONS
 from isograd.server.backend.shared_model import SharedModel
@@ -49,7 +50,7 @@ class TrainingBackend:
             f"unsaved state is gone. {fix}"
         )
 
-    @on_every_rank
+    @repeated_by_followers
     def create(self, request: CreateModel, seed: int) -> None:
         """Add a model that starts as the base model, in place of any with its id. The request's own seed wins."""
         spec = adapter_spec(self._shared.targets, request.lora_config, request.tinker)
@@ -59,25 +60,27 @@ class TrainingBackend:
             seed = request.lora_config.seed
         self.learners.pop(request.id, None)  # first, so that the two never take memory together
         self._shared.make_room()
-        self.learners[request.id] = run_on_all_or_fail(
-            self.ranks, lambda: Learner(self._shared, spec, self._shared.new_weights(spec, seed), normalization)
-        )
+        with failing_together(self.ranks):
+            learner = Learner(self._shared, spec, self._shared.new_weights(spec, seed), normalization)
+        self.learners[request.id] = learner
 
-    @on_every_rank
+    @repeated_by_followers
     def load(self, request: LoadWeights) -> None:
         """Load a checkpoint: as a new model for Tinker, in place of an existing one for xorl-client."""
         if not request.tinker:
             self.learner(request.id)
         self._shared.make_room()
         # The client may delete the file once this returns, so all ranks must have read it.
-        self.learners[request.id] = run_on_all_or_fail(self.ranks, lambda: self._read_learner(request))
+        with failing_together(self.ranks):
+            learner = self._read_learner(request)
+        self.learners[request.id] = learner
 
-    @on_every_rank
+    @repeated_by_followers
     def run(self, model_id: str, call: Call, backward: bool) -> tuple[list[np.ndarray], dict[str, float]]:
         """See `Learner.run`. If a backward call fails, the caller must call `fail_step`."""
         return self.learner(model_id).run(call, backward, self._teacher)
 
-    @on_every_rank
+    @repeated_by_followers
     def fail_step(self, model_id: str, reason: str) -> None:
         """Make the model's next `optim_step` drop the gradient, and raise with this reason."""
         self.learner(model_id).policy.engine.fail_step(reason)
@@ -95,22 +98,23 @@ class TrainingBackend:
                 self.free(model_id)
             raise
 
-    @on_every_rank
+    @repeated_by_followers
     def _optim_step(self, model_id: str, adam: AdamParams) -> dict[str, float]:
         self._shared.make_room()
-        return run_on_all_or_fail(self.ranks, lambda: self.learner(model_id).optim_step(adam))
+        with failing_together(self.ranks):
+            return self.learner(model_id).optim_step(adam)
 
-    @on_every_rank
+    @repeated_by_followers
     def drop_step(self, model_id: str) -> None:
         """See `Learner.drop_step`."""
         self.learner(model_id).drop_step()
 
-    @on_every_rank
+    @repeated_by_followers
     def free(self, model_id: str) -> None:
         """Drop a model, if the server holds it."""
         self.learners.pop(model_id, None)
 
-    @on_every_rank
+    @repeated_by_followers
     def keep_alive(self) -> None:
         """Does nothing on every rank, so that idle ranks do not time out."""
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,9 +13,8 @@ from isograd.config.options.methods import MethodConfig
 from isograd.core.aggregation import Aggregation
 from isograd.core.errors import InputError, require
 from isograd.core.ledger import Ledger
-from isograd.core.out_of_memory import is_out_of_memory
 from isograd.core.ranks import Ranks
-from isograd.core.terms import Entries, Term, split_terms_and_metrics
+from isograd.core.terms import Entries, split_terms_and_metrics
 from isograd.core.tokens import Tokens
 from isograd.inputs import Inputs
 from isograd.losses.base import Loss, as_loss
@@ -49,8 +48,6 @@ def build_objective(
     if isinstance(loss, _UserLoss):
         metrics_when_cut, _ = _trial_step(loss, names, paired, 2 if paired else 1)
         _check_same(metrics, metrics_when_cut, loss.code.label)
-        if inputs.ranks.size > 1:
-            loss.held_errors = inputs.loss_errors
 
     if config.moe_aux_coef is not None:
         if (shape := router_shape(inputs.encoder.config)) is None:
@@ -122,28 +119,17 @@ def _user_loss(config: MethodConfig, code: UserFunction) -> Loss:
 
 @dataclass
 class _UserLoss(Loss):
-    """A rank that left a step early would keep the others waiting, and nothing could be saved. So with `held_errors`,
-    an error goes there, and terms of zero take the step to its end. The loop raises the error before any update.
-    """
+    """Runs the function that --loss names, and reports its errors with the line of the user's file."""
 
     code: UserFunction
     ratio_is_one: bool
-    held_errors: list[InputError] | None = None
-    _aggregations: dict[str, Aggregation] = field(default_factory=dict)  # of its terms, by name
 
     def __call__(self, tokens: Tokens) -> Entries:
         if self.ratio_is_one:
             tokens = tokens.with_inputs(old_logprobs=tokens["logprobs"])
-        try:
-            with self.code.errors():
-                entries = self.code.function(tokens)
-                terms, _ = split_terms_and_metrics(entries)
-        except InputError as error:
-            if self.held_errors is None or is_out_of_memory(error):  # which the engine can deal with
-                raise
-            self.held_errors.append(error)
-            return {name: _zero_term(tokens, aggregation) for name, aggregation in self._aggregations.items()}
-        self._aggregations = {name: term.aggregation for name, term in terms.items()}
+        with self.code.errors():
+            entries = self.code.function(tokens)
+            split_terms_and_metrics(entries)  # a malformed result is reported as this function's error
         return entries
 
     @property
@@ -153,11 +139,6 @@ class _UserLoss(Loss):
     @property
     def divergence(self) -> Callable[[Tensor, Tensor], Tensor] | None:
         return as_loss(self.code.function).divergence
-
-
-def _zero_term(tokens: Tokens, aggregation: Aggregation) -> Term:
-    zeros = 0 * tokens["logprobs"]
-    return Term(tokens.seq_sum(zeros)[0::2] if aggregation.mode == "pair_mean" else zeros, tokens, aggregation)
 
 
 def _trial_step(loss: Loss, names: Sequence[str], paired: bool, piece_size: int) -> tuple[dict[str, float], set[str]]:

@@ -3,7 +3,7 @@
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from isograd.core.errors import InputError, require
 from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
-from isograd.parallel.launch import on_every_rank, on_first_rank
+from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.versions import copy_weights
 from isograd.runs.checkpoint_files import (
     DRAFT,
@@ -109,7 +109,7 @@ class Checkpoints:
             with self._clock.saving():
                 on_first_rank(self._ranks, start)
                 tensors = policy.state_dict() | _as_stored(position.versions)
-                on_every_rank(self._ranks, lambda: self._write(tensors, draft))
+                self._write(tensors, draft)
                 on_first_rank(self._ranks, finish)
         except InputError:
             with suppress(InputError):
@@ -132,18 +132,15 @@ class Checkpoints:
         tensors = policy.state_to_fill({key: like for key, like in shapes.items() if not key.startswith(_VERSIONS)})
         steps = {int(key.split("/")[1]) for key in shapes if key.startswith(_VERSIONS)}
         versions = {step: copy_weights(policy) for step in sorted(steps)}
-        on_every_rank(self._ranks, lambda: self._read(tensors | _as_stored(versions), reader))
+        self._read(tensors | _as_stored(versions), reader)
         policy.load_state_dict(tensors)
         return Position(self.saved_step, batches, self.state["unlogged"], versions, has_trained=True)
-
-    def _collective(self) -> AbstractContextManager[None]:
-        return collective() if self._ranks.size > 1 else nullcontext()
 
     def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
         def explain(reason: BaseException) -> str:
             return f"cannot save the checkpoint {path}: {reason}. Make room"
 
-        with _distributed_errors(explain), self._collective():
+        with self._reporting_errors(explain):
             dcp.save(tensors, checkpoint_id=path, no_dist=self._ranks.size == 1)
 
     def _read(self, tensors: dict[str, Tensor], reader: CheckpointReader) -> None:
@@ -151,8 +148,22 @@ class Checkpoints:
             is_disk_error = isinstance(reason, OSError) and not isinstance(reason, ABSENT)
             return f"cannot load the checkpoint {reader.path}: {reason}" + ("" if is_disk_error else ". It is damaged")
 
-        with _distributed_errors(explain), self._collective():
+        with self._reporting_errors(explain):
             dcp.load(tensors, storage_reader=reader, no_dist=self._ranks.size == 1)
+
+    @contextmanager
+    def _reporting_errors(self, explain: Callable[[BaseException], str]) -> Iterator[None]:
+        """Wrap a save or a load by torch, which raises the error of any rank on all of them, as a single collective."""
+        cause = None
+        with failing_together(self._ranks), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            with collective() if self._ranks.size > 1 else nullcontext():
+                try:
+                    yield
+                except CheckpointException as failure:
+                    cause, _ = next(iter(failure.failures.values()))
+            if cause is not None:
+                raise InputError(explain(_disk_error_behind(cause) or cause))
 
 
 def _checked_state(checkpoint: Path) -> dict[str, Any]:
@@ -166,17 +177,6 @@ def _checked_state(checkpoint: Path) -> dict[str, Any]:
 
 def _as_stored(versions: dict[int, Weights]) -> Weights:
     return {f"{_VERSIONS}{step}/{name}": x for step, weights in versions.items() for name, x in weights.items()}
-
-
-@contextmanager
-def _distributed_errors(explain: Callable[[BaseException], str]) -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        try:
-            yield
-        except CheckpointException as failure:
-            cause, _ = next(iter(failure.failures.values()))
-            raise InputError(explain(_disk_error_behind(cause) or cause)) from None
 
 
 def _disk_error_behind(error: BaseException | None) -> OSError | None:

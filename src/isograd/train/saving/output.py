@@ -12,7 +12,7 @@ from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
-from isograd.parallel.launch import on_first_rank
+from isograd.parallel.together import failing_together, on_first_rank
 from isograd.runs.folder import RunFolder, new_output
 from isograd.runs.logs import Row, append_rows, keep_rows_while, read_rows
 from isograd.runs.manifest import names_written
@@ -195,22 +195,13 @@ class Output:
 
     def _export(self, policy: Policy, export: Callable[[RunFolder, Iterator[Weights]], None]) -> None:
         parts = policy.snapshot_in_parts()
-
-        def gather_the_rest() -> None:
-            for part in parts:
-                part.clear()
-
-        def write(folder: RunFolder) -> None:
-            try:
-                export(folder, parts)
-            except BaseException:
-                if policy.model.sharded:  # the other ranks are still sending
-                    gather_the_rest()
-                raise
-
-        if self._ranks.rank > 0:
-            gather_the_rest()
-        self._on_folder(write)
+        with failing_together(self._ranks):
+            if self.folder is not None:
+                with read_errors(self.path):
+                    export(self.folder, parts)
+            else:
+                for part in parts:  # reading them sends this rank's shards to the first
+                    part.clear()
 
     def export_what_is_missing(self, inputs: Inputs) -> None:
         """Of a finished run, which has `model`."""
