@@ -54,17 +54,14 @@ def source_of(
 
 def policy_source(config: MethodConfig, objects: Mapping[str, Any]) -> Pretrained:
     """What --model names, in the form that this run trains."""
-    source = source_of(config.model, objects, config.trust_remote_code, config.tokenizer, _uses_records(config))
+    source = source_of(
+        config.model, objects, config.trust_remote_code, config.tokenizer, config.rules.reads_result_records
+    )
     if isinstance(source, Adapter) and config.lora_rank:
         source = replace(source, dropout=config.lora_dropout).with_base_quantised(config.quantize)
     elif isinstance(source, Adapter):
         source = source.merged()
     return replace(source, as_scorer=True) if config.method == "reward" else source
-
-
-def _uses_records(config: MethodConfig) -> bool:
-    """A run of format 1 took its models without their records, and resumes as it began."""
-    return config.run_format > 1
 
 
 def _is_base_of(model: Pretrained, other: Pretrained) -> bool:
@@ -153,7 +150,9 @@ class Inputs:
         return source
 
     def _source_of(self, name: str) -> Pretrained:
-        return source_of(name, self._objects, self._config.trust_remote_code, uses_record=_uses_records(self._config))
+        return source_of(
+            name, self._objects, self._config.trust_remote_code, uses_record=self._config.rules.reads_result_records
+        )
 
     def function(self, spec: str) -> UserFunction:
         """A function or a class: from FILE.py:NAME, or from the call."""

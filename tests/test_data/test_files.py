@@ -21,10 +21,11 @@ from isograd.data.read import json_text, lines
 from isograd.data.read.files import read
 from isograd.data.read.sources import HubSet, expand
 from isograd.data.records.formats import Formats
-from isograd.data.rules import _Format1Rules
+from isograd.data.rules import DataRules
 from isograd.data.sets import Examples
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
+from isograd.runs.migrate import FORMAT_1_RULES
 
 TURNS = [
     ('Say "hi", twice; please', "hi, hi"),
@@ -215,7 +216,7 @@ def test_a_text_whose_name_only_starts_like_a_note_is_data(tmp_path, entry):
     with pytest.warns(match="skipping 2 of its 5 files"):
         assert [Path(file).name for file in expand([str(tmp_path / entry)], "train")] == texts
     with pytest.warns(match="skipping 4 of its 5 files"):
-        assert expand([str(tmp_path / "d")], "train", rules=_Format1Rules()) == [str(tmp_path / "d/a.txt")]
+        assert expand([str(tmp_path / "d")], "train", rules=DataRules(FORMAT_1_RULES)) == [str(tmp_path / "d/a.txt")]
 
 
 def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):

@@ -9,6 +9,7 @@ import tiny
 
 import isograd
 from isograd.config.options.methods import MethodConfig
+from isograd.runs.migrate import FORMAT_1_RULES
 
 GRPO = "grpo --data d.jsonl --steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4"
 CODE = '''
@@ -64,7 +65,7 @@ def cli(cli, judge):
 @pytest.mark.parametrize(("options", "message"), REFUSED)
 def test_a_new_run_is_refused_and_one_of_format_1_goes_on(cli, monkeypatch, options, message):
     assert re.search(message, cli.error(f"{GRPO} {options}"))
-    monkeypatch.setattr(MethodConfig, "run_format", 1)
+    monkeypatch.setattr(MethodConfig, "rules", FORMAT_1_RULES)
     assert len(cli.run(f"{GRPO} {options}")) == 1
 
 

@@ -90,7 +90,7 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
 
     checkpoints = Checkpoints(run, Ranks(), resume=False)
     state = checkpoints.choose(checkpoint)
-    source = replace(policy_source(config, {}), embedding_rows=state.get("embedding_rows"))
+    source = replace(policy_source(config, {}), embedding_rows=state["embedding_rows"])
     if config.lora_rank and state["contents"]:  # the checkpoint holds the adapter alone
         difference = model_difference(state["contents"]["models"]["model"], model_fingerprint(source), set())
         require(not difference, f"{config.model} is not the model that the run began with: {difference}. Restore it")
@@ -103,11 +103,11 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
         source,
         config,
         value_lr=getattr(config, "value_lr", None),
-        peft_matches=state.get("peft_matches", True),
-        lora_tokens=lambda _: state.get("lora_tokens", []),
+        peft_matches=state["peft_matches"],
+        lora_tokens=lambda _: state["lora_tokens"],
     )
     checkpoints.restore(policy)
     assert policy.record is not None
     policy.record = policy.record.updated(computed_in=state["settings"].get("dtype"), quantize=config.quantize)
-    policy.carry_template_options(state.get("thinking", {}))
+    policy.carry_template_options(state["thinking"])
     policy.export(folder, policy.snapshot_in_parts(), encoder.tokenizer_if_any)

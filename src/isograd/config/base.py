@@ -6,10 +6,8 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, PrivateAttr, model_validator
 
 from isograd.core.errors import require
+from isograd.runs.migrate import RunRules
 
-# The version of the run folder's format. A run of format 1 stored only some of the options that were left to their
-# defaults, and had other rules in the places that read `Options.run_format`.
-RUN_FORMAT = 2
 ONE_OR_MORE = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 Names = Annotated[list[str], ONE_OR_MORE]
 
@@ -25,17 +23,17 @@ class Options(BaseModel):
         frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False, defer_build=True
     )
     _filled_in: frozenset[str] = PrivateAttr(frozenset())
-    _run_format: int = PrivateAttr(RUN_FORMAT)
+    _rules: RunRules = PrivateAttr(RunRules())
 
     @property
-    def run_format(self) -> int:
-        """The format of the run folder. A resumed run keeps the one that it began in, and with it that one's rules."""
-        return self._run_format
+    def rules(self) -> RunRules:
+        """Return the rules to train by. A resumed run keeps those of the release in which it began."""
+        return self._rules
 
-    def in_run_format(self, version: int) -> Self:
-        """A copy for resuming a run folder of this format."""
+    def with_rules(self, rules: RunRules) -> Self:
+        """Return a copy for resuming a run that has these rules."""
         config = self.model_copy()
-        config._run_format = version
+        config._rules = rules
         return config
 
     @classmethod

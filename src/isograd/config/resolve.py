@@ -8,13 +8,13 @@ from typing import Any, Literal, TypeVar, get_origin
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from isograd.config.base import RUN_FORMAT, Options
+from isograd.config.base import Options
 from isograd.config.fields import fields_of, flag, plain_type, unknown_option
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.methods import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
 from isograd.config.yaml_file import Entry
-from isograd.runs.reader import run_options
+from isograd.runs.migrate import rules_of_run
 
 T = TypeVar("T", bound=Options)
 
@@ -70,7 +70,7 @@ def resolve(
     if mistakes:
         refuse(mistakes + missing_files(options))
     if resumed:
-        config = config.in_run_format((run_options(resumed) or {}).get("format_version", RUN_FORMAT))
+        config = config.with_rules(rules_of_run(resumed))
     return config.resolved()
 
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import yaml
 
 from isograd import __version__
-from isograd.config.base import RUN_FORMAT, Options
+from isograd.config.base import Options
 from isograd.config.fields import fields_of, unknown_option
 from isograd.core.errors import InputError, located, require
+from isograd.runs.migrate import RUN_FORMAT
 
 _KNOWN_FORMATS = [str(version) for version in range(1, RUN_FORMAT + 1)]
 _LEFT_TO_DEFAULTS = "left_to_defaults"

@@ -54,7 +54,7 @@ class Ranks:
 
     @property
     def reports_examples(self) -> bool:
-        """Return whether this rank's examples count. A context group holds the same ones, so only its first rank's do."""
+        """Return whether this rank counts its examples. A context group has the same ones, so only its first does."""
         return self.context_rank == 0
 
     def gather(self, value: T) -> list[T]:

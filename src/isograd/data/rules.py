@@ -1,47 +1,30 @@
-"""How strictly a run takes its data. A resumed run keeps the rules of the run format in which it began."""
+"""Apply a run's rules to its data. Only a resumed run of an older format has other rules than the defaults."""
 
 import numpy as np
 
-from isograd.config.options.data import DataOptions
-from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError, notify
 from isograd.data.held_out import whole_prompts
+from isograd.runs.migrate import RunRules
 
 
-class Rules:
-    """The rules of a new run.
+class DataRules:
+    """Decides what happens to faulty records, and which records are held out. See `RunRules`."""
 
-    mends: whether data is put right where that can be done. Margins are read, and thinking is switched on for
-        reasoning. Pairs whose sides are the same, a pattern's README and held-out prompts that are trained on are
-        left out. A text file whose name only starts like a README's or a licence's is read.
-    """
-
-    mends = True
-
-    def refuse(self, fault: str) -> None:
-        """Deal with data that would not be trained on as it is meant."""
-        raise InputError(fault)
-
-    def held_out(self, prompts: np.ndarray, count: int, seed: int) -> np.ndarray:
-        """A mask of the records to hold out, given each one's `prompt_hash`. The run's seed plays no part."""
-        return whole_prompts(prompts, count)
-
-
-class _Format1Rules(Rules):
-    """Such a run must go on with the very records, split and loss that it has had so far."""
-
-    mends = False
-    _has_told = False
+    def __init__(self, rules: RunRules | None = None) -> None:
+        self._rules = rules or RunRules()
+        self.repairs = self._rules.repairs_data
+        self._has_notified = False
 
     def refuse(self, fault: str) -> None:
-        if not self._has_told:
+        """Raise an error for data that would not be trained on as it is meant, unless the run began with such data."""
+        if self._rules.checks_data:
+            raise InputError(fault)
+        if not self._has_notified:
             notify("a new run would refuse this data, and isograd inspect says why. This run goes on as it began")
-        self._has_told = True
+        self._has_notified = True
 
     def held_out(self, prompts: np.ndarray, count: int, seed: int) -> np.ndarray:
+        """Return a mask of the records to hold out, given the `prompt_hash` of each."""
+        if self._rules.holds_out_whole_prompts:
+            return whole_prompts(prompts, count)
         return np.random.default_rng(seed).permutation(len(prompts)) < count
-
-
-def rules_of(options: DataOptions) -> Rules:
-    """The rules for the command that has these options."""
-    return _Format1Rules() if isinstance(options, MethodConfig) and options.run_format == 1 else Rules()

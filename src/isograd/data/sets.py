@@ -24,7 +24,7 @@ from isograd.data.read.in_memory import InMemory
 from isograd.data.read.sources import HubSet, Source, expand, is_pipe
 from isograd.data.records.formats import Formats, Recognised, Use
 from isograd.data.records.unused import UnusedReport
-from isograd.data.rules import rules_of
+from isograd.data.rules import DataRules
 from isograd.data.store import Store
 from isograd.data.tokenize.chat import Report
 from isograd.data.tokenize.encoder import Encoder, Prompt
@@ -71,8 +71,8 @@ class DataSet(Generic[T]):
         self.lengths = array("q")
         self._encoder = encoder
         self._encoding = options.data_encoding
-        self._rules = rules_of(options)
-        reads_margin &= self._rules.mends
+        self._rules = DataRules(options.rules)
+        reads_margin &= self._rules.repairs
         self._formats = Formats(use, options.columns, options.ignore_keys, reads_margin, is_passed_on)
         self._by_entry = [expand([entry], "test" if held_out else "train", in_memory, self._rules) for entry in entries]
         self._sources = [source for sources in self._by_entry for source in sources]
@@ -105,7 +105,7 @@ class DataSet(Generic[T]):
 
     def leave_out_prompts_of(self, trained: "DataSet[T]") -> None:
         """Keep only the records whose prompt is not trained on, unless the user has named the same data for both."""
-        if not (len(self) and len(trained) and self._rules.mends):
+        if not (len(self) and len(trained) and self._rules.repairs):
             return
         if set(map(_identity, self._sources)) == set(map(_identity, trained._sources)):
             notify(f"{self.name} is both --data and --eval-data, so the evaluation measures what is trained on")
@@ -311,7 +311,7 @@ class Examples(DataSet[list[Example]]):
         limit = self._encoder.max_length
         group = _group_number(record.fields.get("group_id"), index)
         group_weight = record.weight if group == index else 1.0  # given twice, it would be two groups
-        if self._rules.mends:
+        if self._rules.repairs:
             record = self._encoder.with_thinking(record, report)
         whole = self._encoder.examples(record, report)
         if self._reads_margin:
@@ -321,7 +321,7 @@ class Examples(DataSet[list[Example]]):
         elif not record.desirable:
             whole = [_unscored(example) for example in whole]
         truncated = [replace(example.truncate(limit), group=group, group_weight=group_weight) for example in whole]
-        if self._rules.mends and self._formats.use != "supervised" and _has_no_preference(truncated):
+        if self._rules.repairs and self._formats.use != "supervised" and _has_no_preference(truncated):
             truncated = [replace(example, weight=0.0) for example in truncated]
             self._left_out += 1
 

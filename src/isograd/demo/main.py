@@ -14,7 +14,7 @@ from isograd.core.errors import require
 from isograd.demo import addition, office
 from isograd.demo.cut_table import cut_table
 from isograd.runs.folder import RunFolder, new_output
-from isograd.runs.manifest import names_written
+from isograd.runs.layout import names_written
 from isograd.runtime.files import write_errors
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

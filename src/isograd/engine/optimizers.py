@@ -18,7 +18,7 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
     in_layers = {weight for layer in model.layers for weight in layer.parameters()}
     embeddings = set(model.stock.get_input_embeddings().parameters())
 
-    matrices = _matrices(model.module, by_shape_alone=config.run_format == 1)
+    matrices = _matrices(model.module, by_shape_alone=not config.rules.tells_norms_by_name)
 
     def is_set_apart(weight: nn.Parameter) -> bool:
         if config.optimizer == "muon":
@@ -52,7 +52,9 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
     if groups:
         optimizers.append(AdamW(groups, betas=config.adam_betas, eps=config.adam_eps, fused=True))
     elif unused := config.stated("adam_betas", "adam_eps"):
-        require(config.run_format == 1, f"muon updates all that this run trains: remove {' and '.join(unused)}")
+        require(
+            not config.rules.checks_options, f"muon updates all that this run trains: remove {' and '.join(unused)}"
+        )
     return optimizers[0] if len(optimizers) == 1 else _Several(optimizers)
 
 

@@ -17,7 +17,8 @@ from isograd.loading.pretrained import Pretrained, load_errors
 from isograd.lora.adapter import adapter_config, load_adapter, merge_lora
 from isograd.lora.settings import require_honoured
 from isograd.models.towers import find_towers, hide_towers, is_within
-from isograd.runs.reader import ADAPTER_CONFIG, adapter_options, holds_model, model_in, options_behind
+from isograd.runs.layout import ADAPTER_CONFIG
+from isograd.runs.reader import adapter_options, holds_model, model_in, options_behind
 from isograd.runs.result_record import ResultRecord, record_of
 from isograd.weight_formats.low_bit import round_as_quantised
 from isograd.weight_formats.rounding import dtype_name

@@ -15,7 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_SEQUENCE_CLASSIFICA
 
 from isograd.core.errors import require
 from isograd.loading.pretrained import Pretrained, load_errors
-from isograd.runs.reader import ADAPTER_CONFIG
+from isograd.runs.layout import ADAPTER_CONFIG
 from isograd.sequences.example import Example
 from isograd.weight_formats.safetensors_files import update_json
 

@@ -57,7 +57,7 @@ def on_first_rank(ranks: Ranks, work: Callable[[], T]) -> T:
 
 
 def raise_if_any_failed(ranks: Ranks, own_error: BaseException | None) -> None:
-    """Exchange errors, and raise on every rank if any has one. A rank that has none raises the first rank's that has."""
+    """Exchange errors, and raise on every rank if any has one. A rank with none of its own raises another's."""
     errors = ranks.gather(own_error and _copy_for_other_ranks(own_error, ranks.rank))
     for error in (own_error, *errors):
         if error is not None:

@@ -172,7 +172,7 @@ class Rollouts(Source):
     def _check_prompt(self, prompt: Prompt) -> None:
         if self._rewards:
             self._rewards.check_prompt(prompt)
-        if isinstance(self._player, ToolPlayer) and self._config.run_format > 1:
+        if isinstance(self._player, ToolPlayer) and self._config.rules.checks_data:
             self._player.check_prompt(prompt)
 
     def _specs(self, batches: Sequence[BatchIndices], first_group: int = 0) -> list[EpisodeSpec]:
@@ -197,11 +197,11 @@ class Rollouts(Source):
         return on_first_rank(self._ranks, lambda: rewards.score(episodes, state))
 
     def _judge_for_training(self, own_episodes: list[Episode], state: TrainerState) -> list[Episode]:
-        """As `_judge`, with missing rewards filled in. A resumed run of format 1 began without that."""
+        """As `_judge`, with missing rewards filled in."""
         episodes = self._judge(own_episodes, state)
         if self._rewards is None:
             return episodes
-        if self._config.run_format > 1 or self._config.is_stated("missing_reward"):
+        if self._config.rules.fills_in_missing_rewards or self._config.is_stated("missing_reward"):
             self._rewards.missing.fill_in(episodes)
         if any(episode.reward is None and not episode.failure for episode in episodes):
             notify(

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from isograd.core.errors import InputError, require
+from isograd.runs.migrate import upgraded_checkpoint_state
 from isograd.runs.reader import checkpoints_in
 from isograd.runtime.files import ABSENT, discard, draft_of, read_errors, remove
 
+FORMAT_VERSION = 2
 DRAFT = draft_of(Path("step")).name
 STATE = "state.json"
 ROUND = "round.pt"
@@ -23,6 +25,17 @@ def stored_checkpoints(root: Path) -> list[Path]:
 
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
+    """Return a checkpoint's state.json in today's format, and refuse one from a later release."""
+    with read_errors(checkpoint):
+        state = _stored_state(checkpoint)
+    version = state["format_version"]
+    is_known = version in range(1, FORMAT_VERSION + 1)
+    require(is_known, f"the checkpoint {checkpoint} has format {version}, from another isograd: upgrade")
+    require(isinstance(state.get("settings"), dict), f"the checkpoint {checkpoint} is damaged: it has no settings")
+    return upgraded_checkpoint_state(state)
+
+
+def _stored_state(checkpoint: Path) -> dict[str, Any]:
     """Its state.json. A failing disk raises OSError, since the checkpoint may be sound."""
     try:
         state = json.loads((checkpoint / STATE).read_bytes())
@@ -40,7 +53,7 @@ def lasting_checkpoints(root: Path) -> list[Path]:
 
 def _is_temporary(checkpoint: Path) -> bool:
     try:
-        return read_state(checkpoint).get("temporary", False)
+        return _stored_state(checkpoint).get("temporary", False)
     except InputError:
         return False
 
@@ -66,7 +79,7 @@ def check_removable(root: Path) -> None:
 
 def _is_only_ours(checkpoint: Path) -> bool:
     try:
-        read_state(checkpoint)
+        _stored_state(checkpoint)
     except InputError:
         return False
     files = [file.name for file in checkpoint.iterdir()]

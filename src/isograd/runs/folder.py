@@ -18,11 +18,13 @@ from isograd.runs.checkpoint_files import (
     remove_older_checkpoints,
     stored_checkpoints,
 )
-from isograd.runs.manifest import EXPORTS, Manifest
-from isograd.runs.reader import MODEL_FILES, holds_model
+from isograd.runs.layout import LOGS
+from isograd.runs.manifest import Manifest
+from isograd.runs.layout import EXPORTS
+from isograd.runs.reader import holds_model
+from isograd.runs.layout import MODEL_FILES
 from isograd.runtime.files import atomic_write, discard, draft_of, make_folder, recover, remove, sync, write_errors
 
-LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
 # In the order in which a run is removed. At each point, what is left can still be resumed or started afresh.
 _RESULTS = ("checkpoints", *EXPORTS, *LOGS, "curves.svg", "tensorboard")
 

@@ -1,4 +1,4 @@
-"""What an earlier stage has left behind, as far as it can be told without loading anything."""
+"""Read what a run has left behind, without loading a model: its options, its exports and its checkpoints."""
 
 import json
 import os
@@ -10,10 +10,8 @@ from typing import Any
 import yaml
 
 from isograd.core.errors import InputError, require
+from isograd.runs.layout import ADAPTER_CONFIG, BEST_RECORD, MODEL_FILES, run_folder_around
 
-ADAPTER_CONFIG = "adapter_config.json"
-BEST_RECORD = "best.json"
-MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 
 
 def holds_model(folder: Path) -> bool:
@@ -74,10 +72,8 @@ def steps_taken(run: Path) -> int:
 
 def options_behind(name: str) -> dict[str, Any]:
     """Those of the run that wrote this model or checkpoint, if it still lies in its run folder."""
-    folder = Path(model_in(name)).expanduser().absolute()
-    if folder.name in ("model", "best", "merged"):
-        return run_options(folder.parent) or {}
-    return (folder.parent.name == "checkpoints" and run_options(folder.parent.parent)) or {}
+    run = run_folder_around(Path(model_in(name)).expanduser().absolute())
+    return (run_options(run) if run else None) or {}
 
 
 def adapter_options(name: str) -> dict[str, Any] | None:

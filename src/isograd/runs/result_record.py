@@ -8,12 +8,8 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
 from isograd.core.errors import InputError
-from isograd.runs.reader import (
-    ADAPTER_CONFIG,
-    holds_model,
-    model_in,
-    options_behind,
-)
+from isograd.runs.migrate import record_of_result_without_one
+from isograd.runs.reader import holds_model, model_in
 
 RECORD_FILE = "isograd.json"
 _FORMAT_VERSION = 1
@@ -21,7 +17,7 @@ FloatType = Literal["float64", "float32", "bfloat16", "float16"]
 
 
 class BaseFingerprint(BaseModel):
-    """The form of what `models.fingerprint` computes."""
+    """The form of what `loading.fingerprint` computes."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -68,7 +64,7 @@ def record_of(name: str) -> ResultRecord:
         return ResultRecord()
     try:
         if not file.exists():
-            return _from_run_folder(folder.resolve())
+            return ResultRecord(**record_of_result_without_one(folder.resolve()))
         stored = json.loads(file.read_bytes())
         version = stored["format_version"]
         if version == _FORMAT_VERSION:
@@ -80,37 +76,3 @@ def record_of(name: str) -> ResultRecord:
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"cannot read {file}, which says how the model was trained: {error!r}. Restore it") from None
     raise InputError(f"{file} has format {version!r}, from another isograd: upgrade")
-
-
-def _from_run_folder(folder: Path) -> ResultRecord:
-    """For a result of run format 1, which holds no record of its own."""
-    options = options_behind(str(folder))
-    if not options:
-        return ResultRecord()
-    is_adapter = (folder / ADAPTER_CONFIG).exists()
-    return ResultRecord(
-        computed_in="float32" if folder.name == "merged" else options.get("dtype", "float32"),
-        template_options=options.get("template_options") or {},
-        quantize=options.get("quantize") if is_adapter else None,
-        base=_base_in_recipe(folder.parent) if is_adapter else None,
-    )
-
-
-def _base_in_recipe(run: Path) -> BaseFingerprint | None:
-    """The fingerprint of the model that a run began with, less any adapter that this had."""
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        recipe = json.loads((run / ".isograd.json").read_bytes())["recipe"]
-        stored = BaseFingerprint.model_validate(recipe["contents"]["models"]["model"])
-        if recipe["settings"]["model"].startswith("<python:"):
-            return None  # it is that of the caller's copy, which may have been cast
-        is_grown = recipe.get("embedding_rows") or any("trainable_tokens" in name for name in stored.weights)
-        weights = {
-            name.removeprefix("base_model.model.").replace(".base_layer", ""): digest
-            for name, digest in stored.weights.items()
-            # Rows may have been added to the embeddings, and an adapter may have brought biases of its own.
-            if not name.endswith(".bias") and (not is_grown or ".layers." in name or ".h." in name)
-        }
-        config = {key: x for key, x in stored.config.items() if key != "vocab_size" and not key.endswith("_token_id")}
-        # With no version, only what both sides name is compared.
-        return BaseFingerprint(transformers="", config=config, weights=weights)
-    return None

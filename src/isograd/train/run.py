@@ -141,10 +141,10 @@ def _load_policy(
 ) -> Policy:
     """An adapter that is `resumed` goes on with the targets and tokens that it began with. The recipe notes them."""
     if resumed:
-        recipe["peft_matches"] = resumed.get("peft_matches", True)
+        recipe["peft_matches"] = resumed["peft_matches"]
 
     def lora_tokens(stock: Any) -> list[int]:
-        recipe["lora_tokens"] = resumed.get("lora_tokens", []) if resumed else choose_lora_tokens(config, inputs, stock)
+        recipe["lora_tokens"] = resumed["lora_tokens"] if resumed else choose_lora_tokens(config, inputs, stock)
         return recipe["lora_tokens"]
 
     steps_left = schedule.steps - (resumed["step"] if resumed else 0)
@@ -200,7 +200,7 @@ def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
         defaults = defaults_in_effect(config, inputs)
 
         with run.stop.listening():
-            output.start(to_yaml(options, defaults, config.method, config.run_format), run.recipe, position)
+            output.start(to_yaml(options, defaults, config.method, config.rules.format_version), run.recipe, position)
             try:
                 with failing_together(run.ranks):
                     with (

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from isograd.core.errors import InputError, notify, require
 from isograd.data.read.in_memory import InMemory
-from isograd.data.rules import Rules
+from isograd.data.rules import DataRules
+from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _PLAIN_TEXT = ".txt"
@@ -26,18 +27,6 @@ _OTHER_SUFFIXES = (
 )
 # What `datasets` saves beside its data.
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-_WRITTEN_BY_A_RUN = (
-    "metrics.jsonl",
-    "samples.jsonl",
-    "speed.jsonl",
-    "model",
-    "merged",
-    "best",
-    "checkpoints",
-    "sampler",
-    "tensorboard",
-    "wandb",
-)
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "dev"}
 _HUB_ENTRY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[^:]*))?(?::(?P<split>.+))?")
 
@@ -81,10 +70,10 @@ def expand(
     entries: Sequence[str],
     default_split: str,
     in_memory: Mapping[str, InMemory] | None = None,
-    rules: Rules | None = None,
+    rules: DataRules | None = None,
 ) -> list[Source]:
     """The sources that the entries of --data stand for, in order."""
-    rules = rules or Rules()
+    rules = rules or DataRules()
     sources: list[Source] = []
     for entry in map(os.path.expanduser, entries):
         if in_memory and entry in in_memory:
@@ -104,13 +93,13 @@ def _hub_set(entry: str, default_split: str) -> HubSet:
     return HubSet(match["name"], match["subset"] or None, match["split"] or default_split)
 
 
-def _files_matching(pattern: str, rules: Rules) -> list[str]:
+def _files_matching(pattern: str, rules: DataRules) -> list[str]:
     matches = sorted(glob.glob(pattern, recursive=True))
     require(matches, f"cannot read {pattern}: no file has that name or matches it. Check the path")
     files = [file for match in matches for file in _files_at(match, rules)]
     files = list(dict.fromkeys(files))  # a pattern may match both a folder and its files
     data = [file for file in files if not _is_no_data(file)]
-    if not (data and rules.mends):
+    if not (data and rules.repairs):
         return files
     _notify_of_skipped(pattern, files, data)
     return data
@@ -134,7 +123,7 @@ def _stem(path: str) -> str:
     return Path(path).name.lower().removesuffix(".gz").removesuffix(_PLAIN_TEXT)
 
 
-def _files_at(path: str, rules: Rules) -> list[str]:
+def _files_at(path: str, rules: DataRules) -> list[str]:
     """The file itself, or the data files of a folder. Any other file in it that may hold records is a fault."""
     if not os.path.isdir(path):
         return [path]
@@ -142,7 +131,7 @@ def _files_at(path: str, rules: Rules) -> list[str]:
     names = [name for name in entries if Path(path, name).is_file() and Path(name).name not in _METADATA_FILES]
     data = [name for name in names if suffix_of(name) in _SUFFIXES]
     if not data:
-        notes = _NOTES if rules.mends else _FORMAT_1_NOTES
+        notes = _NOTES if rules.repairs else _FORMAT_1_NOTES
         data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not notes.fullmatch(_stem(name))]
     require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, with or without .gz")
     others = sorted(set(entries).difference(data))
@@ -171,8 +160,8 @@ def _ending(name: str) -> str:
 
 def _without_runs(folder: str, names: list[str]) -> list[str]:
     """A run folder may lie inside a folder of data. What the run wrote is no data, or it could not resume."""
-    runs = [Path(file).parent for file in glob.glob("**/.isograd.json", root_dir=folder, recursive=True)]
-    written = {run / entry for run in runs for entry in _WRITTEN_BY_A_RUN}
+    runs = [Path(file).parent for file in glob.glob(f"**/{MANIFEST}", root_dir=folder, recursive=True)]
+    written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS)}
     return [name for name in names if written.isdisjoint((Path(name), *Path(name).parents))]
 
 

@@ -19,6 +19,7 @@ from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import NAMES
 from isograd.rollout.rewards.function import finite_number
 from isograd.rollout.source import TrainerState
+from isograd.runs.layout import EXPORTS
 from isograd.runtime.user_code import UserFunction
 from isograd.sequences.example import Example
 
@@ -42,7 +43,7 @@ class RewardModel:
 
     def __init__(self, spec: str, inputs: Inputs) -> None:
         folder = Path(spec).absolute()
-        name = folder.parent.name if folder.name in ("model", "best", "merged") else folder.name
+        name = folder.parent.name if folder.name in EXPORTS else folder.name
         self.code = UserFunction(self._score, name, None, spec)
         self._source = inputs.reward_model(spec)
         self._encoder = Encoder(self._source)

@@ -56,11 +56,10 @@ class Rewards:
 
         self._config, self._max_length = config, inputs.encoder.max_length
         self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
-        # A resumed run of format 1 began without the checks of answers and of lengths, and must not fail them now.
-        self._is_strict = config.run_format > 1
-        self._checked_models = [one for one in self._functions if isinstance(one, RewardModel) and self._is_strict]
+        models = [function for function in self._functions if isinstance(function, RewardModel)]
+        self._checked_models = models if config.rules.checks_data else []
         require(
-            config.reward or not config.reward_timeout or not self._is_strict,
+            config.reward or not config.reward_timeout or not config.rules.checks_options,
             "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
         )
         for model in self._checked_models if config.has_turns else ():
@@ -86,7 +85,7 @@ class Rewards:
         """Refuse a record that lacks what a function needs."""
         for function in self._callables:
             function.check(fields)
-            if self._is_strict:
+            if self._config.rules.checks_data:
                 function.check_answer(fields)
 
     def check_prompt(self, prompt: Prompt) -> None:

@@ -74,11 +74,10 @@ def named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
         parameters["temperature"] = parameters.pop("divergence_temperature")
     if config.ratio_is_one:
         parameters["on_policy"] = True
-    refuses_idle_options = config.run_format > 1  # a resumed run of format 1 may have begun with some
-    if refuses_idle_options:
+    if config.rules.checks_options:
         _refuse_plain_k1(config, parameters)
     loss = losses.named(config.objective_name, aggregation_of(config, inputs), **parameters)
-    if refuses_idle_options and config.ratio_is_one:
+    if config.rules.checks_options and config.ratio_is_one:
         _refuse_ratio_options(config, parameters)
     return loss
 

@@ -30,7 +30,7 @@ class SampledMethod(Method):
     ) -> None:
         objective = build_objective(config, inputs, [*supplies, *_LOGPROBS])
         self.loss = objective.loss
-        if config.lag and config.loss and not config.on_policy and config.run_format > 1:
+        if config.lag and config.loss and not config.on_policy and config.rules.checks_options:
             require(
                 "sampler_logprobs" in objective.reads,
                 f"{config.loss} does not read sampler_logprobs, so nothing corrects for the older weights of --lag. "

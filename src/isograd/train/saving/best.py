@@ -10,7 +10,7 @@ from typing import Any
 from isograd.config.options.training import TrainConfig
 from isograd.core.errors import notify, require
 from isograd.rollout.source import Metrics
-from isograd.runs.reader import BEST_RECORD
+from isograd.runs.layout import BEST_RECORD
 
 _FORMAT_VERSION = 1
 

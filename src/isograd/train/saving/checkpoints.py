@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError
 from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
@@ -19,6 +19,7 @@ from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.versions import copy_weights
 from isograd.runs.checkpoint_files import (
     DRAFT,
+    FORMAT_VERSION,
     ROUND,
     STATE,
     lasting_checkpoints,
@@ -27,16 +28,13 @@ from isograd.runs.checkpoint_files import (
     remove_older_checkpoints,
     stored_checkpoints,
 )
-from isograd.runs.folder import LOGS
+from isograd.runs.layout import LOGS
 from isograd.runtime.files import ABSENT, make_folder, publish, read_errors, remove, sync, write_errors
 from isograd.runtime.json_values import to_json
 from isograd.runtime.save_clock import SaveClock
 from isograd.train.saving.position import Position, batches_from_bytes, batches_to_bytes
 from isograd.weight_formats.distributed_checkpoint import CheckpointReader
 
-FORMAT_VERSION = 2
-# Format 1 was saved between rounds only, and knew its models and functions by their paths alone.
-_FROM_FORMAT_1 = {"contents": None, "unlogged": None}
 _VERSIONS = "versions/"  # with a lag, the tensors versions/STEP/NAME are the weights after earlier steps
 
 
@@ -52,11 +50,11 @@ class Checkpoints:
 
     def _read_latest(self) -> dict[str, Any] | None:
         stored = stored_checkpoints(self._root)
-        return _checked_state(stored[-1]) if stored else None
+        return read_state(stored[-1]) if stored else None
 
     def choose(self, checkpoint: Path) -> dict[str, Any]:
         """Make `restore` load this one, and return its state."""
-        state = self.state = _checked_state(checkpoint)
+        state = self.state = read_state(checkpoint)
         self.saved_step = state["step"]
         return state
 
@@ -164,15 +162,6 @@ class Checkpoints:
                     cause, _ = next(iter(failure.failures.values()))
             if cause is not None:
                 raise InputError(explain(_disk_error_behind(cause) or cause))
-
-
-def _checked_state(checkpoint: Path) -> dict[str, Any]:
-    with read_errors(checkpoint):
-        state = read_state(checkpoint)
-    version = state["format_version"]
-    is_known = version in (1, FORMAT_VERSION)
-    require(is_known, f"the checkpoint {checkpoint} has format {version}, from another isograd: upgrade")
-    return _FROM_FORMAT_1 | state
 
 
 def _as_stored(versions: dict[int, Weights]) -> Weights:

@@ -14,8 +14,8 @@ from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.runs.folder import RunFolder, new_output
+from isograd.runs.layout import names_written
 from isograd.runs.logs import Row, append_rows, keep_rows_while, read_rows
-from isograd.runs.manifest import names_written
 from isograd.runs.reader import run_options
 from isograd.runtime.files import read_errors, write_errors
 from isograd.train.saving.best import read_record

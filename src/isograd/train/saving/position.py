@@ -10,7 +10,9 @@ from isograd.engine.policy import Weights
 from isograd.rollout.source import Batch
 from isograd.sequences.example import Example
 
-_ARRAYS = ("input_ids", "positions", "targets")
+# The keys of an example in round.pt. They are part of the checkpoint's format, so adding one needs a new version.
+_STORED_ARRAYS = ("input_ids", "positions", "targets")
+_STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans")
 
 
 @dataclass
@@ -52,4 +54,5 @@ def batches_from_bytes(data: bytes) -> list[Batch]:
 
 
 def _example_to_dict(example: Example) -> dict[str, Any]:
-    return vars(example) | {name: torch.tensor(getattr(example, name)) for name in _ARRAYS}
+    arrays = {name: torch.tensor(getattr(example, name)) for name in _STORED_ARRAYS}
+    return arrays | {name: getattr(example, name) for name in _STORED_VALUES}

@@ -16,7 +16,8 @@ from isograd.loading.in_memory import LoadedModel, remember_training
 from isograd.loading.pretrained import Pretrained
 from isograd.lora.adapter import load_adapter, set_base_name
 from isograd.runs.folder import RunFolder
-from isograd.runs.reader import BEST_RECORD, steps_taken
+from isograd.runs.layout import BEST_RECORD
+from isograd.runs.reader import steps_taken
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import to_json
 from isograd.weight_formats.low_bit import round_as_quantised

@@ -2,7 +2,7 @@
 
 settings: the options that shape the training, by their values in effect, and a digest of the data.
 contents: fingerprints of the models, the tokenizer and the user's functions.
-peft_matches: see `add_lora`. A checkpoint without this key is one for which it holds.
+peft_matches: see `add_lora`.
 lora_tokens, embedding_rows: the ids whose rows train beside the adapter, and the rows that a run adds up to, if any.
 thinking: the template options on thinking that all records have, and that the results therefore carry.
 """
@@ -29,10 +29,6 @@ Recipe = dict[str, Any]
 _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 _MODELS = ("model", "reference", "teacher")
 _BY_CONTENTS = {*_MODELS, "tokenizer", "chat_template", "response_template", "data", *CODE_OPTIONS, "reward_weights"}
-# What a run had for the options that its checkpoint does not know.
-_WHEN_ABSENT = {"lag": 0, "dynamic_sampling": False} | dict.fromkeys(
-    ("max_turns", "quantize", "lora_tokens", "eval_split", "data_weights", "overlong_buffer", "ignore_keys")
-)
 _UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens", "ignore_keys")
 _NEW_RUN = "Restore it, or start a new run"
 
@@ -78,7 +74,7 @@ def check_same_recipe(
         before["settings"]["data"] == now["settings"]["data"],
         f"cannot resume: the contents of --data differ from those that the run was trained on. {_NEW_RUN}",
     )
-    changes = _changed_settings(before["settings"], now["settings"], config, inputs)
+    changes = _changed_settings(before["settings"], now["settings"], config, inputs, bool(before["contents"]))
     require(not changes, f"cannot resume with changed settings: {'; '.join(changes)}. Restore them, or start a new run")
     _check_functions(before, now, history.failed)
     _notify_of_changed_reward_models(before, now)
@@ -93,14 +89,13 @@ def check_same_recipe(
 
 
 def _changed_settings(
-    before: Mapping[str, Any], now: Mapping[str, Any], config: MethodConfig, inputs: Inputs
+    before: Mapping[str, Any], now: Mapping[str, Any], config: MethodConfig, inputs: Inputs, has_contents: bool
 ) -> list[str]:
     skipped = _BY_CONTENTS if config.bitwise else _BY_CONTENTS | _FREE_UNLESS_BITWISE
     if config.dtype is None:
         skipped = skipped | {"dtype"}  # it follows the device, which may have changed
-    if "chat_template" not in before:  # such a run had neither option, and has no fingerprint of its template
-        before, skipped = {**before, "chat_template": None, "template_options": None}, skipped - {"chat_template"}
-    before = {name: value for name, value in _WHEN_ABSENT.items() if name in now} | dict(before)
+    if not has_contents:  # the chat template can then be compared only by its name
+        skipped = skipped - {"chat_template"}
     old, new = (_in_effect(settings, type(config), inputs) for settings in (before, now))
     names = [name for name in before if name in now and name not in skipped]
     changes = [f"{flag(name)} was {old[name]}, and is now {new[name]}" for name in names if old[name] != new[name]]
