@@ -29,8 +29,7 @@ from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, Rollout, RolloutSampler
-from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState
-from isograd.rollout.versions import Version
+from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState, Version
 from isograd.runtime.event_loop import cancel_user_tasks, user_tasks
 from isograd.sampling.settings import Sampling
 

@@ -12,12 +12,13 @@ import numpy as np
 
 from isograd.config.options.methods import SamplingConfig
 from isograd.engine.policy import Policy, Weights
+from isograd.engine.weights import copied_in, swapped_in
 from isograd.inputs import Inputs
 from isograd.parallel.placement import gathered, whole
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.episode import Episode
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
-from isograd.rollout.versions import Version, copied_in, swapped_in
+from isograd.rollout.source import Version
 from isograd.runtime.files import atomic_write, draft_of, write_errors
 from isograd.sampling.generator import LocalGenerator
 from isograd.sampling.scheduler import Scheduler

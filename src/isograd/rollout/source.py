@@ -12,10 +12,9 @@ from isograd.config.options.methods import MethodConfig
 from isograd.config.options.training import TrainConfig
 from isograd.data.records.formats import Use
 from isograd.data.sets import DataSet, Examples
-from isograd.engine.policy import Policy
+from isograd.engine.policy import Policy, Weights
 from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
-from isograd.rollout.versions import Version
 
 Metrics = dict[str, float]
 
@@ -26,6 +25,18 @@ class BatchIndices(NamedTuple):
     number: int
     indices: list[int]
     spare: Sequence[int] = ()
+
+
+class Version(NamedTuple):
+    """The policy after so many steps.
+
+    weights: from `copy_weights`. None for the policy's own, which must then not change until the rollout has ended.
+    is_past: the policy had moved on even before the rollout started, as it has in a resumed run.
+    """
+
+    step: int
+    weights: Weights | None = None
+    is_past: bool = False
 
 
 class Round(NamedTuple):

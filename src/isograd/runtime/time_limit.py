@@ -7,6 +7,8 @@ from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 
+from isograd.runtime.threads import ThreadPerCall
+
 T = TypeVar("T")
 
 _TICK_SECONDS = 0.1
@@ -31,16 +33,7 @@ def call_until(is_overdue: Callable[[], bool], work: Callable[[], T]) -> T:
 
 def call_on_new_thread(is_overdue: Callable[[], bool], work: Callable[[], T]) -> T:
     """Wait for `work`, until it is overdue. Unlike an executor's thread, this one does not hold up the exit."""
-    outcome = Future[T]()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result_until(is_overdue, outcome)
+    return result_until(is_overdue, ThreadPerCall().submit(work))
 
 
 def result_until(is_overdue: Callable[[], bool], outcome: Future[T]) -> T:

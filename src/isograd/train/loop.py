@@ -10,9 +10,9 @@ from isograd.core.errors import InputError, Interrupted, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
+from isograd.engine.weights import copy_weights
 from isograd.parallel.together import mark_on_every_rank
-from isograd.rollout.source import Batch, Metrics, Round, TrainerState
-from isograd.rollout.versions import Version, copy_weights
+from isograd.rollout.source import Batch, Metrics, Round, TrainerState, Version
 from isograd.runtime.signals import StopRequest
 from isograd.train.callbacks import Callback, run_callbacks
 from isograd.train.methods.base import Method

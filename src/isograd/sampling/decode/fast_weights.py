@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from isograd.core.errors import needing_extra, require
+from isograd.engine.weights import rebound
 from isograd.models.experts import find_experts
 from isograd.models.language_model import LanguageModel
 
@@ -41,25 +42,24 @@ class DecodingWeights:
             self._version = version
         model = self._model
         with ExitStack() as restore:
-
-            def stand_in(module: nn.Module, name: str, make: Callable[[Tensor], Tensor]) -> None:
-                """Module by module, since an embedding may share the head's weight."""
-                weights: Any = module._parameters
-                copy = self._copies.get((module, name))
-                if copy is None or copy.source is not weights[name]:
-                    copy = self._copies[module, name] = _Copy(weights[name], make(weights[name].detach()))
-                weights[name] = copy.value
-                restore.callback(weights.__setitem__, name, copy.source)
-
             if self._int8:
                 layers = _plain_linear_layers(model)
                 require(layers, f"int8 sampling needs nn.Linear layers, and {type(model.stock).__name__} has none")
-                for layer in layers:
-                    stand_in(layer, "weight", lambda weight: _int8(weight.to(model.dtype)))
+                copies = [self._copy(layer, "weight", lambda weight: _int8(weight.to(model.dtype))) for layer in layers]
+                restore.enter_context(rebound(copies))
             if model.dtype != model.master_dtype:  # autocast would cast them for every token
-                for module, name in _autocast_weights(model):
-                    stand_in(module, name, lambda weight: weight.to(model.dtype))
+                places = _autocast_weights(model)
+                copies = [self._copy(module, name, lambda weight: weight.to(model.dtype)) for module, name in places]
+                restore.enter_context(rebound(copies))
             yield
+
+    def _copy(self, module: nn.Module, name: str, make: Callable[[Tensor], Tensor]) -> tuple[nn.Module, str, Tensor]:
+        """Return a replacement for `rebound`. Each module has its own, since an embedding may be tied to the head."""
+        weight = getattr(module, name)
+        copy = self._copies.get((module, name))
+        if copy is None or copy.source is not weight:
+            copy = self._copies[module, name] = _Copy(weight, make(weight.detach()))
+        return module, name, copy.value
 
 
 def _plain_linear_layers(model: LanguageModel) -> list[nn.Linear]:

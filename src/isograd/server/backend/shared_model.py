@@ -3,7 +3,7 @@
 import warnings
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import count
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
+from isograd.engine.weights import rebound
 from isograd.loading.earlier_stage import base_fingerprint, open_model
 from isograd.loading.fingerprint import model_difference
 from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, settle_config
@@ -116,11 +117,8 @@ class SharedModel:
         """The model holds these weights within the block. With rank 0 and no weights, it is the base model."""
         slot = self._slot(spec)
         self._activate(slot)
-        with ExitStack() as restore:
-            for name, weight in weights.items():
-                for module, attribute in slot.holders[name]:
-                    restore.callback(setattr, module, attribute, getattr(module, attribute))
-                    setattr(module, attribute, weight)
+        places = [(*holder, weight) for name, weight in weights.items() for holder in slot.holders[name]]
+        with rebound(places):
             yield
 
     def _as_parameters(self, values: Mapping[str, Tensor]) -> Parameters:

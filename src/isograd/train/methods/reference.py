@@ -7,9 +7,9 @@ from isograd.config.options.methods import DPOConfig, KTOConfig, SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy, Weights
+from isograd.engine.weights import copied_in, copy_weights
 from isograd.inputs import Inputs
 from isograd.loading.pretrained import Pretrained
-from isograd.rollout.versions import copied_in, copy_weights
 
 
 class Reference:

@@ -15,8 +15,8 @@ from isograd.core.errors import InputError
 from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
+from isograd.engine.weights import copy_weights
 from isograd.parallel.together import failing_together, on_first_rank
-from isograd.rollout.versions import copy_weights
 from isograd.runs.checkpoint_files import (
     DRAFT,
     FORMAT_VERSION,
