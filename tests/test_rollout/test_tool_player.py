@@ -84,8 +84,9 @@ def qwen():
 
 
 def player_of(encoder, *tools, env=None, reward=("any",)):
-    inputs = SimpleNamespace(encoder=encoder, function=lambda code: UserFunction.of(code, name_of(code)))
-    return ToolPlayer(SimpleNamespace(tools=tools, env=env, reward=reward), inputs)
+    functions = [UserFunction.of(tool, name_of(tool)) for tool in tools]
+    factory = env and UserFunction.of(env, name_of(env))
+    return ToolPlayer(SimpleNamespace(env=env, reward=reward), encoder, functions, factory)
 
 
 def play(player, encoder, *replies, **options):

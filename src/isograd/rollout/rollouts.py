@@ -1,22 +1,23 @@
 """Batches that the policy writes itself: prompts, the episodes that they lead to, and their rewards."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
+from isograd.core.ranks import Ranks
+from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised
 from isograd.data.sets import Prompts
 from isograd.data.tasks import Tasks
 from isograd.data.tokenize.chat import Report
-from isograd.data.tokenize.encoder import Prompt
+from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.parallel.together import failing_together, mark_on_every_rank, on_first_rank
-from isograd.rollout.episode import Episode, Player
+from isograd.rollout.episode import Episode
 from isograd.rollout.metrics import (
     entropy_metric,
     episode_metrics,
@@ -28,7 +29,7 @@ from isograd.rollout.metrics import (
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
-from isograd.rollout.samplers import LocalSampler, RemoteSampler, Rollout, RolloutSampler
+from isograd.rollout.samplers import Rollout, RolloutSampler
 from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState, Version
 from isograd.runtime.event_loop import cancel_user_tasks, user_tasks
 from isograd.sampling.settings import Sampling
@@ -53,26 +54,32 @@ class _CheckedPrompts(Prompts):
 class Rollouts(Source):
     """Each example is one episode. A prompt with a reward is an episode of one call."""
 
-    def __init__(self, config: SamplingConfig, inputs: Inputs, rewards: Rewards | None = None) -> None:
-        self._config, self._encoder, self._ranks, self._rewards = config, inputs.encoder, inputs.ranks, rewards
+    def __init__(
+        self,
+        config: SamplingConfig,
+        encoder: Encoder,
+        in_memory: Mapping[str, InMemory],
+        ranks: Ranks,
+        runner: EpisodeRunner,
+        sampler: RolloutSampler,
+        rewards: Rewards | None,
+    ) -> None:
+        self._config, self._encoder, self._ranks, self._rewards = config, encoder, ranks, rewards
+        self._runner, self._player, self._sampler = runner, runner.player, sampler
         self._earlier_tasks = user_tasks()  # of a run from whose callback this one was called
-        self._player = _player(config, inputs)
-        self._runner = EpisodeRunner(config, inputs, self._player)
         if rewards and isinstance(self._player, ToolPlayer) and self._player.has_tools:
             rewards.check_reads_tool_calls()
         check = rewards.check if rewards else None
         has_agent = isinstance(config, RewardConfig) and config.agent
         is_passed_on = rewards.passes_on if rewards else None
         records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt, is_passed_on=is_passed_on)
-        self.open_data(config, partial(records, config, inputs.encoder, check, in_memory=inputs.in_memory))
-        known = all(token < inputs.encoder.config.vocab_size for token in config.stop_tokens or ())
+        self.open_data(config, partial(records, config, encoder, check, in_memory=in_memory))
+        known = all(token < encoder.config.vocab_size for token in config.stop_tokens or ())
         require(known, "stop_tokens holds an id outside the model's vocabulary")
-        stop_tokens, stop_strings = (*inputs.encoder.stops.ids, *(config.stop_tokens or ())), tuple(config.stop or ())
+        stop_tokens, stop_strings = (*encoder.stops.ids, *(config.stop_tokens or ())), tuple(config.stop or ())
         self._settings = Sampling(
             config.max_new_tokens, config.temperature, config.top_k, config.top_p, stop_tokens, stop_strings
         )
-        sampler_type = RemoteSampler if config.sampler_url else LocalSampler
-        self._sampler: RolloutSampler = sampler_type(config, inputs, self._runner)
         self._started: dict[int, Rollout] = {}  # and not yet collected, by the number of their first batch
         self._seconds_starting = 0.0  # in this step
         self._failed_batches = 0  # in a row
@@ -245,16 +252,6 @@ def _notify_of_failure(episodes: Sequence[Episode]) -> None:
             f"an episode has failed: {failure}. Such episodes are not trained on, and an evaluation counts them as "
             "having no reward. failed_frac counts them, and a run's samples.jsonl has each one's cause"
         )
-
-
-def _player(config: SamplingConfig, inputs: Inputs) -> Player | None:
-    if not (isinstance(config, RewardConfig) and config.has_turns):
-        return None
-    if config.agent:
-        from isograd.rollout.players.agent import AgentPlayer  # it needs an extra
-
-        return AgentPlayer(config, inputs)
-    return ToolPlayer(config, inputs)
 
 
 def _warn_of_uncorrected_mismatch(config: SamplingConfig) -> None:

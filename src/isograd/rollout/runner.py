@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, Interrupted
-from isograd.data.tokenize.encoder import Prompt
+from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode, Player
 from isograd.runtime.event_loop import BackgroundLoop
+from isograd.runtime.signals import StopRequest
 from isograd.runtime.threads import abandon_thread_pools
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
@@ -41,8 +41,8 @@ class EpisodeSpec(NamedTuple):
 class EpisodeRunner:
     """The model's thread calls these methods. With no `player`, an episode is one reply to the prompt's ids."""
 
-    def __init__(self, config: SamplingConfig, inputs: Inputs, player: Player | None) -> None:
-        self._encoder, self._stop, self._player = inputs.encoder, inputs.stop, player
+    def __init__(self, config: SamplingConfig, encoder: Encoder, stop: StopRequest, player: Player | None) -> None:
+        self._encoder, self._stop, self.player = encoder, stop, player
         self._max_turns, self._timeout = None, math.inf
         if isinstance(config, RewardConfig):
             self._max_turns, self._timeout = config.max_turns, config.episode_timeout or math.inf
@@ -52,7 +52,7 @@ class EpisodeRunner:
     @property
     def has_player(self) -> bool:
         """Without one, episodes wait for nothing but the model."""
-        return self._player is not None
+        return self.player is not None
 
     def start(self, specs: Sequence[EpisodeSpec], generator: Generator, version: int) -> Future[list[Episode]]:
         """Returns once the episodes have made their first calls, in order, or a player is slow to do so.
@@ -78,8 +78,8 @@ class EpisodeRunner:
 
     def close(self) -> None:
         """Cancel the episodes that are still playing."""
-        if self._player:
-            self._running_loop().close(self._player.close)
+        if self.player:
+            self._running_loop().close(self.player.close)
         elif self._loop:
             self._loop.close()
         self._loop = None
@@ -107,7 +107,7 @@ class EpisodeRunner:
         conversation = Conversation(self._encoder, generator, spec.settings, spec.seed, self._max_turns)
         episode = Episode(spec.prompt, spec.batch, spec.group, version, calls=[])
         try:
-            if self._player is None:
+            if self.player is None:
                 await conversation.complete(spec.prompt.ids)
             else:
                 await self._let_player_play(episode, conversation, generator)
@@ -122,9 +122,9 @@ class EpisodeRunner:
         self, episode: Episode, conversation: Conversation, generator: "_EpisodeGenerator"
     ) -> None:
         """Sets the episode's outcome, or its failure."""
-        assert self._player is not None
+        assert self.player is not None
         # A task of its own, which is left behind if it ignores being cancelled.
-        playing = asyncio.ensure_future(self._player.play(episode.prompt, conversation))
+        playing = asyncio.ensure_future(self.player.play(episode.prompt, conversation))
         playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())  # or asyncio would log it
         try:
             while not playing.done() and not generator.error and (left := self._timeout - generator.idle_seconds) > 0:

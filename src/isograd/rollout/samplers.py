@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
 from isograd.config.options.methods import SamplingConfig
+from isograd.core.ranks import Ranks
+from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
 from isograd.engine.weights import copied_in, swapped_in
-from isograd.inputs import Inputs
 from isograd.parallel.placement import gathered, whole
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.episode import Episode
@@ -62,8 +64,8 @@ class RolloutSampler(Protocol):
 class LocalSampler:
     """The built-in sampler, which works only within `start` and `finish`. Each rank takes a share of the groups."""
 
-    def __init__(self, config: SamplingConfig, inputs: Inputs, runner: EpisodeRunner) -> None:
-        self._config, self._encoder, self._ranks, self._runner = config, inputs.encoder, inputs.ranks, runner
+    def __init__(self, config: SamplingConfig, encoder: Encoder, ranks: Ranks, runner: EpisodeRunner) -> None:
+        self._config, self._encoder, self._ranks, self._runner = config, encoder, ranks, runner
         self._scheduler: Scheduler | None = None
         self._open: dict[int, Rollout] = {}  # those that are not finished, by the scheduler's name for their weights
         self._names = itertools.count()
@@ -148,11 +150,13 @@ class RemoteSampler:
     The server holds one version at a time, so a rollout starts only when those of other versions have ended.
     """
 
-    def __init__(self, config: SamplingConfig, inputs: Inputs, runner: EpisodeRunner) -> None:
+    def __init__(
+        self, config: SamplingConfig, encoder: Encoder, ranks: Ranks, runner: EpisodeRunner, folder: Path
+    ) -> None:
         assert config.sampler_url is not None and config.sampler_timeout is not None
         self._server, self._runner = VLLMSampler(config.sampler_url, config.sampler_timeout), runner
-        self._encoder, self._ranks, self._lora_rank = inputs.encoder, inputs.ranks, config.lora_rank
-        self._folder = (inputs.output / "sampler").absolute()
+        self._encoder, self._ranks, self._lora_rank = encoder, ranks, config.lora_rank
+        self._folder = folder.absolute()
         self._sent_step: int | None = None
         self._playing: list[Future[list[Episode]]] = []  # with the weights that were sent
         self._probe: list[int] = []  # tokens on which the server's weights are compared with the policy's

@@ -1,7 +1,7 @@
 """What the training loop takes its batches from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -10,10 +10,11 @@ import numpy as np
 
 from isograd.config.options.methods import MethodConfig
 from isograd.config.options.training import TrainConfig
+from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Use
 from isograd.data.sets import DataSet, Examples
+from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
 
 Metrics = dict[str, float]
@@ -126,10 +127,17 @@ class Records(Source):
 
     data: Examples
 
-    def __init__(self, config: MethodConfig, inputs: Inputs, use: Use, reads_margin: bool = False) -> None:
+    def __init__(
+        self,
+        config: MethodConfig,
+        encoder: Encoder,
+        in_memory: Mapping[str, InMemory],
+        use: Use,
+        reads_margin: bool = False,
+    ) -> None:
         self._paired = use == "preference"
-        self._max_length = inputs.encoder.max_length
-        read = partial(Examples, config, inputs.encoder, use, in_memory=inputs.in_memory, reads_margin=reads_margin)
+        self._max_length = encoder.max_length
+        read = partial(Examples, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
         self.open_data(config, read)
 
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:

@@ -11,7 +11,6 @@ from isograd.config.options.methods import RewardConfig
 from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Outcome
 from isograd.rollout.rewards.function import finite_number
 from isograd.runtime.event_loop import BackgroundLoop, own_loop
@@ -30,10 +29,9 @@ _CUT_OFF_ERRORS = ("ModelBehaviorError", "LengthFinishReasonError")  # of openai
 class AgentPlayer:
     """The endpoint serves on the episodes' event loop. The agent never runs there, so it cannot block its own calls."""
 
-    def __init__(self, config: RewardConfig, inputs: Inputs) -> None:
-        assert config.agent is not None
-        self._agent = AgentFunction(inputs.function(config.agent))
-        self._model_name, self._tokenizer = inputs.model.name, inputs.encoder.tokenizer
+    def __init__(self, config: RewardConfig, agent: UserFunction, model_name: str, tokenizer: Any) -> None:
+        self._agent = AgentFunction(agent)
+        self._model_name, self._tokenizer = model_name, tokenizer
         require(self._tokenizer.chat_template, "an agent needs a chat template, and there is none. Add --chat-template")
         self._distribution = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
         self._endpoint: LoopbackEndpoint | None = None

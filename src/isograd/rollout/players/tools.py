@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,12 +10,12 @@ from typing import Any
 from isograd.config.options.methods import RewardConfig
 from isograd.core.errors import notify, require
 from isograd.data.records.contents import Chat
-from isograd.data.tokenize.encoder import Prompt
+from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation, LimitReached, check_tool_support
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Outcome
 from isograd.rollout.players.environments import Environment, schema_of
 from isograd.runtime.threads import ThreadPerCall
+from isograd.runtime.user_code import UserFunction
 from isograd.templates.template import Message, user
 
 _PARTIAL_TURN = "with tools, a prompt cannot end in a partial assistant turn. Remove that message"
@@ -27,9 +27,10 @@ class ToolPlayer:
     One whose episode failed or timed out is dropped, since it may be broken or still running.
     """
 
-    def __init__(self, config: RewardConfig, inputs: Inputs) -> None:
-        self._functions = [inputs.function(spec) for spec in config.tools or ()]
-        self._factory = inputs.function(config.env) if config.env else None
+    def __init__(
+        self, config: RewardConfig, encoder: Encoder, tools: Sequence[UserFunction], factory: UserFunction | None
+    ) -> None:
+        self._functions, self._factory = list(tools), factory
         self._environments: list[Environment] = []
         self._executor = ThreadPerCall()
 
@@ -39,7 +40,7 @@ class ToolPlayer:
             self._schemas = [schema_of(tool) for tool in first.tools.values()]
             require(config.reward or first.has_reward, f"{config.env} has no get_reward method: add one, or --reward")
             if self._schemas:
-                check_tool_support(inputs.encoder)
+                check_tool_support(encoder)
         except BaseException:
             first.worker.close()
             raise

@@ -3,13 +3,12 @@
 import copy
 import inspect
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from isograd.core.errors import InputError, require
 from isograd.data.read.files import Fields
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.answers import ANSWER_KEYS, accepted_answers, ground_truth
 from isograd.rollout.rewards.builtin import builtin_reward
@@ -24,9 +23,9 @@ _FROM_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 class RewardFunction:
     """A built-in one, or the user's."""
 
-    def __init__(self, spec: str, inputs: Inputs, has_environments: bool = False) -> None:
+    def __init__(self, spec: str, load: Callable[[str], UserFunction], has_environments: bool = False) -> None:
         self._is_builtin = ":" not in spec
-        self.code = UserFunction(builtin_reward(spec), spec, None, spec) if self._is_builtin else inputs.function(spec)
+        self.code = UserFunction(builtin_reward(spec), spec, None, spec) if self._is_builtin else load(spec)
         require(
             "ForSequenceClassification" not in type(self.code.function).__name__,
             "a reward model is given by its name: save it with its tokenizer, and pass that folder as the reward",

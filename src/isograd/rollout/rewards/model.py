@@ -12,8 +12,9 @@ from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.formats import Recognised
 from isograd.data.tokenize.chat import NOTICES, Report
 from isograd.data.tokenize.encoder import Encoder, Prompt
+from isograd.engine.build import Loader
 from isograd.engine.engine import Engine
-from isograd.inputs import Inputs
+from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import at_scored_token
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import NAMES
@@ -41,13 +42,13 @@ def names_model(spec: str) -> bool:
 class RewardModel:
     """Takes the place of a `RewardFunction`. It loads at its first call, whole, on the rank that scores."""
 
-    def __init__(self, spec: str, inputs: Inputs) -> None:
+    def __init__(self, spec: str, source: Pretrained, loader: Loader) -> None:
         folder = Path(spec).absolute()
         name = folder.parent.name if folder.name in EXPORTS else folder.name
         self.code = UserFunction(self._score, name, None, spec)
-        self._source = inputs.reward_model(spec)
+        self._source = source
         self._encoder = Encoder(self._source)
-        self._loader = replace(inputs.loader, ranks=Ranks(), shard=False)
+        self._loader = replace(loader, ranks=Ranks(), shard=False)
 
     def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:
         """Refuse a prompt after which it could not read a reply of so many tokens."""

@@ -15,14 +15,15 @@ from isograd.core.errors import InputError, Interrupted, require
 from isograd.data.read.files import Fields
 from isograd.data.spelling import normal_name
 from isograd.data.tokenize.encoder import Prompt
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.function import RewardFunction
 from isograd.rollout.rewards.missing import MissingRewards
-from isograd.rollout.rewards.model import RewardModel, names_model
+from isograd.rollout.rewards.model import RewardModel
 from isograd.rollout.source import TrainerState
 from isograd.runtime.event_loop import run_async
+from isograd.runtime.signals import StopRequest
 from isograd.runtime.time_limit import Overdue, call_until
+from isograd.runtime.user_code import UserFunction
 
 Scorer = RewardFunction | RewardModel
 # For each function, what each of its calls returned.
@@ -34,19 +35,22 @@ class Rewards:
 
     One that gives None for an episode does not apply to it.
 
+    player: the environment or the agent, if the run has one.
     labels: what to call them all in a message.
     missing: stands in for the rewards that episodes did not get.
     """
 
-    def __init__(self, config: RewardConfig, inputs: Inputs) -> None:
+    def __init__(
+        self,
+        config: RewardConfig,
+        functions: Sequence[Scorer],
+        player: UserFunction | None,
+        max_length: int,
+        stop: StopRequest,
+    ) -> None:
         assert config.reward_weights is not None
-        self._weights, self._timeout, self._stop = config.reward_weights, config.reward_timeout, inputs.stop
-        self._functions: list[Scorer] = [
-            RewardModel(spec, inputs) if names_model(spec) else RewardFunction(spec, inputs, bool(config.env))
-            for spec in config.reward or ()
-        ]
-        player = config.env or config.agent
-        self._player = inputs.function(player) if player else None
+        self._weights, self._timeout, self._stop = config.reward_weights, config.reward_timeout, stop
+        self._functions, self._player = functions, player
         sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
         names = [code.name for code in sources]
         distinct = len(set(names)) == len(names)
@@ -54,7 +58,7 @@ class Rewards:
         self.labels = ", ".join(code.label for code in sources)
         self.missing = MissingRewards(config.missing_reward, names, self._player.name if self._player else None)
 
-        self._config, self._max_length = config, inputs.encoder.max_length
+        self._config, self._max_length = config, max_length
         self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
         models = [function for function in self._functions if isinstance(function, RewardModel)]
         self._checked_models = models if config.rules.checks_data else []

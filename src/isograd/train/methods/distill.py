@@ -3,9 +3,9 @@
 from isograd.config.options.methods import DistillConfig
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Batch
 from isograd.train.methods.base import add_outputs
+from isograd.train.methods.rollout_source import build_rollouts
 from isograd.train.methods.sampled import SampledMethod
 from isograd.train.schedule import Schedule
 
@@ -17,7 +17,7 @@ class Distill(SampledMethod):
         teacher, self._inputs = inputs.companion(config.teacher, "teacher"), inputs
         super().__init__(config, inputs, supplies=["teacher_logprobs"])
         self.frozen_models = [*self.frozen_models, teacher]
-        self.source = Rollouts(config, inputs)
+        self.source = build_rollouts(config, inputs)
 
     def before_training(self, policy: Policy, schedule: Schedule) -> None:
         """Loads the teacher."""

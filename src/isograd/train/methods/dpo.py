@@ -24,7 +24,7 @@ class DPO(Method):
         objective = build_objective(config, inputs, ["ref_logprobs"], paired=True)
         self.loss = objective.loss
         self._reference = Reference(config, inputs, needed="ref_logprobs" in objective.reads)
-        self.source = Records(config, inputs, "preference")
+        self.source = Records(config, inputs.encoder, inputs.in_memory, "preference")
         self.measures_from_start = self._reference.is_starting_model
         self._ref_logprobs: dict[tuple[bool, int], tuple[Tensor, Tensor]] = {}  # by (held out, record)
 

@@ -21,7 +21,7 @@ class KTO(Method):
         self.loss = build_objective(config, inputs, ["ref_logprobs", "desirable", "reference_point"]).loss
         self._reference = Reference(config, inputs, needed=True)
         self.measures_from_start, self.frozen_models = self._reference.is_starting_model, self._reference.frozen_models
-        self.source = Records(config, inputs, "labelled")
+        self.source = Records(config, inputs.encoder, inputs.in_memory, "labelled")
         self._max_length = inputs.encoder.max_length
 
     def unit_sizes(self) -> UnitSizes:

@@ -20,7 +20,9 @@ class RewardModelling(Method):
     def __init__(self, config: RewardModelConfig, inputs: Inputs) -> None:
         objective = build_objective(config, inputs, ["values", "margin"], paired=True)
         self.loss = objective.loss
-        self.source = Records(config, inputs, "preference", reads_margin="margin" in objective.reads)
+        self.source = Records(
+            config, inputs.encoder, inputs.in_memory, "preference", reads_margin="margin" in objective.reads
+        )
         self.value_lr = config.value_lr
         self._model_config = inputs.encoder.config
 

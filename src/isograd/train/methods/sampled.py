@@ -6,13 +6,12 @@ from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.policy import Policy
 from isograd.inputs import Inputs
-from isograd.rollout.rewards.scoring import Rewards
-from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Batch, Metrics
 from isograd.sequences.packing import BITWISE_BUDGET, STRETCH
 from isograd.train.methods.base import Method, UnitSizes, add_outputs
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference
+from isograd.train.methods.rollout_source import build_rollouts
 from isograd.train.schedule import Schedule
 
 _LOGPROBS = ("old_logprobs", "sampler_logprobs", "ref_logprobs")
@@ -79,7 +78,7 @@ class RewardMethod(SampledMethod):
     def __init__(self, config: RewardConfig, inputs: Inputs, supplies: Sequence[str]) -> None:
         reads = ("old_logprobs", "ref_logprobs") if config.kl_reward_coef or config.track_kl else ()
         super().__init__(config, inputs, supplies, reads)
-        self.source = Rollouts(config, inputs, Rewards(config, inputs))
+        self.source = build_rollouts(config, inputs)
 
     def evaluate(self, batch: Batch, policy: Policy) -> Metrics:
         """`loss` is minus the reward, so that lower is better for every method."""

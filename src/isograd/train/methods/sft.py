@@ -14,7 +14,7 @@ class SFT(Method):
 
     def __init__(self, config: SFTConfig, inputs: Inputs) -> None:
         self.loss = build_objective(config, inputs).loss
-        self.source = Records(config, inputs, "supervised")
+        self.source = Records(config, inputs.encoder, inputs.in_memory, "supervised")
 
     def unit_sizes(self) -> UnitSizes:
         """A unit is one record."""

@@ -1,0 +1,52 @@
+"""Put together the source of a method that samples: its rewards, its player, and the sampler that answers them."""
+
+from isograd.config.options.methods import RewardConfig, SamplingConfig
+from isograd.inputs import Inputs
+from isograd.rollout.episode import Player
+from isograd.rollout.players.tools import ToolPlayer
+from isograd.rollout.rewards.function import RewardFunction
+from isograd.rollout.rewards.model import RewardModel, names_model
+from isograd.rollout.rewards.scoring import Rewards, Scorer
+from isograd.rollout.rollouts import Rollouts
+from isograd.rollout.runner import EpisodeRunner
+from isograd.rollout.samplers import LocalSampler, RemoteSampler, RolloutSampler
+
+
+def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:
+    """Return the source that the options describe. It rewards its episodes if the options are those of RL."""
+    encoder, ranks = inputs.encoder, inputs.ranks
+    rewards, player = None, None
+    if isinstance(config, RewardConfig):
+        rewards = _rewards(config, inputs)
+        player = _player(config, inputs)
+    runner = EpisodeRunner(config, encoder, inputs.stop, player)
+    sampler: RolloutSampler
+    if config.sampler_url:
+        sampler = RemoteSampler(config, encoder, ranks, runner, inputs.output / "sampler")
+    else:
+        sampler = LocalSampler(config, encoder, ranks, runner)
+    return Rollouts(config, encoder, inputs.in_memory, ranks, runner, sampler, rewards)
+
+
+def _rewards(config: RewardConfig, inputs: Inputs) -> Rewards:
+    functions: list[Scorer] = []
+    for spec in config.reward or ():
+        if names_model(spec):
+            functions.append(RewardModel(spec, inputs.reward_model(spec), inputs.loader))
+        else:
+            functions.append(RewardFunction(spec, inputs.function, has_environments=bool(config.env)))
+    player_spec = config.env or config.agent
+    player = inputs.function(player_spec) if player_spec else None
+    return Rewards(config, functions, player, inputs.encoder.max_length, inputs.stop)
+
+
+def _player(config: RewardConfig, inputs: Inputs) -> Player | None:
+    """Return what answers the model's replies, or None if an episode is a single reply."""
+    if not config.has_turns:
+        return None
+    if config.agent:
+        from isograd.rollout.players.agent import AgentPlayer  # it needs an extra
+
+        return AgentPlayer(config, inputs.function(config.agent), inputs.model.name, inputs.encoder.tokenizer)
+    tools = [inputs.function(spec) for spec in config.tools or ()]
+    return ToolPlayer(config, inputs.encoder, tools, inputs.function(config.env) if config.env else None)
