@@ -10,8 +10,8 @@ from runs import write_files
 
 from isograd import Engine, Example, LanguageModel, Ranks
 from isograd.config.options.methods import GRPOConfig, PPOConfig
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch
+from isograd.train.inputs import Inputs
 from isograd.train.methods.registry import METHODS
 
 # Two branches, of which the first has the first and the last call. Then one call, and then none.

@@ -9,9 +9,9 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from isograd.core.errors import InputError, require
-from isograd.inputs import placeholder
 from isograd.runtime.user_code import name_of
 from isograd.train.callbacks import Callback
+from isograd.train.inputs import placeholder
 
 Path = str | os.PathLike[str]
 Model = Path | torch.nn.Module

@@ -13,9 +13,9 @@ from isograd.data.records.formats import Formats
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
 from isograd.engine.memory.retry import explaining_out_of_memory
-from isograd.inputs import source_of
 from isograd.sampling.sampler import Sampler
 from isograd.sampling.settings import Sampling
+from isograd.train.inputs import source_of
 from isograd.train.process import process_settings
 
 

@@ -14,7 +14,6 @@ from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs, source_of
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
 from isograd.parallel.together import failing_together
 from isograd.rollout.metrics import pass_metrics
@@ -22,6 +21,7 @@ from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.source import Metrics, TrainerState
 from isograd.runs.reader import adapter_options
 from isograd.runtime.json_values import to_json
+from isograd.train.inputs import Inputs, source_of
 from isograd.train.methods.registry import METHODS
 from isograd.train.process import process_settings, seed_generators
 from isograd.train.schedule import Schedule

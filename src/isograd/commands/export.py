@@ -17,7 +17,6 @@ from isograd.core.terminal import printable
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
 from isograd.exporting.model import export_source
-from isograd.inputs import is_placeholder, policy_source
 from isograd.loading.earlier_stage import open_model
 from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
 from isograd.loading.pretrained import Pretrained
@@ -25,6 +24,7 @@ from isograd.loading.scalar_head import VALUE_HEAD_FILE
 from isograd.runs.checkpoint_files import STATE
 from isograd.runs.reader import run_options
 from isograd.runtime.files import make_folder, publish, read_errors, write_errors
+from isograd.train.inputs import is_placeholder, policy_source
 from isograd.train.process import process_settings
 from isograd.train.saving.checkpoints import Checkpoints
 

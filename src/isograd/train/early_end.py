@@ -1,8 +1,8 @@
 """What a run saves when an error or a signal ends it early, on one rank or on several."""
 
 from isograd.core.errors import InputError, notify
-from isograd.inputs import Inputs
 from isograd.parallel.together import is_on_every_rank
+from isograd.train.inputs import Inputs
 from isograd.train.loop import Run
 from isograd.train.reporting.progress import Display
 from isograd.train.saving.position import Position

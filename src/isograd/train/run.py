@@ -17,13 +17,13 @@ from isograd.cpu.memory import keeping_freed_memory
 from isograd.cpu.switch import is_tuned
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.agreement import require_shared_folder
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error, own_device
 from isograd.parallel.together import LostRankError, failing_together, on_first_rank
 from isograd.train.callbacks import Callback
 from isograd.train.early_end import how_to_go_on, keep_the_work
+from isograd.train.inputs import Inputs
 from isograd.train.loop import Run, evaluate, train_loop
 from isograd.train.methods.base import Method
 from isograd.train.methods.registry import METHODS

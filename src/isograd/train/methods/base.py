@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.loading.pretrained import Pretrained
 from isograd.losses.base import Loss
 from isograd.models.language_model import LanguageModel
 from isograd.rollout.source import Batch, Metrics, Source
+from isograd.train.inputs import Inputs
 from isograd.train.schedule import Schedule
 
 

@@ -2,8 +2,8 @@
 
 from isograd.config.options.methods import DistillConfig
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import add_outputs
 from isograd.train.methods.rollout_source import build_rollouts
 from isograd.train.methods.sampled import SampledMethod

@@ -7,8 +7,8 @@ from torch import Tensor
 from isograd.config.options.methods import DPOConfig
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch, Records
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference

@@ -6,9 +6,9 @@ from torch import Tensor
 from isograd import losses
 from isograd.config.options.methods import GRPOConfig
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Episode
 from isograd.rollout.source import Batch
+from isograd.train.inputs import Inputs
 from isograd.train.methods.advantages import add_advantages, add_reference_kl, token_rewards
 from isograd.train.methods.sampled import RewardMethod
 

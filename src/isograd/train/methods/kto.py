@@ -3,9 +3,9 @@
 from isograd import losses
 from isograd.config.options.methods import KTOConfig
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch, Records
 from isograd.sequences.example import Example
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes, add_inputs, add_outputs
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference

@@ -16,10 +16,10 @@ from isograd.core.ledger import Ledger
 from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries, split_terms_and_metrics
 from isograd.core.tokens import Tokens
-from isograd.inputs import Inputs
 from isograd.losses.base import Loss, as_loss
 from isograd.models.language_model import router_shape
 from isograd.runtime.user_code import UserFunction
+from isograd.train.inputs import Inputs
 
 _MODEL_OUTPUTS = ("logprobs", "logsumexp", "entropies")
 # These shape the loss only away from a policy ratio of 1. vespo's ratio takes in the sampler's correction too.

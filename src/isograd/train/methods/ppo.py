@@ -3,8 +3,8 @@
 from isograd import losses
 from isograd.config.options.methods import PPOConfig
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch
+from isograd.train.inputs import Inputs
 from isograd.train.methods.advantages import add_advantages, add_reference_kl, token_rewards
 from isograd.train.methods.base import add_inputs, add_outputs
 from isograd.train.methods.objective import aggregation_of

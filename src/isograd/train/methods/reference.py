@@ -8,8 +8,8 @@ from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy, Weights
 from isograd.engine.weights import copied_in, copy_weights
-from isograd.inputs import Inputs
 from isograd.loading.pretrained import Pretrained
+from isograd.train.inputs import Inputs
 
 
 class Reference:

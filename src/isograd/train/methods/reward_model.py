@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from isograd.config.options.methods import RewardModelConfig
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.loading.scalar_head import at_scored_token
 from isograd.rollout.source import Batch, Records
 from isograd.sequences.example import Example
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 

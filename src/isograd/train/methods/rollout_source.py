@@ -1,7 +1,6 @@
 """Put together the source of a method that samples: its rewards, its player, and the sampler that answers them."""
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
-from isograd.inputs import Inputs
 from isograd.rollout.episode import Player
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.function import RewardFunction
@@ -10,6 +9,7 @@ from isograd.rollout.rewards.scoring import Rewards, Scorer
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.runner import EpisodeRunner
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, RolloutSampler
+from isograd.train.inputs import Inputs
 
 
 def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:

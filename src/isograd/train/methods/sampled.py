@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.policy import Policy
-from isograd.inputs import Inputs
 from isograd.rollout.source import Batch, Metrics
 from isograd.sequences.packing import BITWISE_BUDGET, STRETCH
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes, add_outputs
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference

@@ -1,8 +1,8 @@
 """Supervised fine-tuning."""
 
 from isograd.config.options.methods import SFTConfig
-from isograd.inputs import Inputs
 from isograd.rollout.source import Records
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 

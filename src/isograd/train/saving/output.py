@@ -10,7 +10,6 @@ from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
-from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.runs.folder import RunFolder, new_output
@@ -18,6 +17,7 @@ from isograd.runs.layout import names_written
 from isograd.runs.logs import Row, append_rows, keep_rows_while, read_rows
 from isograd.runs.reader import run_options
 from isograd.runtime.files import read_errors, write_errors
+from isograd.train.inputs import Inputs
 from isograd.train.saving.best import read_record
 from isograd.train.saving.position import Position
 from isograd.train.saving.results import export_best, export_merged, export_model

@@ -10,7 +10,6 @@ from isograd.core.errors import notify
 from isograd.engine.memory.plan import Plan
 from isograd.engine.policy import Policy, Weights
 from isograd.exporting.model import export_source, stored_dtype
-from isograd.inputs import Inputs
 from isograd.loading.earlier_stage import Adapter, base_fingerprint
 from isograd.loading.in_memory import LoadedModel, remember_training
 from isograd.loading.pretrained import Pretrained
@@ -20,6 +19,7 @@ from isograd.runs.layout import BEST_RECORD
 from isograd.runs.reader import steps_taken
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import to_json
+from isograd.train.inputs import Inputs
 from isograd.weight_formats.low_bit import round_as_quantised
 from isograd.weight_formats.safetensors_files import save_model
 

@@ -6,11 +6,11 @@ from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
 from isograd.core.ranks import Ranks
-from isograd.inputs import Inputs, is_placeholder
 from isograd.loading.fingerprint import weight_hash
 from isograd.loading.in_memory import LoadedModel
 from isograd.loading.scalar_head import new_head
 from isograd.parallel.agreement import SAME_FILES, facts_of_a_model, facts_of_the_process, require_agreement
+from isograd.train.inputs import Inputs, is_placeholder
 from isograd.train.methods.base import Method
 from isograd.train.setup.recipe import Recipe, recipe_of
 

@@ -7,9 +7,9 @@ import torch
 
 from isograd.config.options.methods import MethodConfig, SamplingConfig
 from isograd.engine.memory.footprint import ModelSize
-from isograd.inputs import Inputs
 from isograd.models.compiled import Compile
 from isograd.parallel.launch import own_device
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method
 
 # Measured on a CPU, and rounded so as to err towards not compiling. See docs/performance.md.

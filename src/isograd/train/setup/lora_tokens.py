@@ -4,10 +4,10 @@ from typing import Any
 
 from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import notify, require
-from isograd.inputs import Inputs
 from isograd.lora.targets import LoraTargets
 from isograd.lora.token_rows import untrained_tokens
 from isograd.models.towers import name_of
+from isograd.train.inputs import Inputs
 
 _SHOWN = 8
 _NOT_IN_VLLM = "vLLM cannot load an adapter that trains tokens. Train them with isograd sft, and export that first"

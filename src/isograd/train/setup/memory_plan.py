@@ -11,11 +11,11 @@ from isograd.engine.memory.footprint import ModelSize, Workload
 from isograd.engine.memory.free import free_bytes
 from isograd.engine.memory.plan import FAST_BUDGET, Plan, make_plan, size_text
 from isograd.engine.optimizers import states_per_weight
-from isograd.inputs import Inputs
 from isograd.loading.in_memory import LoadedModel
 from isograd.loading.pretrained import Pretrained
 from isograd.lora.targets import LoraTargets
 from isograd.parallel.launch import own_device
+from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method
 
 

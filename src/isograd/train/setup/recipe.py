@@ -16,11 +16,11 @@ from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME
 from isograd.core.errors import notify, require
-from isograd.inputs import Inputs, is_placeholder
 from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
 from isograd.loading.in_memory import LoadedModel
 from isograd.loading.pretrained import Pretrained
 from isograd.runtime.json_values import json_value
+from isograd.train.inputs import Inputs, is_placeholder
 from isograd.train.methods.base import Method
 from isograd.train.setup.settings import with_absolute_paths
 

@@ -11,11 +11,11 @@ from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import InputError
 from isograd.data.read.sources import on_hub
-from isograd.inputs import Inputs, is_placeholder
 from isograd.rollout.rewards.model import names_model
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import json_value
 from isograd.runtime.redaction import without_login
+from isograd.train.inputs import Inputs, is_placeholder
 from isograd.train.methods.objective import named_loss
 from isograd.weight_formats.rounding import dtype_name
 
