@@ -6,12 +6,12 @@ import torch
 
 from isograd.models.attention.tree import TreeAttention
 from isograd.sequences.layout import Layout
-from isograd.sequences.packing import pack
+from isograd.sequences.packing import assign_micro_batches
 
 
 def build_layouts(sequences: list[np.ndarray], device: torch.device) -> None:
     """All that the engine does on the host to prepare a batch for the model."""
-    for micro_batch in pack([[sequence] for sequence in sequences], 1024, share_prefixes=True):
+    for micro_batch in assign_micro_batches([[sequence] for sequence in sequences], 1024, share_prefixes=True)[0]:
         TreeAttention(Layout.of([sequences[index] for index in micro_batch]), device)
 
 

@@ -11,7 +11,7 @@ import torch
 from checks.gpu.report import Result
 from checks.gpu.setting import Check, Setting
 from isograd import Engine, Example, LanguageModel, losses
-from isograd.engine.memory.footprint import predict_peak_bytes
+from isograd.engine.memory.footprint import Workload
 from isograd.lora.adapter import add_lora
 
 _TOKENS = 8192
@@ -54,7 +54,8 @@ def peak(setting: Setting, lora: bool, checkpointing: bool) -> Iterator[Result]:
         engine.forward_backward([Example.from_labels(ids, ids) for ids in sequences], losses.named("sft"))
         engine.optim_step()
 
-    real, predicted = torch.cuda.max_memory_allocated() - before, predict_peak_bytes(model, optimizer, _TOKENS)
+    real = torch.cuda.max_memory_allocated() - before
+    predicted = Workload.of(model, optimizer).footprint(_TOKENS, model.activation_checkpointing).total
     yield Result("real peak in GiB", "measured", real / 2**30)
     yield Result.at_most("real over predicted", real / predicted, _MOST_REAL_OVER_PREDICTED)
     yield Result.at_most("predicted over real", predicted / real, _MOST_PREDICTED_OVER_REAL)

@@ -39,7 +39,7 @@ def cuts_agree(setting: Setting, family: str, dtype: torch.dtype) -> Iterator[Re
 
     model = LanguageModel(stock, dtype=dtype, activation_checkpointing=family == "gemma2")
     wants_flex = setting.on_gpu and dtype == torch.bfloat16
-    yield Result("takes the fast path", "pass" if model.fast and model._flex == wants_flex else "FAIL")
+    yield Result("takes the fast path", "pass" if model.abilities.fast_path and model._flex == wants_flex else "FAIL")
     cuts = {"packed": ([batch], 8192), "one by one": ([batch[:1], batch[1:]], 1)}
     for name, (calls, budget) in cuts.items():
         seen = engine_gradient(model, calls, micro_batch_tokens=budget)

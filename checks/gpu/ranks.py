@@ -13,7 +13,8 @@ import torch.distributed as dist
 from checks.gpu.promise import engine_gradient, gradient_and_limit, redo_agrees
 from checks.gpu.report import Result
 from checks.gpu.setting import DTYPES, Check, Setting, Skip
-from isograd import LanguageModel, Ranks
+from isograd import LanguageModel
+from isograd.core.ranks import Ranks
 
 # Name -> (whether FSDP shards the weights, the ranks that share a sequence)
 _WAYS = {"replicated": (False, 1), "sharded": (True, 1), "sharded with context parallelism": (True, 2)}

@@ -146,7 +146,7 @@ class _Subject:
 
     def sampling(self):
         model = isograd.LanguageModel(load(self.name, self.source))
-        self.findings.fast, self.findings.lacks = model.fast, dict(model.abilities.lacks)
+        self.findings.fast, self.findings.lacks = model.abilities.fast_path, dict(model.abilities.lacks)
         prompts = [sequences()[0][:21], sequences()[4][:5]]
         greedy = isograd.Sampling(max_new_tokens=_NEW_TOKENS, temperature=0, stop_tokens=(2,))
         samples = isograd.Sampler(model).sample([*prompts, prompts[0]], range(3), greedy)

@@ -16,7 +16,6 @@ from .core.aggregation import Aggregation as Aggregation
 from .core.errors import InputError as InputError, Notice as Notice
 from .core.ledger import Ledger as Ledger
 from .core.metrics import Derived as Derived, Max as Max, Mean as Mean, Min as Min, Sum as Sum
-from .core.ranks import Ranks as Ranks
 from .core.terms import Term as Term
 from .core.tokens import Tokens as Tokens
 from .engine.engine import Engine as Engine
@@ -27,6 +26,6 @@ from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import Sample as Sample, Sampling as Sampling
 from .sequences.example import Example as Example
 from .train.callbacks import Step as Step
-from .train.run import Result as Result
+from .train.saving.results import Result as Result
 
 __version__: str

@@ -13,7 +13,8 @@ from isograd.config.options.data import DataOptions
 from isograd.config.options.methods import GRPOConfig
 from isograd.config.resolve import resolve
 from isograd.data.read.files import read
-from isograd.data.records.formats import KEYS, Formats
+from isograd.data.records.formats import Formats
+from isograd.data.records.keys import KEYS
 from isograd.data.sets import Examples
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained

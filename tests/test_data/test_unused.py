@@ -10,7 +10,8 @@ from hypothesis import given, strategies as st
 from isograd import InputError
 from isograd.config.options.data import DataOptions
 from isograd.data.read.in_memory import InMemory
-from isograd.data.records.formats import Chat, Formats, Text
+from isograd.data.records.contents import Chat, Text
+from isograd.data.records.formats import Formats
 from isograd.data.sets import Examples, Prompts
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained

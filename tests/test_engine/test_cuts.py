@@ -14,7 +14,7 @@ from stepping import BOUNDS, assert_matches, clipped_with_kl, plain_sft, step, w
 
 from isograd import Aggregation, Example, LanguageModel, Notice, losses
 from isograd.sequences.layout import Layout
-from isograd.sequences.packing import pack
+from isograd.sequences.packing import assign_micro_batches
 
 CUTS = st.fixed_dictionaries(
     {
@@ -40,7 +40,7 @@ def case(family, dtype):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_any_cut_matches_one_sequence_at_a_time(family, dtype, aggregation):
     stock, model, examples = case(family, dtype)
-    assert model.fast
+    assert model.abilities.fast_path
     right = clipped_with_kl(stock, examples, aggregation)
     loss = losses.PolicyLoss(losses.PPO(), Aggregation(**aggregation), kl_coef=0.3)
     several_calls = aggregation["mode"] != "group_mean_token_mean"
@@ -82,7 +82,7 @@ def test_activation_checkpointing(family):
 def test_scales_biases_and_windows_keep_the_fast_path(family):
     stock, examples = tiny.model(family, torch.float64), tiny.ragged()
     model = LanguageModel(stock)
-    assert model.fast
+    assert model.abilities.fast_path
     assert_matches(step(model, [examples], SFT, micro_batch_tokens=40), plain_sft(stock, examples))
 
 
@@ -92,7 +92,7 @@ def test_scales_biases_and_windows_keep_the_fast_path(family):
 def test_lora(family, targets):
     adapted, examples = tiny.with_lora(tiny.model(family, torch.float64), targets), tiny.ragged()
     model = LanguageModel(adapted)
-    assert model.fast
+    assert model.abilities.fast_path
     assert_matches(
         step(model, [examples], SFT, micro_batch_tokens=30, head_chunk_tokens=7), plain_sft(adapted, examples)
     )
@@ -132,7 +132,7 @@ def test_the_real_model():
     stock = AutoModelForCausalLM.from_pretrained(tiny.SMOL, dtype=torch.float32)
     examples = [tiny.ragged()[index] for index in (0, 1, 2)]
     model = LanguageModel(stock)
-    assert model.fast
+    assert model.abilities.fast_path
     assert_matches(step(model, [examples], SFT), plain_sft(stock, examples), 1e-5)
 
 
@@ -145,7 +145,7 @@ def test_a_layout_holds_each_distinct_prefix_once_and_pieces_keep_their_budget(l
         assert layout.input_ids[rows].tolist() == ids
         for position, row in enumerate(rows):
             assert [j for j in range(row + 1) if row < layout.ends[j]] == rows[: position + 1].tolist()
-    pieces = pack([[ids] for ids in sequences], budget, True)
+    pieces = assign_micro_batches([[ids] for ids in sequences], budget, True)[0]
     assert sorted(index for piece in pieces for index in piece) == list(range(len(lists)))
     for piece in pieces:
         assert len(piece) == 1 or len(Layout.of([sequences[index] for index in piece]).input_ids) <= budget

@@ -17,7 +17,8 @@ from scarcity import notices, quick_garbage_collection, run_out_in
 from stepping import Recorder, assert_matches, step
 from torch.nn.functional import logsigmoid
 
-from isograd import Aggregation, Engine, Example, InputError, LanguageModel, Ranks, Term, losses
+from isograd import Aggregation, Engine, Example, InputError, LanguageModel, Term, losses
+from isograd.core.ranks import Ranks
 from isograd.engine import engine as engine_module
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")

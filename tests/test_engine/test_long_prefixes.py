@@ -11,7 +11,8 @@ from scarcity import notices, quick_garbage_collection, run_out_in
 from stepping import Recorder, assert_matches, plain_sft, step
 
 import isograd
-from isograd import Aggregation, Engine, Example, LanguageModel, Ranks, losses
+from isograd import Aggregation, Engine, Example, LanguageModel, losses
+from isograd.core.ranks import Ranks
 from isograd.engine.memory import budget
 from isograd.engine.memory.footprint import Workload
 from isograd.engine.memory.plan import make_plan

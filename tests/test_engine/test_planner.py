@@ -6,9 +6,10 @@ import torch
 from scarcity import notices, run_out_in
 from transformers import AutoModelForCausalLM, Qwen3Config
 
-from isograd import Engine, Example, InputError, LanguageModel, Ranks, losses
+from isograd import Engine, Example, InputError, LanguageModel, losses
+from isograd.core.ranks import Ranks
 from isograd.engine.memory import budget, free
-from isograd.engine.memory.footprint import ModelSize, Workload, predict_peak_bytes
+from isograd.engine.memory.footprint import ModelSize, Workload
 from isograd.engine.memory.plan import make_plan
 
 GIB, MIB = 2**30, 2**20
@@ -44,7 +45,7 @@ def test_the_plan_for_an_8b_model(lora_8b, free, longest, options, budgets, chec
 def test_an_engine_plans_again_for_a_longer_sequence(monkeypatch):
     model = LanguageModel(tiny.model(num_hidden_layers=8))
     engine = Engine(model, torch.optim.AdamW(model.parameters()))
-    room = int(predict_peak_bytes(model, engine.optimizer, 280) / 0.9)
+    room = int(Workload.of(model, engine.optimizer).footprint(280, model.activation_checkpointing).total / 0.9)
     monkeypatch.setattr(budget, "free_bytes", lambda *_: room)
     seen = []
     for length in (20, 10, 500):
@@ -58,7 +59,7 @@ def test_a_runs_plan_holds_until_a_call_is_longer_than_it_foresaw(monkeypatch):
     model = LanguageModel(tiny.model(num_hidden_layers=8))
     engine = Engine(model, torch.optim.AdamW(model.parameters()))
     engine.budget.follow(make_plan(Workload.of(model, engine.optimizer, False), GIB, 100))
-    room = int(predict_peak_bytes(model, engine.optimizer, 280) / 0.9)
+    room = int(Workload.of(model, engine.optimizer).footprint(280, model.activation_checkpointing).total / 0.9)
     monkeypatch.setattr(budget, "free_bytes", lambda *_: room)
     seen = []
     for lengths in ([99, 99, 99], [5, 500]):

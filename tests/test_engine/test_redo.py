@@ -16,7 +16,8 @@ from stepping import assert_matches, clipped_with_kl, plain_sft, with_rollout
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from isograd import Aggregation, Engine, InputError, LanguageModel, Ranks, losses
+from isograd import Aggregation, Engine, InputError, LanguageModel, losses
+from isograd.core.ranks import Ranks
 from isograd.loading.pretrained import Pretrained
 from isograd.parallel.placement import whole
 from isograd.parallel.together import RankError

@@ -10,7 +10,8 @@ from forking import on_ranks
 from scarcity import run_out
 from simulated_cuda import simulate
 
-from isograd import Ledger, Max, Mean, Ranks, Term, Tokens, losses
+from isograd import Ledger, Max, Mean, Term, Tokens, losses
+from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.parallel import launch
 

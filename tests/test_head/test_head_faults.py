@@ -28,7 +28,7 @@ def test_a_fused_loss_assumes_one_upstream_scalar(weights, right):
 def test_logit_scale_or_soft_cap_left_out(family, logit, right):
     cap = {"final_logit_softcapping": 30.0} if family == "gemma2" else {}
     model = LanguageModel(tiny.model(family, vocab_size=2, eos_token_id=1, **cap))
-    assert model.fast
+    assert model.abilities.fast_path
     with torch.no_grad():
         model.stock.lm_head.weight.copy_(torch.eye(2, 16))
     logprob = token_outputs(model.project(logit * torch.eye(1, 16)), torch.tensor([1]), HeadOptions())

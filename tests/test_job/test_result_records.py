@@ -13,6 +13,7 @@ from transformers import AutoTokenizer
 
 import isograd
 from isograd.config.options.serve import ServeConfig
+from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.loading.template_defaults import set_template_defaults
 from isograd.server.backend.shared_model import SharedModel
@@ -66,7 +67,7 @@ def test_the_quantisation_is_carried_on(job, where):
     assert "export --quantize none" in job.error(f"{SFT} --model {model} --lora-rank 0 --quantize none")
 
     config = ServeConfig(model=model)
-    served = SharedModel(config, Loader(config, isograd.Ranks())).model.module
+    served = SharedModel(config, Loader(config, Ranks())).model.module
     torch.testing.assert_close(logits(served), logits(stock("out")), atol=1e-4, rtol=0)
     replies = [isograd.chat(model=name, max_new_tokens=12).say("Say") for name in (model, "out")]
     assert replies[0] == replies[1] != isograd.chat(model=model, max_new_tokens=12, quantize="none").say("Say")

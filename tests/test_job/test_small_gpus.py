@@ -53,7 +53,7 @@ def our_gradient(peft, batch, **cut):
     weights = [weight for weight in peft.parameters() if weight.requires_grad]
     model = isograd.LanguageModel(peft)
     engine, before = isograd.Engine(model, torch.optim.SGD(weights, lr=1), **cut), copy.deepcopy(weights)
-    assert model.fast
+    assert model.abilities.fast_path
     engine.forward_backward(batch, isograd.losses.named("sft"))
     engine.optim_step()
     return torch.cat([(old - new).detach().flatten() for old, new in zip(before, weights, strict=True)])

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
 import isograd
+from isograd.core.ranks import Ranks
 
 LORA = "--lora-rank 2 --lr 0.02 --steps 2"
 
@@ -111,7 +112,7 @@ def test_the_server_serves_an_adapter_folded_in(job):
     from isograd.server.backend.shared_model import SharedModel
 
     config = ServeConfig(model="sft")
-    served = SharedModel(config, Loader(config, isograd.Ranks())).model.module
+    served = SharedModel(config, Loader(config, Ranks())).model.module
     torch.testing.assert_close(logits(served), logits(adapted(job.model, "sft/model")), atol=1e-4, rtol=0)
 
 

@@ -10,7 +10,8 @@ from hypothesis import given, strategies as st
 from simulated_cuda import simulate
 from stepping import BOUNDS, assert_matches, plain_sft, step
 
-from isograd import Engine, Example, InputError, LanguageModel, Ranks, Sampler, Sampling, losses
+from isograd import Engine, Example, InputError, LanguageModel, Sampler, Sampling, losses
+from isograd.core.ranks import Ranks
 from isograd.models.recurrence import TreeRecurrence
 from isograd.parallel.placement import whole
 from isograd.sequences.layout import Layout
@@ -40,7 +41,7 @@ def test_the_gradient_is_the_stock_models(family):
     dtype = torch.float32 if family in ("phimoe", "phi3", "llama4_text") else torch.float64
     stock, examples = tiny.model(family, dtype), forked()
     right, model = plain_sft(stock, examples), LanguageModel(stock)
-    assert model.fast
+    assert model.abilities.fast_path
     assert_matches(step(model, [examples], SFT), right, BOUNDS[dtype])
     model.activation_checkpointing = True
     assert_matches(step(model, [examples], SFT, micro_batch_tokens=70), right, BOUNDS[dtype])

@@ -35,4 +35,4 @@ def test_a_soft_cap_under_an_unknown_name_is_found_although_the_logits_are_tiny(
     stock = tiny.model(initializer_range=0.01)
     stock.lm_head.register_forward_hook(lambda _, __, logits: 30 * (logits / 30).tanh())
     with pytest.warns(isograd.Notice, match="differ from its own forward"):
-        assert not LanguageModel(stock).fast
+        assert not LanguageModel(stock).abilities.fast_path

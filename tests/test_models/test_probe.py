@@ -61,7 +61,7 @@ def test_the_probe_takes_two_passes_and_no_gradient_of_a_weight():
         layer.register_forward_hook(lambda _, __, output: graphs_left.append(output.requires_grad))
     for weight in stock.parameters():
         weight.register_hook(lambda _: pytest.fail("a weight's gradient was computed"))
-    assert LanguageModel(stock).fast
+    assert LanguageModel(stock).abilities.fast_path
     assert len(passes) == 2 and not any(graphs_left)
     assert not any("forward" in vars(module) for module in stock.modules())
 
@@ -69,7 +69,7 @@ def test_the_probe_takes_two_passes_and_no_gradient_of_a_weight():
 def test_a_frozen_model_is_probed_in_inference_mode_too():
     stock = tiny.model("lfm2").requires_grad_(False)
     with torch.inference_mode():
-        assert LanguageModel(stock).fast
+        assert LanguageModel(stock).abilities.fast_path
 
 
 def test_without_packing_the_head_stays_fused_and_a_prompts_samples_share_a_batch():
@@ -93,7 +93,7 @@ def test_without_the_fused_head_sequences_still_pack_and_sample_in_batches():
     stock = with_unknown_soft_cap(tiny.model())
     model, (notice,) = load(stock)
     assert "lacks the fused head" in notice and "more memory" in notice
-    assert model.abilities.packed_sampling and not model.fast
+    assert model.abilities.packed_sampling and not model.abilities.fast_path
     assert_trains_and_samples_as_stock(model, stock)
     tokens, computed = model.row_counts
     assert computed < tokens

@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import isograd
 from isograd.config.options.trained import ChatConfig
+from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.loading.earlier_stage import open_model
 from isograd.weight_formats.rounding import narrowed
@@ -76,7 +77,7 @@ def test_every_narrowing_of_a_short_run_keeps_its_update_and_is_the_same(job, mo
     assert all(torch.equal(in_parts[name], x) for name, x in exported.items())
 
     # As a reference, a teacher, or the model of eval, chat or serve on a GPU.
-    loader = Loader(ChatConfig(model="run", dtype="bfloat16"), isograd.Ranks())
+    loader = Loader(ChatConfig(model="run", dtype="bfloat16"), Ranks())
     frozen = loader.frozen_engine(open_model("run").merged()).model.stock.state_dict()
     assert all(torch.equal(frozen[name], x) for name, x in exported.items() if x.ndim > 1)
 

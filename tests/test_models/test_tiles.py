@@ -11,7 +11,8 @@ from forking import on_ranks
 from simulated_cuda import simulate
 from stepping import assert_matches, plain_sft, step
 
-from isograd import Example, LanguageModel, Ranks, losses
+from isograd import Example, LanguageModel, losses
+from isograd.core.ranks import Ranks
 from isograd.models.attention import tree
 from isograd.models.attention.tree import AttentionParams, TreeAttention
 from isograd.sequences.layout import Layout

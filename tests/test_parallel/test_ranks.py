@@ -15,7 +15,8 @@ from stepping import assert_matches, clipped_with_kl, plain_sft, with_rollout
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from isograd import Aggregation, Engine, InputError, LanguageModel, Ledger, Max, Ranks, Term, Tokens, losses
+from isograd import Aggregation, Engine, InputError, LanguageModel, Ledger, Max, Term, Tokens, losses
+from isograd.core.ranks import Ranks
 from isograd.parallel.placement import whole
 from isograd.sequences.packing import assign_micro_batches
 

@@ -104,19 +104,6 @@ def test_int8_is_close_follows_the_trainer_and_leaves_it_untouched():
         assert torch.equal(formulas.flat_weights(stock), formulas.flat_weights(tiny.model(seed=seed)))
 
 
-def test_a_samplers_options_may_be_set_between_calls():
-    model, prompts, settings = LanguageModel(tiny.model()), [[5, 6, 7]] * 3, Sampling(4, 0, stop_tokens=())
-    sampler = Sampler(model)
-    before = sampler.sample(prompts, range(3), settings)
-    rows = []
-    model.stock.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: rows.append(inputs[0].numel()))
-    sampler.max_rows = 1
-    sampler.sample(prompts, range(3), settings)
-    assert max(rows) < 3
-    sampler.end_tokens = (before[0].tokens[0],)
-    assert sampler.sample(prompts, range(3), Sampling(4, 0))[0].tokens == before[0].tokens[:1]
-
-
 def test_a_fractional_length_limit_ends_a_reply():
     (sample,) = Sampler(LanguageModel(tiny.model("gpt2"))).sample([[5]], [0], Sampling(2.5, stop_tokens=()))
     assert len(sample.tokens) == 3

@@ -19,9 +19,9 @@ from isograd.server.requests import AdamParams, CreateModel, LoadWeights, Save
 from isograd.server.service import cleanup
 from isograd.server.service.sessions import Sessions
 from isograd.server.store import Store
-from isograd.server.wire import Call, Datum
+from isograd.server.wire import Datum, ForwardRequest
 
-CALL = Call([Datum(np.array([5, 6]), {"target_tokens": np.array([6, 7])})], "cross_entropy", {})
+CALL = ForwardRequest([Datum(np.array([5, 6]), {"target_tokens": np.array([6, 7])})], "cross_entropy", {})
 
 
 class Driven:
@@ -115,6 +115,6 @@ def test_a_step_with_no_scored_token_changes_nothing(server):
     targets, zeros = np.array([6, 7]), np.zeros(2)
     unscored = {"cross_entropy": {"weights": zeros}, "ppo": {"logprobs": zeros, "advantages": zeros}}
     for loss, arrays in unscored.items():
-        metrics = server.step(Call([Datum(np.array([5, 6]), {"target_tokens": targets} | arrays)], loss, {}))
+        metrics = server.step(ForwardRequest([Datum(np.array([5, 6]), {"target_tokens": targets} | arrays)], loss, {}))
         assert (metrics["skipped"], metrics["step"]) == (1, 1)
     torch.testing.assert_close(policy.state_dict(), before, rtol=0, atol=0)

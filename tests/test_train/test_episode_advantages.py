@@ -8,8 +8,9 @@ import tiny
 import torch
 from runs import write_files
 
-from isograd import Engine, Example, LanguageModel, Ranks
+from isograd import Engine, Example, LanguageModel
 from isograd.config.options.methods import GRPOConfig, PPOConfig
+from isograd.core.ranks import Ranks
 from isograd.rollout.source import Batch
 from isograd.train.inputs import Inputs
 from isograd.train.methods.registry import METHODS

@@ -27,7 +27,8 @@ from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 from isograd.config.resolve import resolve
 from isograd.core.errors import require
 from isograd.train.methods.registry import METHODS
-from isograd.train.run import Result, train
+from isograd.train.run import train
+from isograd.train.saving.results import Result
 
 Call = TypeVar("Call", bound=Callable[..., Any])
 Config = TypeVar("Config", bound=Options)

@@ -11,7 +11,7 @@ from torch.nn.functional import pad
 from isograd import Aggregation, LanguageModel, Ledger, Tokens, losses, score
 from isograd.audit.hf_trainer import placeholder_data, trainer_step
 from isograd.audit.offline.collate import IGNORE_INDEX, Tensors
-from isograd.audit.offline.step_call import Step
+from isograd.audit.offline.step_call import StepFunction
 from isograd.audit.offline.tiny_model import PAD_ID
 from isograd.config.options.audit import Kind
 from isograd.core.errors import needing_extra, require, require_known
@@ -19,7 +19,7 @@ from isograd.core.errors import needing_extra, require, require_known
 __all__ = ["isograd", "liger_grpo", "trainer", "trl_dpo", "trl_grpo", "trl_sft"]
 
 
-def trainer(trainer_class: Any = None, **settings: Any) -> Step:
+def trainer(trainer_class: Any = None, **settings: Any) -> StepFunction:
     """One step of transformers' Trainer, or of your subclass. `settings` go to TrainingArguments."""
     from transformers import Trainer, TrainingArguments
 
@@ -27,7 +27,7 @@ def trainer(trainer_class: Any = None, **settings: Any) -> Step:
     return as_adapter(step, "padded")
 
 
-def trl_sft(trainer_class: Any = None, **settings: Any) -> Step:
+def trl_sft(trainer_class: Any = None, **settings: Any) -> StepFunction:
     """One step of TRL's SFTTrainer, or of your subclass. `settings` go to SFTConfig."""
     asks_for_packing = "packing" in settings or "padding_free" in settings
     require(not asks_for_packing, "the audit makes the micro-batches, so TRL cannot pack them")
@@ -39,7 +39,7 @@ def trl_sft(trainer_class: Any = None, **settings: Any) -> Step:
     return as_adapter(trainer_step(build_trainer, trl.SFTConfig, settings), "padded")
 
 
-def trl_grpo(trainer_class: Any = None, **settings: Any) -> Step:
+def trl_grpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
     """One step of TRL's GRPOTrainer, or of your subclass, on the audit's rollouts. `settings` go to GRPOConfig."""
     with needing_extra("peers"):
         data = placeholder_data({"prompt": "3"})
@@ -60,7 +60,7 @@ def trl_grpo(trainer_class: Any = None, **settings: Any) -> Step:
     return as_adapter(trainer_step(build_trainer, trl.GRPOConfig, config_settings, _to_trl_rollouts), "policy")
 
 
-def trl_dpo(trainer_class: Any = None, **settings: Any) -> Step:
+def trl_dpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
     """One step of TRL's DPOTrainer, or of your subclass. `settings` go to DPOConfig."""
     with needing_extra("peers"):
         data = placeholder_data({"prompt": "3", "chosen": "4", "rejected": "5"})
@@ -75,7 +75,7 @@ def trl_dpo(trainer_class: Any = None, **settings: Any) -> Step:
     return as_adapter(trainer_step(build_trainer, trl.DPOConfig, settings, _to_trl_pairs), "preference")
 
 
-def liger_grpo(num_items_in_batch: bool = False, **settings: Any) -> Step:
+def liger_grpo(num_items_in_batch: bool = False, **settings: Any) -> StepFunction:
     """Gradient accumulation around Liger's fused GRPO loss. `settings` go to LigerFusedLinearGRPOLoss.
 
     With `num_items_in_batch`, the loss is given the whole step's token count, and the micro-batches' losses are
@@ -113,7 +113,7 @@ def liger_grpo(num_items_in_batch: bool = False, **settings: Any) -> Step:
 
 def isograd(
     objective: str = "sft", aggregation: str | None = None, max_grad_norm: float = 1.0, **parameters: Any
-) -> Step:
+) -> StepFunction:
     """One step of isograd's own Ledger. `objective`, `aggregation` and `parameters` go to `losses.named`."""
     loss = losses.named(objective, Aggregation(aggregation) if aggregation else None, **parameters)
     kinds: dict[str, Kind] = {"sft": "padded", "dpo": "preference"}
@@ -130,7 +130,7 @@ def isograd(
     return as_adapter(step, batch_kind, one_process=False)
 
 
-def as_adapter(step: Step, batches: Kind, one_process: bool = True) -> Step:
+def as_adapter(step: StepFunction, batches: Kind, one_process: bool = True) -> StepFunction:
     """Tell `audit` which batches a step takes.
 
     one_process: the step hands them to a trainer, which runs on no ranks of the audit's and computes the values under

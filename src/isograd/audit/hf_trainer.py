@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
 
 from isograd.audit.offline.collate import Tensors
-from isograd.audit.offline.step_call import Step
+from isograd.audit.offline.step_call import StepFunction
 from isograd.audit.offline.tiny_model import BOS_ID, EOS_ID, FIRST_ORDINARY_ID, PAD_ID, VOCAB_SIZE
 from isograd.core.errors import require
 
@@ -34,7 +34,7 @@ def trainer_step(
     config_class: Any,
     settings: dict[str, Any],
     convert: Callable[[list[Tensors]], list[Tensors]] = list,
-) -> Step:
+) -> StepFunction:
     """A step that builds a trainer, runs its real loop once, and returns what it logged.
 
     Args:

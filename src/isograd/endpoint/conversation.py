@@ -27,7 +27,7 @@ class LimitReached(InputError):
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     """What the model read, and what it then wrote."""
 
     prompt_ids: list[int]
@@ -44,7 +44,7 @@ class Reply:
     """
 
     message: Message
-    call: Call
+    call: ModelCall
     finish_reason: Literal["stop", "length", "tool_calls"]
     is_malformed: bool = False
 
@@ -85,10 +85,10 @@ class Conversation:
     ) -> None:
         self.settings, self.max_turns, self.limit_reached = settings, max_turns, False
         self._encoder, self._generator, self._seed = encoder, generator, seed
-        self._calls: dict[Seed, Call | None] = {}  # by seed, in the order in which they began. None while it runs
+        self._calls: dict[Seed, ModelCall | None] = {}  # by seed, in the order in which they began. None while it runs
 
     @property
-    def calls(self) -> list[Call]:
+    def calls(self) -> list[ModelCall]:
         """Those that have ended, in the order in which they began."""
         return [call for call in self._calls.values() if call]
 
@@ -126,12 +126,12 @@ class Conversation:
         """The template's options for a request that does or does not forbid reasoning."""
         return options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
 
-    async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> Call:
+    async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> ModelCall:
         """For a prompt that is tokenised already. As a conversation's first call, it has the conversation's seed."""
         ids = list(prompt_ids)
         return await self._call(ids, self._in_effect(settings, ids), self._seed_for(ids) if self._calls else self._seed)
 
-    def discard(self, call: Call) -> None:
+    def discard(self, call: ModelCall) -> None:
         """Forget a call whose reply never reached whoever asked for it."""
         self._calls = {seed: other for seed, other in self._calls.items() if other is not call}
 
@@ -163,10 +163,10 @@ class Conversation:
         seeds = ((*self._seed, place, repeat) for repeat in itertools.count())
         return next(seed for seed in seeds if seed not in self._calls)
 
-    async def _call(self, prompt_ids: list[int], settings: Sampling, seed: Seed) -> Call:
+    async def _call(self, prompt_ids: list[int], settings: Sampling, seed: Seed) -> ModelCall:
         self._calls[seed] = None
         try:
-            call = self._calls[seed] = Call(prompt_ids, await self._generator.generate(prompt_ids, settings, seed))
+            call = self._calls[seed] = ModelCall(prompt_ids, await self._generator.generate(prompt_ids, settings, seed))
         except BaseException:
             del self._calls[seed]
             raise

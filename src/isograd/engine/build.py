@@ -75,7 +75,7 @@ class Loader:
     def wrap(self, stock: Any, **options: Any) -> LanguageModel:
         """Move or shard a stock or PEFT model. `options` are those of `LanguageModel`."""
         device, dtype = own_device(self.options), self._dtype
-        options.setdefault("compile", self.options.compile)
+        options.setdefault("compile", bool(self.options.compile))
         if self.quantize:
             quantise(stock, self.quantize, device)
         if self.shard:
@@ -91,7 +91,7 @@ class Loader:
             model,
             optimizer,
             micro_batch_tokens=self.options.micro_batch_tokens,
-            activation_checkpointing=self.options.choice("activation_checkpointing") if optimizer else None,
+            activation_checkpointing=self.options.activation_checkpointing if optimizer else None,
             share_prefixes=self.options.share_prefixes,
             bitwise=self.bitwise,
             ranks=ranks,
@@ -107,7 +107,7 @@ class Loader:
 
     def frozen_policy(self, source: Pretrained) -> Policy:
         """For sampling and evaluating only. Nothing of it trains, and so nothing is held in float32 for that."""
-        model = self._frozen(source, self.options.compile)
+        model = self._frozen(source, bool(self.options.compile))
         return Policy(self.engine(model, torch.optim.SGD(model.parameters())), {}, source.has_adapter, source)
 
     def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
@@ -143,7 +143,7 @@ class Loader:
         )
         model = self.wrap(
             stock,
-            activation_checkpointing=config.activation_checkpointing,
+            activation_checkpointing=bool(config.activation_checkpointing),
             value_head=value_lr is not None and new_head(source),
             compile=compile,
         )

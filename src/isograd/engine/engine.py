@@ -21,7 +21,7 @@ from isograd.head.options import SOFTMAX_OUTPUTS, HeadOptions
 from isograd.losses.base import Loss, LossFunction, as_loss
 from isograd.models.language_model import LanguageModel
 from isograd.sequences.branches import longest_sequence
-from isograd.sequences.example import Batch, Unit, examples_of, units_of
+from isograd.sequences.example import ExampleBatch, Unit, examples_of, units_of
 
 
 class Engine:
@@ -69,7 +69,7 @@ class Engine:
         return self.budget.tokens
 
     def forward_backward(
-        self, batch: Batch, loss: LossFunction, *, temperature: float = 1.0, teacher: LanguageModel | None = None
+        self, batch: ExampleBatch, loss: LossFunction, *, temperature: float = 1.0, teacher: LanguageModel | None = None
     ) -> list[Outputs]:
         """Add a batch to the step. Any number of calls give the gradient of one call on all their examples.
 
@@ -123,7 +123,7 @@ class Engine:
     @torch.no_grad()
     def evaluate(
         self,
-        batch: Batch,
+        batch: ExampleBatch,
         loss: LossFunction,
         *,
         temperature: float = 1.0,
@@ -136,7 +136,7 @@ class Engine:
 
     @torch.no_grad()
     def forward(
-        self, batch: Batch, outputs: Sequence[str] = ("logprobs",), *, temperature: float = 1.0
+        self, batch: ExampleBatch, outputs: Sequence[str] = ("logprobs",), *, temperature: float = 1.0
     ) -> list[dict[str, Tensor]]:
         """Per-token outputs on the CPU, for each example: `logprobs`, `logsumexp`, `entropies` or `values`."""
         known = SOFTMAX_OUTPUTS if self.model.value_head is None else (*SOFTMAX_OUTPUTS, "values")
@@ -159,7 +159,9 @@ class Engine:
         return [results.get(index, empty) for index in range(len(examples))]
 
     @torch.no_grad()
-    def outputs(self, batch: Batch, loss: LossFunction, *, teacher: LanguageModel | None = None) -> list[Outputs]:
+    def outputs(
+        self, batch: ExampleBatch, loss: LossFunction, *, teacher: LanguageModel | None = None
+    ) -> list[Outputs]:
         """What `forward_backward` would return, with nothing added to the step."""
         return self._run(self._new_ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
 
@@ -170,7 +172,13 @@ class Engine:
         return tokens, computed
 
     def _run(
-        self, ledger: Ledger, batch: Batch, loss: Loss, temperature: float, teacher: LanguageModel | None, train: bool
+        self,
+        ledger: Ledger,
+        batch: ExampleBatch,
+        loss: Loss,
+        temperature: float,
+        teacher: LanguageModel | None,
+        train: bool,
     ) -> list[Outputs]:
         """Add a batch to the ledger, with its gradient if `train`."""
         units = self._checked_units(batch)
@@ -187,7 +195,7 @@ class Engine:
     def _batcher(self, scorer: Scorer) -> MicroBatcher:
         return MicroBatcher(scorer, self.budget, self.ranks, self.bitwise)
 
-    def _checked_units(self, batch: Batch) -> list[Unit]:
+    def _checked_units(self, batch: ExampleBatch) -> list[Unit]:
         units = units_of(batch)
         for index, unit in enumerate(units):
             for example in unit:

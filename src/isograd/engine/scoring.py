@@ -15,6 +15,7 @@ from isograd.head.projection import Projection
 from isograd.models.language_model import LanguageModel, ModelOutput, router_shape
 from isograd.sequences.branches import tree_tokens
 from isograd.sequences.example import Example, Unit, examples_of, tokens_of
+from isograd.sequences.keys import sequence_key
 
 # One example's per-token model outputs, by name.
 Outputs = dict[str, Tensor]
@@ -71,7 +72,7 @@ class Scorer:
         branches = [branch for example in unit for branch in self.model.branches(example)]
         sequences = [branch.input_ids if self.routing else branch.context for branch in branches]
         # Among many, sorting makes neighbours of those with a common prefix.
-        return sorted(sequences, key=np.ndarray.tobytes) if len(sequences) > 2 else sequences
+        return sorted(sequences, key=sequence_key) if len(sequences) > 2 else sequences
 
     def placeholders(self, units: Sequence[Unit]) -> Tokens:
         """What the loss sees, with zeros in place of the model's outputs. The model does not run."""

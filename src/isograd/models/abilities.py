@@ -45,6 +45,11 @@ class Abilities:
         """Samples are decoded together from a cache, and a repeated prompt is computed once."""
         return "batched_sampling" not in self.lacks
 
+    @property
+    def fast_path(self) -> bool:
+        """Return whether the model has all three abilities of the fast path."""
+        return self.packing and self.fused_head and self.batched_sampling
+
     def notify_of(self, model_name: str, *abilities: str) -> None:
         """Give a notice for each of these that is missing: what that costs, and why."""
         for ability in abilities:

@@ -114,11 +114,6 @@ class LanguageModel(ModelWrapper):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"caches": WeakSet()})
 
-    @property
-    def fast(self) -> bool:
-        """Whether the model has all three abilities of the fast path."""
-        return self.abilities.packing and self.abilities.fused_head and self.abilities.batched_sampling
-
     def _probe(self) -> None:
         name = type(self.stock).__name__
         refusal = f"{name} cannot run with context parallelism"

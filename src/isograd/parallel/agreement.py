@@ -34,7 +34,7 @@ def facts_of_the_process(options: ModelOptions) -> dict[str, Any]:
     """What every command compares beside its own options. A switch that is left out differs from one that is off."""
     facts: dict[str, Any] = {"the version of isograd": __version__, "the kind of device": own_device(options).type}
     for switch in ("activation_checkpointing", "compile"):
-        facts[flag(switch)] = options.choice(switch)
+        facts[flag(switch)] = getattr(options, switch)
     return facts
 
 

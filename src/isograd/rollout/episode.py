@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from isograd.data.tokenize.encoder import Prompt
-from isograd.endpoint.conversation import Call, Conversation
+from isograd.endpoint.conversation import Conversation, ModelCall
 from isograd.sequences.example import Example
 
 
@@ -66,7 +66,7 @@ class Episode:
     batch: int
     group: int
     version: int
-    calls: list[Call]
+    calls: list[ModelCall]
     text: str = ""
     answer: str = ""
     outcome: Outcome | None = None

@@ -23,9 +23,6 @@ class Sampler:
     max_rows: how many samples are decoded at once. When one ends, the next takes its place.
     cache_bytes: the cache's bound. By default a share of the memory that is free.
     int8: decode with linear layers quantised afresh whenever the weights have changed.
-
-    These may be set between calls, and so may `end_tokens`, where sampling stops by default: at first the model's end
-    tokens, and those with which its template ends a reply.
     """
 
     def __init__(
@@ -37,20 +34,9 @@ class Sampler:
         int8: bool = False,
         cache_bytes: int | None = None,
     ) -> None:
-        self.model, self.tokenizer, self.max_rows, self.int8 = model, tokenizer, max_rows, int8
-        self.cache_bytes = cache_bytes
+        self.model = model
+        self._scheduler = Scheduler(model, tokenizer, max_rows=max_rows, cache_bytes=cache_bytes, int8=int8)
         self._version: Hashable = None
-        self._new_scheduler()
-        self.end_tokens = self._scheduler.end_tokens
-
-    def _options(self) -> tuple[Any, ...]:
-        return self.model, self.tokenizer, self.max_rows, self.int8, self.cache_bytes
-
-    def _new_scheduler(self) -> None:
-        self._scheduler = Scheduler(
-            self.model, self.tokenizer, max_rows=self.max_rows, cache_bytes=self.cache_bytes, int8=self.int8
-        )
-        self._scheduler_options = self._options()
 
     def sample(
         self, prompts: Sequence[ArrayLike], seeds: Sequence[Seed], settings: Sampling | Sequence[Sampling]
@@ -59,9 +45,6 @@ class Sampler:
         if isinstance(settings, Sampling):
             settings = [settings] * len(prompts)
         require(len(prompts) == len(seeds) == len(settings), "each prompt needs one seed and one Sampling")
-        if self._options() != self._scheduler_options:
-            self._new_scheduler()
-        self._scheduler.end_tokens = self.end_tokens
         version = _version_of(self.model)
         if version != self._version:
             self.clear()

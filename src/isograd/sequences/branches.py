@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from isograd.sequences.example import Example, call_ranges
-from isograd.sequences.layout import common_prefix
+from isograd.sequences.keys import common_prefix, sequence_key
 
 
 class Branch(NamedTuple):
@@ -82,7 +82,7 @@ def _as_prefix_tree(branches: list[Branch]) -> list[Branch]:
     """Sorted, so that each has its longest common prefix with the one before it, and with `repeated` set to that."""
     tree = []
     previous = np.empty(0, np.int64)
-    for branch in sorted(branches, key=lambda branch: branch.input_ids.tobytes()):
+    for branch in sorted(branches, key=lambda branch: sequence_key(branch.input_ids)):
         tree.append(branch._replace(repeated=common_prefix(previous, branch.input_ids)))
         previous = branch.input_ids
     return tree

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from isograd.core.errors import InputError, located, require
 from isograd.core.tokens import CONSTANT_INPUTS, Tokens, check_shape, require_no_grad
+from isograd.sequences.keys import sequence_key
 
 UNSCORED = -100
 
@@ -179,7 +180,7 @@ class Example:
 
 # The examples that always share a micro-batch: a single one, or (chosen, rejected).
 Unit = tuple[Example, ...]
-Batch = Sequence[Example | tuple[Example, Example]]
+ExampleBatch = Sequence[Example | tuple[Example, Example]]
 
 
 def call_ranges(example: Example) -> Iterator[tuple[int, int, slice]]:
@@ -201,7 +202,7 @@ def integers(name: str, values: ArrayLike) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def units_of(batch: Batch) -> list[Unit]:
+def units_of(batch: ExampleBatch) -> list[Unit]:
     """The batch as units. All must be of one size, and all examples must have the same inputs."""
     units: list[Unit] = [(item,) if isinstance(item, Example) else tuple(item) for item in batch]
     sizes = {len(unit) for unit in units}
@@ -219,7 +220,7 @@ def _require_same_inputs(examples: Sequence[Example]) -> None:
 
 def _merge(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, list[int]]:
     """The sequences end to end, without those that are the start of another. And where each of them starts in that."""
-    keys = [sequence.tobytes() for sequence in sequences]
+    keys = [sequence_key(sequence) for sequence in sequences]
     # Sorted, a sequence that is the start of any other is the start of the next.
     order = sorted(range(len(sequences)), key=keys.__getitem__)
     holders = list(range(len(sequences)))

@@ -6,21 +6,7 @@ from typing import Any
 
 import numpy as np
 
-# A prefix shorter than this share of its sequence saves less than its attention mask costs.
-_WORTH_SHARING = 1 / 16
-
-
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    """How many tokens two sequences have in common at their start."""
-    length = min(len(a), len(b))
-    (different,) = np.nonzero(a[:length] != b[:length])
-    return int(different[0]) if len(different) else length
-
-
-def shared_prefix(previous: np.ndarray, sequence: np.ndarray) -> int:
-    """The length of the common prefix, or 0 if it is too short to be worth sharing."""
-    shared = common_prefix(previous, sequence)
-    return shared if shared >= _WORTH_SHARING * len(sequence) else 0
+from isograd.sequences.keys import sequence_key, shared_prefix
 
 
 def first_visible(positions: Any, window: int, chunked: bool) -> Any:
@@ -50,7 +36,7 @@ class Layout:
         rows = [np.empty(0, np.int64)] * len(sequences)
         branches = [0]
         # Sorted, each sequence shares its longest prefix with the one before it.
-        for index in sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes()):
+        for index in sorted(range(len(sequences)), key=lambda index: sequence_key(sequences[index])):
             sequence = sequences[index]
             shared = shared_prefix(previous, sequence) if share_prefixes else 0
             start = branches[-1]

@@ -13,7 +13,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from isograd.sequences.layout import shared_prefix
+from isograd.sequences.keys import sequence_key, shared_prefix
 
 MicroBatch = list[int]
 
@@ -23,20 +23,17 @@ BITWISE_BUDGET = 4096
 STRETCH = 2
 
 
-def pack(units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool) -> list[MicroBatch]:
-    """Micro-batches of at most `budget` computed tokens. A unit over the budget goes alone."""
-    return assign_micro_batches(units, budget, share_prefixes)[0]
-
-
 def assign_micro_batches(
     units: Sequence[Sequence[np.ndarray]], budget: int, share_prefixes: bool, ranks: int = 1, stretch_limit: int = 0
 ) -> list[list[MicroBatch]]:
-    """Like `pack`, for each of several ranks. They get about equally many tokens.
+    """Return each rank's micro-batches, of at most `budget` computed tokens. A unit over the budget goes alone.
+
+    The ranks get about equally many tokens.
 
     stretch_limit: the most tokens to which a micro-batch may stretch.
     """
     # Sorted, sequences with a common prefix are neighbours.
-    order = sorted(range(len(units)), key=lambda index: units[index][0].tobytes())
+    order = sorted(range(len(units)), key=lambda index: sequence_key(units[index][0]))
     cost_alone, cost_after_previous = _token_costs([units[index] for index in order], share_prefixes)
     per_rank = []
     for first, last in pairwise(_rank_boundaries(cost_after_previous, ranks)):

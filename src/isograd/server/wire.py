@@ -34,7 +34,7 @@ class Datum:
 
 
 @dataclass(frozen=True)
-class Call:
+class ForwardRequest:
     """A `forward` or `forward_backward`, whichever client sent it."""
 
     data: list[Datum]
@@ -102,13 +102,13 @@ def parse_proto(body: bytes) -> Any:
         raise InputError("the body is not a ForwardBackwardRequest in protobuf") from None
 
 
-def call_from_proto(request: Any, custom: bool, max_tokens: int) -> Call:
+def call_from_proto(request: Any, custom: bool, max_tokens: int) -> ForwardRequest:
     """Decode and check the tensors of what `parse_proto` gave."""
     require(not request.head_losses, "this server has no extra heads, so it takes no head_losses")
     options = dict(request.loss_fn_config)
     for name, value in request.loss_fn_config_v2.items():
         options[name] = value.text if value.HasField("text") else value.number
-    return Call(_read_data(request.data, _datum_from_proto, max_tokens), request.loss_fn, options, custom)
+    return ForwardRequest(_read_data(request.data, _datum_from_proto, max_tokens), request.loss_fn, options, custom)
 
 
 def _datum_from_proto(datum: Any, budget: _TokenBudget) -> Datum:
@@ -154,10 +154,10 @@ def _array_from_proto(name: str, tensor: Any, budget: _TokenBudget) -> np.ndarra
     return dense
 
 
-def call_from_json(body: bytes, max_tokens: int) -> Call:
+def call_from_json(body: bytes, max_tokens: int) -> ForwardRequest:
     """Decode and check xorl-client's request."""
     call = parse(XorlForward, body).call
-    return Call(_read_data(call.data, _datum_from_json, max_tokens), call.loss_fn, call.loss_fn_params or {})
+    return ForwardRequest(_read_data(call.data, _datum_from_json, max_tokens), call.loss_fn, call.loss_fn_params or {})
 
 
 def _datum_from_json(datum: Any, budget: _TokenBudget) -> Datum:

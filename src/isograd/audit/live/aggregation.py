@@ -7,7 +7,7 @@ import numpy as np
 
 from isograd.audit.findings import Report, WeightMap
 from isograd.audit.live.schemes import Scheme, known_schemes
-from isograd.audit.live.step import OF_A_WEIGHT, Step, shortened, take_out_advantages
+from isograd.audit.live.step import OF_A_WEIGHT, RecordedStep, shortened, take_out_advantages
 
 WEIGHTS, _SCALE, _OTHER_TERMS = "each token's weight", "the gradient's scale", "terms beside the tokens' own"
 _SCATTER = {False: 2e-3, True: 0.05}  # of the weights within a sequence: in float32, and in 16 bits
@@ -16,12 +16,12 @@ _UNEVEN = "Audit a step of at least two micro-batches, each with at least two se
 _UNEVEN_ROWS = "Audit a step whose micro-batches, and any ranks, have different numbers of sequences"
 
 
-def check_aggregation(step: Step, declared: str | None, report: Report) -> None:
+def check_aggregation(step: RecordedStep, declared: str | None, report: Report) -> None:
     """Add to `report`. `declared` is the aggregation that the user says is meant."""
     _Matching(step, declared, report).judge()
 
 
-def _check_other_terms(step: Step, report: Report) -> None:
+def _check_other_terms(step: RecordedStep, report: Report) -> None:
     """A router's loss, say, never passes through the head. But it is part of the number that is differentiated."""
     for (rank, backward), own in groupby(step.micro_batches, lambda one: (one.rank, one.backward)):
         call, losses = step.records[rank]["backwards"][backward], [one.loss for one in own]
@@ -41,7 +41,7 @@ def _check_other_terms(step: Step, report: Report) -> None:
 class _Matching:
     """Its arrays have one number for each sequence: `_raw` from the backward pass, `_seen` at the optimiser."""
 
-    def __init__(self, step: Step, declared: str | None, report: Report) -> None:
+    def __init__(self, step: RecordedStep, declared: str | None, report: Report) -> None:
         self._step, self._declared, self.report = step, declared, report
         self._is_policy = take_out_advantages(step)
         self._is_known = np.array([row.certainty > 0 for row in step.rows])

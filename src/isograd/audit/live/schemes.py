@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from isograd.audit.live.step import Step
+from isograd.audit.live.step import RecordedStep
 
 
 class Scheme(NamedTuple):
@@ -23,7 +23,7 @@ class Scheme(NamedTuple):
 class _Batch:
     """One number for each sequence."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: RecordedStep) -> None:
         rows = [(index, one, row) for index, one in enumerate(step.micro_batches) for row in one.rows]
         self.scored, self.labelled, self.length, self.width = (
             np.array([getattr(row, name) for *_, row in rows], float)
@@ -73,7 +73,7 @@ def _accumulations(batch: _Batch) -> Iterator[tuple[np.ndarray, np.ndarray | flo
     yield batch.micro_batch, 1 / batch.ranks, ("never_divided",)
 
 
-def known_schemes(step: Step, is_policy: bool) -> list[Scheme]:
+def known_schemes(step: RecordedStep, is_policy: bool) -> list[Scheme]:
     """Those with fewest faults come first."""
     batch = _Batch(step)
     schemes = [

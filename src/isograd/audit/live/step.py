@@ -71,7 +71,7 @@ class MicroBatch:
 
 
 @dataclass
-class Step:
+class RecordedStep:
     """is_half: it ran in 16 bits. is_rough: or its weights are no more exact than that.
 
     unread: the least residual of each gradient that is not of the form that the audit reads.
@@ -126,9 +126,9 @@ def shortened(items: Sequence[object], separator: str = " ") -> str:
     return separator.join([*map(str, items[:_MOST_SHOWN]), *["..."] * (len(items) > _MOST_SHOWN)])
 
 
-def read_step(records: Sequence[Record]) -> Step:
+def read_step(records: Sequence[Record]) -> RecordedStep:
     """Weights are free of any loss scale."""
-    step = Step(records, is_half=any(record["has_half_gradients"] for record in records))
+    step = RecordedStep(records, is_half=any(record["has_half_gradients"] for record in records))
     for record in records:
         number = 0
         for one in record["passes"]:
@@ -191,7 +191,7 @@ def _sequences(one: Record, attended: np.ndarray) -> Iterator[tuple[int, int, in
             yield row, start, stop
 
 
-def take_out_advantages(step: Step) -> bool:
+def take_out_advantages(step: RecordedStep) -> bool:
     """If the script's variables hold advantages that fit every micro-batch's gradient, give them to its rows."""
     chosen = []
     for rank in range(len(step.records)):

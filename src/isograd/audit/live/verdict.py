@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from isograd.audit.findings import Report
 from isograd.audit.live.aggregation import WEIGHTS, check_aggregation
 from isograd.audit.live.launch import Record
-from isograd.audit.live.step import OF_A_WEIGHT, Step, read_step, shortened
+from isograd.audit.live.step import OF_A_WEIGHT, RecordedStep, read_step, shortened
 from isograd.core.errors import require
 
 _AFTER_BACKWARD = "what happens after backward"
@@ -38,7 +38,7 @@ def judge(records: Sequence[Record], declared: str | None) -> Report:
     return report
 
 
-def _judge_non_finite(step: Step, report: Report) -> None:
+def _judge_non_finite(step: RecordedStep, report: Report) -> None:
     if not all(one.has_gradient for one in step.micro_batches):
         seen = "one that is not, beside a micro-batch with nothing scored"
         step.accuse(report, "empty_piece", "a finite gradient", seen)
@@ -46,7 +46,7 @@ def _judge_non_finite(step: Step, report: Report) -> None:
         report.cannot_tell(WEIGHTS, "the gradient is not finite. Look for an overflow, or a mean of no token")
 
 
-def _check_clipping(step: Step, report: Report) -> None:
+def _check_clipping(step: RecordedStep, report: Report) -> None:
     """The watcher lifts the limit, so a clip shows whether or not it would bind."""
     changes = [changed for record in step.records for changed in record["changed_since_clip"]]
     if not changes:
@@ -58,7 +58,7 @@ def _check_clipping(step: Step, report: Report) -> None:
         step.accuse(report, "clipped_too_early", "one clip, of the gradient that the optimiser gets", seen)
 
 
-def _check_after_backward(step: Step, report: Report) -> bool:
+def _check_after_backward(step: RecordedStep, report: Report) -> bool:
     """Whether all micro-batches reach the step, so that their weights can be compared."""
     factors = step.factors
     if factors is None:
@@ -91,7 +91,7 @@ def _check_after_backward(step: Step, report: Report) -> bool:
     return False
 
 
-def _can_read_weights(step: Step, report: Report) -> bool:
+def _can_read_weights(step: RecordedStep, report: Report) -> bool:
     if step.unread:
         report.cannot_tell(
             WEIGHTS,
@@ -110,7 +110,7 @@ def _can_read_weights(step: Step, report: Report) -> bool:
     return not other_calls
 
 
-def _check_positions(step: Step, report: Report) -> None:
+def _check_positions(step: RecordedStep, report: Report) -> None:
     micro_batches = step.micro_batches
     if count := sum(one.on_padding for one in micro_batches):
         seen = f"one at {count} such positions. With left padding, a sequence's first token must have no label"

@@ -9,7 +9,7 @@ import torch
 import isograd.audit.offline.checks as checks
 from isograd.audit.findings import Finding, Report
 from isograd.audit.offline.probe_runner import ProbeRunner
-from isograd.audit.offline.step_call import Step, StepSpec
+from isograd.audit.offline.step_call import StepFunction, StepSpec
 from isograd.audit.offline.token_weights import check_token_weights
 from isograd.audit.offline.weight_schemes import correct_schemes
 from isograd.audit.offline.workers import HangError, StepError
@@ -30,7 +30,7 @@ _UNAFFECTED_BY_EMPTY_MICRO_BATCH = {
 }
 
 
-def audit(step: Step, *, model: Callable[[], Any] | None = None, **options: Any) -> Report:
+def audit(step: StepFunction, *, model: Callable[[], Any] | None = None, **options: Any) -> Report:
     """Find out whether a training step depends on how its batch is cut.
 
     Args:
@@ -72,7 +72,7 @@ def audit(step: Step, *, model: Callable[[], Any] | None = None, **options: Any)
     return report
 
 
-def assert_clean(step: Step, **options: Any) -> None:
+def assert_clean(step: StepFunction, **options: Any) -> None:
     """`audit` for a test suite: raise AssertionError, with the report as its message, unless it is clean."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     report = audit(step, **options)

@@ -17,14 +17,14 @@ from isograd.audit.offline.collate import collate
 from isograd.audit.offline.probes import Probe
 from isograd.audit.offline.tiny_model import Family, tiny_model, trained_weights
 
-Step = Callable[..., Any]
+StepFunction = Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class StepSpec:
     """The step under audit, the kind of batch that it takes, and the model family that it is run on."""
 
-    step: Step
+    step: StepFunction
     batch_kind: str
     family: Family
 

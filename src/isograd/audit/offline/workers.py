@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from isograd.audit.offline.probes import Probe
-from isograd.audit.offline.step_call import Step, StepResult, StepSpec, call_step
+from isograd.audit.offline.step_call import StepFunction, StepResult, StepSpec, call_step
 from isograd.audit.offline.tiny_model import tiny_model
 from isograd.runtime.redaction import redact
 
@@ -130,7 +130,7 @@ def _worker_main(pipe: Connection, spec: StepSpec, rank: int, world_size: int, i
             pipe.send(StepError(redact(_describe_error(error, spec.step))))
 
 
-def _describe_error(error: BaseException, step: Step) -> str:
+def _describe_error(error: BaseException, step: StepFunction) -> str:
     """The exception, with the last line that it passed in the step's own file."""
     step_file = step.__code__.co_filename if hasattr(step, "__code__") else None
     own_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == step_file]

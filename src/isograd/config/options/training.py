@@ -35,16 +35,12 @@ class ModelOptions(SourceOptions):
     """Tokens in one micro-batch. Changes speed and memory only. Default: what fits, up to 1024 (GPU: 8192)."""
     share_prefixes: bool = True
     """Compute a prefix that several sequences have in common only once. Changes speed and memory only."""
-    activation_checkpointing: bool = False
+    activation_checkpointing: bool | None = None
     """Recompute layers in the backward pass: less memory, a third more time. Left out: if needed. Off: never."""
-    compile: bool = False
+    compile: bool | None = None
     """Run the layers under torch.compile. Changes speed only. Left out: on a CPU, if a run is long enough to gain."""
     rank_timeout: PositiveFloat = 1800
     """Under torchrun: seconds that a rank waits for the others before it ends the job."""
-
-    def choice(self, switch: Literal["activation_checkpointing", "compile"]) -> bool | None:
-        """The switch, if the user has set it, on or off. None leaves it to isograd."""
-        return getattr(self, switch) if switch in self.model_fields_set else None
 
 
 class QuantizeOptions(Options):

@@ -7,7 +7,7 @@ from typing import Any
 
 from isograd.core.errors import InputError, notify, require
 from isograd.data.limits import MAX_CHARACTERS
-from isograd.data.raw_record import Fields, Record
+from isograd.data.raw_record import Record
 from isograd.data.read.arrow import MAGIC_BYTES, arrow_records, hub_records
 from isograd.data.read.headers import KnownColumns, Sample
 from isograd.data.read.in_memory import InMemory, memory_records
@@ -15,8 +15,6 @@ from isograd.data.read.json_text import json_opening, json_records
 from isograd.data.read.lines import Lines
 from isograd.data.read.sources import HubSet, Source, suffix_of
 from isograd.data.read.tables import table_records
-
-__all__ = ["Fields", "Record", "read"]
 
 _GZIP = b"\x1f\x8b"
 # Files that are not read, by their first bytes.

@@ -11,14 +11,12 @@ from isograd.core.errors import InputError, require
 from isograd.data.raw_record import Fields
 from isograd.data.records.columns import Columns
 from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
-from isograd.data.records.keys import FORMATS, KEYS, MASK_KEYS, VERDICT_KEYS, Use
+from isograd.data.records.keys import FORMATS, MASK_KEYS, VERDICT_KEYS, Use
 from isograd.data.records.meanings import Reading, lost_meanings, unseen_inputs
 from isograd.data.records.messages import is_blank
 from isograd.data.records.pairs import pair_of
 from isograd.data.records.tracking import IgnoredKeys, TrackedFields, how_to_ignore, is_filled
 from isograd.data.spelling import normal_name
-
-__all__ = ["KEYS", "Chat", "Content", "Formats", "Recognised", "Text", "Use"]
 
 # By a format's first key. The other formats are named by their keys.
 _FORMAT_NAMES = {

@@ -10,7 +10,7 @@ from typing import Any
 
 from isograd.config.options.data import options_read_by
 from isograd.core.errors import InputError, require
-from isograd.data.read.files import Fields
+from isograd.data.raw_record import Fields
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.formats import Recognised
 from isograd.data.tokenize.chat import NOTICES, ChatEncoder, Report

@@ -200,11 +200,6 @@ class Workload:
         return logits + gradient
 
 
-def predict_peak_bytes(model: LanguageModel, optimizer: torch.optim.Optimizer, tokens: int) -> int:
-    """What this rank holds at most while it trains on micro-batches of so many tokens, weights included."""
-    return Workload.of(model, optimizer).footprint(tokens, model.activation_checkpointing).total
-
-
 def _count(weights: Iterable[Tensor]) -> int:
     return sum(weight.numel() for weight in weights)
 

@@ -11,7 +11,7 @@ from typing import Any
 from transformers.utils import get_json_schema
 
 from isograd.core.errors import InputError, require
-from isograd.data.read.files import Fields
+from isograd.data.raw_record import Fields
 from isograd.rollout.rewards.function import finite_number
 from isograd.runtime.redaction import redact
 from isograd.runtime.threads import Worker

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from isograd.core.errors import InputError, require
-from isograd.data.read.files import Fields
+from isograd.data.raw_record import Fields
 
 ANSWER_KEYS = ("ground_truth", "answer", "solution")
 # The keys by which an object of answers is known, and those of them that hold the answers.

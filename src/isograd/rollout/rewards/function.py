@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from isograd.core.errors import InputError, require
-from isograd.data.read.files import Fields
+from isograd.data.raw_record import Fields
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.answers import ANSWER_KEYS, accepted_answers, ground_truth
 from isograd.rollout.rewards.builtin import builtin_reward

@@ -12,7 +12,7 @@ from typing import Any
 
 from isograd.config.options.methods import RewardConfig
 from isograd.core.errors import InputError, Interrupted, require
-from isograd.data.read.files import Fields
+from isograd.data.raw_record import Fields
 from isograd.data.spelling import normal_name
 from isograd.data.tokenize.encoder import Prompt
 from isograd.rollout.episode import Episode

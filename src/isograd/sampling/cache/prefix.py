@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from isograd.models.recurrence import MixerState
-from isograd.sequences.layout import common_prefix
+from isograd.sequences.keys import common_prefix, sequence_key
 
 # Never given out. What must not be kept is written here.
 SCRATCH_SLOT = 0
@@ -68,7 +68,7 @@ class PrefixCache:
 
     def match(self, namespace: Hashable, ids: np.ndarray) -> Match:
         """The most that is known of these tokens."""
-        keys, key = self._sorted_keys.get(namespace, []), ids.tobytes()
+        keys, key = self._sorted_keys.get(namespace, []), sequence_key(ids)
         # In sorted order, the longest common prefix is with a neighbour.
         place = bisect_left(keys, key)
         neighbours = keys[max(place - 1, 0) : place + 1]
@@ -88,7 +88,7 @@ class PrefixCache:
         """Keep these tokens' slots for later requests, and a hybrid's state after them."""
         if not len(ids):
             return
-        keys, key = self._sorted_keys[namespace], ids.tobytes()
+        keys, key = self._sorted_keys[namespace], sequence_key(ids)
         place = bisect_left(keys, key)
         # Without a state, a sequence that another one continues adds nothing.
         if place < len(keys) and (keys[place] == key if state is not None else keys[place].startswith(key)):

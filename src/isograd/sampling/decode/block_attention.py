@@ -20,7 +20,8 @@ from isograd.models.attention.tree import AttentionParams
 from isograd.sampling.cache import kv_store
 from isograd.sampling.cache.kv_store import Window
 from isograd.sampling.decode.attention import DecodeAttention
-from isograd.sequences.layout import common_prefix, first_visible
+from isograd.sequences.keys import common_prefix
+from isograd.sequences.layout import first_visible
 
 OWN_BLOCK_SLOTS, SHARED_BLOCK_SLOTS = 32, 128
 SHARED_BLOCK_READERS = 8

@@ -8,6 +8,7 @@ from torch import Tensor
 from isograd.models.language_model import LanguageModel
 from isograd.models.stock_batch import StockBatch
 from isograd.sampling.request import Request
+from isograd.sequences.keys import sequence_key
 
 
 class StockDecoder:
@@ -35,7 +36,7 @@ class StockDecoder:
             if request in self._places:
                 going_on.setdefault(self._places[request][0], []).append(request)
             else:
-                joining.setdefault(request.ids.tobytes(), []).append(request)
+                joining.setdefault(sequence_key(request.ids), []).append(request)
 
         for batch, members in going_on.items():
             batch.advance([self._places[member][1] for member in members], [member.ids[-1] for member in members])

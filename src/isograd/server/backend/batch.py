@@ -72,7 +72,7 @@ class _Progress:
         return self.has_failed or self.task.result.done()
 
 
-class Batch:
+class SampleQueue:
     """Any thread appends to `arrivals`. All else is for the model's thread.
 
     checkpoint: the weights, or None for the base model's. It stays readable if its file is deleted or replaced.

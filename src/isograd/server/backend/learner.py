@@ -25,7 +25,7 @@ from isograd.server.backend.datums import PreparedDatum, prepare_datum
 from isograd.server.backend.objectives import ServedLoss, served_loss
 from isograd.server.backend.shared_model import Parameters, SharedModel
 from isograd.server.requests import AdamParams
-from isograd.server.wire import Call
+from isograd.server.wire import ForwardRequest
 
 
 class Learner:
@@ -73,7 +73,7 @@ class Learner:
             self.policy.export(folder, self.policy.snapshot(), tokenizer)
 
     def run(
-        self, call: Call, backward: bool, teacher: LanguageModel | None
+        self, call: ForwardRequest, backward: bool, teacher: LanguageModel | None
     ) -> tuple[list[np.ndarray], dict[str, float]]:
         """A `forward` or `forward_backward`. Returns each datum's log-probabilities, and the call's sums."""
         loss = served_loss(call, self.normalization)
@@ -116,7 +116,7 @@ class Learner:
         with suppress(InputError):
             self.optim_step(AdamParams())
 
-    def _check_normalization(self, call: Call, normalization: str) -> None:
+    def _check_normalization(self, call: ForwardRequest, normalization: str) -> None:
         require(
             not (call.custom and normalization == "token_mean"),
             "forward_backward_custom sends the gradient of your own loss, which is scaled already, and token_mean "

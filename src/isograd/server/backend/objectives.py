@@ -10,7 +10,7 @@ from isograd.core.aggregation import Aggregation, quotient
 from isograd.core.errors import require, require_known
 from isograd.core.terms import Entries
 from isograd.core.tokens import Tokens
-from isograd.server.wire import Call
+from isograd.server.wire import ForwardRequest
 
 NORMALIZATIONS = {"sum": Aggregation("token_sum"), "token_mean": Aggregation("token_mean")}
 _ESTIMATORS = {"k1": "k1", "kl": "k1", "k2": "k2", "mse": "k2", "k3": "k3", "low_var_kl": "k3", "abs": "abs"}
@@ -168,7 +168,7 @@ class ServedLoss(losses.Loss):
         return inputs
 
 
-def served_loss(call: Call, normalization: str) -> ServedLoss:
+def served_loss(call: ForwardRequest, normalization: str) -> ServedLoss:
     """The loss that a call names. `normalization` is the client's, and applies unless the call has its own."""
     require_known("loss_fn", call.loss_fn, _LOSSES)
     build, defaults = _LOSSES[call.loss_fn]
@@ -187,7 +187,7 @@ def served_loss(call: Call, normalization: str) -> ServedLoss:
     )
 
 
-def _checked_options(call: Call, defaults: dict[str, Any]) -> dict[str, Any]:
+def _checked_options(call: ForwardRequest, defaults: dict[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in call.options.items() if value is not None}
     divides_each_call = given.pop("normalize_loss_before_backward", False)
     require(

@@ -16,7 +16,7 @@ from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
 from isograd.sequences.example import Example, integers
 from isograd.server.backend.adapters import AdapterSpec
-from isograd.server.backend.batch import Batch, Samples, SampleTask
+from isograd.server.backend.batch import SampleQueue, Samples, SampleTask
 from isograd.server.backend.shared_model import Parameters, SharedModel
 from isograd.server.requests import SampleRequest, SamplingParams
 
@@ -66,7 +66,7 @@ class SamplingBackend:
         )
         return SampleTask(owner, ids, settings, seed, num_samples)
 
-    def run_turn(self, batch: Batch, owed_seconds: float, others_wait: Callable[[], bool]) -> None:
+    def run_turn(self, batch: SampleQueue, owed_seconds: float, others_wait: Callable[[], bool]) -> None:
         """Sample until the batch is empty, or it has had its time and something else needs the model."""
         scheduler, start = self._scheduler, time.monotonic()
         deadline: float | None = None
@@ -96,7 +96,7 @@ class SamplingBackend:
         cache_bytes = math.ceil(config.sampler_cache_gib * 2**30) if config.sampler_cache_gib else None
         return Scheduler(shared.model, shared.tokenizer, max_rows=config.sampler_rows, cache_bytes=cache_bytes)
 
-    def _score_prompts(self, batch: Batch) -> None:
+    def _score_prompts(self, batch: SampleQueue) -> None:
         """NaN marks the first token, and those that were not asked for."""
         unscored, batch.unscored = batch.unscored, {}
         if not unscored:
@@ -122,7 +122,7 @@ class SamplingBackend:
         require(self._shared.tokenizer is not None, "the model has no tokenizer, so stop takes token ids only")
         return None, strings
 
-    def _weights_of(self, batch: Batch) -> tuple[AdapterSpec, Parameters]:
+    def _weights_of(self, batch: SampleQueue) -> tuple[AdapterSpec, Parameters]:
         if batch.checkpoint is None:
             return AdapterSpec(0), {}
         if batch.version not in self._loaded:

@@ -62,7 +62,7 @@ class SharedModel:
         with _quiet_peft():
             # No client uses this first adapter. It lets the probe see a model with LoRA.
             self._peft = add_lora(stock, rank=1, alpha=1, targets=[self.targets.head])
-        self.model = loader.wrap(self._peft, activation_checkpointing=config.activation_checkpointing)
+        self.model = loader.wrap(self._peft, activation_checkpointing=bool(config.activation_checkpointing))
         record = loader.record(self.source, self.model)
         self.record = record.updated(template_options=record.template_options | (config.template_options or {}))
         self._slots: OrderedDict[AdapterSpec, _Slot] = OrderedDict()

@@ -19,7 +19,7 @@ from isograd.server.backend.objectives import NORMALIZATIONS
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.requests import AdamParams, CreateModel, Creation, LoadWeights, Save
 from isograd.server.store import CheckpointKey, MissingError, Store
-from isograd.server.wire import Call
+from isograd.server.wire import ForwardRequest
 
 
 class TrainingBackend:
@@ -76,7 +76,7 @@ class TrainingBackend:
         self.learners[request.id] = learner
 
     @repeated_by_followers
-    def run(self, model_id: str, call: Call, backward: bool) -> tuple[list[np.ndarray], dict[str, float]]:
+    def run(self, model_id: str, call: ForwardRequest, backward: bool) -> tuple[list[np.ndarray], dict[str, float]]:
         """See `Learner.run`. If a backward call fails, the caller must call `fail_step`."""
         return self.learner(model_id).run(call, backward, self._teacher)
 

@@ -15,7 +15,14 @@ from isograd.server.service.sampling import SamplingService
 from isograd.server.service.sessions import ModelSession, SamplingSession, Sessions, session_name
 from isograd.server.service.steps import StepTracker
 from isograd.server.store import check_name
-from isograd.server.wire import Call, call_from_json, call_from_proto, outputs_as_json, outputs_as_proto, parse_proto
+from isograd.server.wire import (
+    ForwardRequest,
+    call_from_json,
+    call_from_proto,
+    outputs_as_json,
+    outputs_as_proto,
+    parse_proto,
+)
 
 Work = Callable[[], Result]
 _UNKNOWN = "(unknown)"  # owns the requests for models that the server does not hold
@@ -54,7 +61,7 @@ class TrainingService:
         return self._submit(parse(Address, body), body, work, ends_step=True)
 
     def run_proto(self, body: bytes, custom: bool) -> Json:
-        """The Tinker SDK's `forward` or `forward_backward`. See `Call` for `custom`."""
+        """The Tinker SDK's `forward` or `forward_backward`. See `ForwardRequest` for `custom`."""
         request = parse_proto(body)
         require(request.seq_id >= 0, "seq_id cannot be negative")
         address = Address(model_id=check_name("the model id", request.model_id), seq_id=request.seq_id or None)
@@ -128,7 +135,12 @@ class TrainingService:
                 model.step.account_for(address.seq_id)
 
     def _run(
-        self, address: Address, body: bytes, backward: bool, decode: Callable[[], Call], encode: Callable[..., Result]
+        self,
+        address: Address,
+        body: bytes,
+        backward: bool,
+        decode: Callable[[], ForwardRequest],
+        encode: Callable[..., Result],
     ) -> Json:
         def work() -> Result:
             try:

@@ -25,8 +25,8 @@ def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps:
 
     The estimate reads no clock, so a run that is repeated makes the same choice.
     """
-    if (choice := config.choice("compile")) is not None:
-        return Compile(choice, choice)
+    if config.compile is not None:
+        return Compile(config.compile, config.compile)
     if config.bitwise or config.quantize or own_device(config).type != "cpu":  # the gain on a GPU has not been measured
         return Compile()
 

@@ -44,14 +44,15 @@ def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
         stretched=sizes.stretched if config.share_prefixes else 0,
         context_size=config.context_parallel,
         micro_batch_tokens=config.micro_batch_tokens,
-        activation_checkpointing=config.choice("activation_checkpointing"),
+        activation_checkpointing=config.activation_checkpointing,
     )
 
     usual_budget = config.micro_batch_tokens or FAST_BUDGET[device.type]
+    turns_checkpointing_on = plan.activation_checkpointing and not config.activation_checkpointing
     if plan.peak_bytes > plan.free_bytes:
         fix = "lower --micro-batch-tokens or --max-length" if config.micro_batch_tokens else "lower --max-length"
         notify(f"memory may run out: {plan.summary()}. To need less, {fix}, {SMALLER_STATE}")
-    elif plan.micro_batch_tokens < usual_budget or plan.activation_checkpointing > config.activation_checkpointing:
+    elif plan.micro_batch_tokens < usual_budget or turns_checkpointing_on:
         notify(f"memory is tight: {plan.summary()}")
     if method.uses_builtin_sampler and workload.shards > 1:
         _notify_if_gathering_cannot_fit(workload, plan)

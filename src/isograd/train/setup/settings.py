@@ -31,8 +31,6 @@ def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> 
     options = with_absolute_paths(config.model_dump(mode="json", exclude=_NEVER_STORED))
     if options.get("sampler_url"):
         options["sampler_url"] = without_login(options["sampler_url"])
-    for switch in ("activation_checkpointing", "compile"):
-        options[switch] = config.choice(switch)  # a stored "false" would mean never
     options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}
     if config.adapter and not config.quantize and record_of(config.model).quantize:
         options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would take the adapter's
