@@ -1,19 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-all test-latest lint generated bench gpu-check
+.PHONY: demo test test-slow test-latest lint generated bench zoo gpu-check
 
 demo: .venv/base
 	$(BIN)/isograd demo
 
 # Three workers for two cores, since many tests wait for a server, a rank or a time limit.
-test: .venv/dev
-	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 3 --dist loadfile $(OPTIONS)
+PYTEST := $(BIN)/python -m compileall -q src && $(BIN)/pytest -q -n 3 --dist loadfile
 
-# Also the longest tests, and every case of the largest grids.
-test-all:
-	$(MAKE) test OPTIONS=--all
+test: .venv/dev
+	$(PYTEST) -m "not slow" $(OPTIONS)
+
+test-slow: .venv/dev
+	$(PYTEST) -m slow $(OPTIONS)
 
 # The tests that lean on private parts of torch and its kin, on their newest releases, even past the bounds in
 # pyproject.toml. Raise a bound only once this has passed. On Linux it downloads PyTorch's CUDA build of several GB.
@@ -43,7 +43,11 @@ generated: .venv/dev
 bench: .venv/dev
 	$(BIN)/python benchmarks/table.py $(OPTIONS)
 
-# Installs nothing: PYTHON is your own interpreter, with your own torch. See docs/gpu-check.md.
+# For example: make zoo OPTIONS="qwen3_5 --verbose". See CONTRIBUTING.md.
+zoo: .venv/dev
+	$(BIN)/python -m checks.zoo $(OPTIONS)
+
+# Installs nothing: PYTHON is your own interpreter, with your own torch. See docs/install.md.
 gpu-check:
 	$(PYTHON) -m checks.gpu $(OPTIONS)
 

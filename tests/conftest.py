@@ -1,6 +1,5 @@
 import gc
 import json
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,21 +22,6 @@ def pytest_addoption(parser):
     default = Path(__file__).parent / "data" / "reference-vectors.json"
     parser.addoption("--vectors", default=str(default), help="a file of reference vectors to run")
     parser.addoption("--compile", action="store_true", help="every LanguageModel is compiled. It takes much longer")
-    parser.addoption("--all", action="store_true", help="also what the marks `long` and `every` leave out")
-
-
-def pytest_collection_modifyitems(config, items):
-    """Thin out the largest grids, unless --all is given or a test is asked for by name."""
-    if config.getoption("--all") or config.getoption("keyword") or any("::" in name for name in config.args):
-        return
-    seen, kept, left_out = Counter(), [], []
-    for item in items:
-        every, test = item.get_closest_marker("every"), item.nodeid.partition("[")[0]
-        is_left_out = item.get_closest_marker("long") or (every and seen[test] % every.args[0])
-        (left_out if is_left_out else kept).append(item)
-        seen[test] += 1
-    items[:] = kept
-    config.hook.pytest_deselected(items=left_out)
 
 
 def pytest_collection_finish():

@@ -328,7 +328,7 @@ torch.save((weights, [row["loss"] for row in result.metrics]), result.folder / o
 """
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_twice_under_torchrun(cli, monkeypatch):
     script = cli.write("script.py", SCRIPT)
     subprocess.run([sys.executable, *TORCHRUN, script, cli.model, "many"], check=True, timeout=300)

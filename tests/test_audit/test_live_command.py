@@ -71,7 +71,7 @@ def test_torchrun():
     assert not [x for x in psutil.process_iter(["cmdline"]) if LOOPS in (x.info["cmdline"] or ())]
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_accelerate_launch(capsys):
     assert main(["audit", "--live", "--", str(BIN / "accelerate"), "launch", "--cpu", LOOPS]) == 0
     assert capsys.readouterr().out.startswith("Clean")

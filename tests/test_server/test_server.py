@@ -273,7 +273,7 @@ def test_clients_at_once_end_with_the_weights_that_each_gets_alone(server, examp
         assert all(map(torch.equal, pool.map(train, range(4)), alone))
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_32_clients_of_many_shapes_and_10000_datums(server):
     clients = [server.client(rank=1 + number % 11) for number in range(32)]
     data = [broken(ids=(5 + number % 50, 6)) for number in range(10_000)]

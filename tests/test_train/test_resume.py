@@ -82,7 +82,7 @@ def test_a_signal_saves_before_leaving(cli, size, number):
     assert "no checkpoint" not in cli.stderr
 
 
-@pytest.mark.long
+@pytest.mark.slow
 def test_kill_9_at_twenty_random_moments(cli):
     line, chance = f"{SFT} --steps 12 --save-every 1 --eval-data d.jsonl --eval-every 5", random.Random(0)
     straight, during_a_save = cli.run(line, "straight"), 0
