@@ -1,0 +1,41 @@
+"""The names of the files and folders in a run folder. docs/runs.md says what each holds."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+MANIFEST = ".isograd.json"
+EXPORTS = ("best", "merged", "model")
+LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
+# The folders that a run may write, besides its exports.
+OTHER_FOLDERS = ("checkpoints", "sampler", "tensorboard", "wandb")
+
+# Inside an export:
+ADAPTER_CONFIG = "adapter_config.json"
+BEST_RECORD = "best.json"
+MODEL_FILES = ("config.json", ADAPTER_CONFIG)
+
+
+def names_written(options: Mapping[str, Any], method: str) -> set[str]:
+    """Return the entries of the run folder that a run with these options writes."""
+    names = {"config.yaml", "metrics.jsonl", "speed.jsonl", "curves.svg", "checkpoints", "model"}
+    if method not in ("sft", "dpo", "kto", "reward"):
+        names.add("samples.jsonl")
+    if options.get("merge_lora"):
+        names.add("merged")
+    if options.get("keep_best"):
+        names.add("best")
+    if options.get("sampler_url"):
+        names.add("sampler")
+    if "tensorboard" in (options.get("trackers") or ()):
+        names.add("tensorboard")
+    return names
+
+
+def run_folder_around(folder: Path) -> Path | None:
+    """Return the run folder that this export or checkpoint would belong to, going by its path alone."""
+    if folder.name in EXPORTS:
+        return folder.parent
+    if folder.parent.name == "checkpoints":
+        return folder.parent.parent
+    return None
