@@ -11,10 +11,10 @@ from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 # Command -> its options, and the module whose `main` takes them.
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     **{name: (kind, "train.run") for name, kind in METHODS.items()},
-    "eval": (EvalConfig, "trained.evaluation"),
-    "export": (ExportConfig, "trained.export"),
-    "chat": (ChatConfig, "trained.chat"),
-    "inspect": (InspectConfig, "data.inspection"),
+    "eval": (EvalConfig, "commands.eval"),
+    "export": (ExportConfig, "commands.export"),
+    "chat": (ChatConfig, "commands.chat"),
+    "inspect": (InspectConfig, "commands.inspect"),
     "serve": (ServeConfig, "server.main"),
     "audit": (AuditConfig, "audit.main"),
     "demo": (DemoConfig, "demo.main"),
