@@ -18,6 +18,7 @@ from isograd.runs.layout import names_written
 from isograd.runtime.files import write_errors
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SUM_STEPS = 120
 
 # The tool demo. A batch holds each kind of question equally often: a kind that is outweighed is soon never answered
 # right, and its groups then give no signal.
@@ -49,7 +50,7 @@ def _sums(demo: DemoConfig, output: Path, console: Console) -> None:
         max_new_tokens=16,
         lr=1e-5,
         lr_decay="linear",
-        steps=demo.steps,
+        steps=demo.steps or SUM_STEPS,
         seed=demo.seed,
         device=demo.device,
         output=output,

@@ -19,6 +19,7 @@ from isograd.config.resolve import resolve
 from isograd.core.errors import InputError, require
 
 Check = Callable[[ProbeRunner], Finding | None]
+_DEFAULT_TIMEOUT = 10.0  # seconds for one call of the step
 
 # With any other fault, moving a row to a micro-batch of its own may change the result for that reason alone.
 _UNAFFECTED_BY_EMPTY_MICRO_BATCH = {
@@ -60,7 +61,7 @@ def audit(step: StepFunction, *, model: Callable[[], Any] | None = None, **optio
 
     report = Report()
     spec = StepSpec(step, batch_kind, model or settings.family)
-    with closing(ProbeRunner(spec, settings.ranks, settings.timeout)) as runner:
+    with closing(ProbeRunner(spec, settings.ranks, settings.timeout or _DEFAULT_TIMEOUT)) as runner:
         try:
             _Diagnosis(runner, report, settings.aggregation, is_external_package).run()
         except HangError as error:
