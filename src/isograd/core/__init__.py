@@ -1,1 +1,1 @@
-"""Terms, metrics and the ledger. Imports nothing but torch."""
+"""Define what a loss sees and returns, and the ledger that divides it. This package imports nothing but torch."""

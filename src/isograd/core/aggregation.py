@@ -1,4 +1,4 @@
-"""How a term's values are weighted, and what their sum is divided by."""
+"""Define how a term's values are weighted, and what their sum is divided by."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ _UNITS = {
 
 @dataclass(frozen=True)
 class Aggregation:
-    """How per-token values become one number: what each is weighted by, and what is counted to divide their sum.
+    """Says how per-token values become one number: how each is weighted, and what divides their sum.
 
     A sequence has n scored tokens and the weight s. Over the whole step, N = sum(s * n) and B = sum(s).
     A token's value is multiplied by its `token_weights`, if any, and by:
@@ -70,13 +70,13 @@ class Denominator(NamedTuple):
 
 
 def denominator_of(aggregation: Aggregation, tokens: Tokens) -> Denominator:
-    """Which count divides a term with this aggregation over these tokens."""
+    """Return which count divides a term that has this aggregation over these tokens."""
     unit = _UNITS[aggregation.mode] if aggregation.count_empty else "non-empty sequences"
     return Denominator(unit, "" if unit == "nothing" else tokens.name)
 
 
 def local_count(unit: str, tokens: Tokens) -> dict[int, Tensor]:
-    """One micro-batch's share of a denominator: by group id for groups, else under the single key 0.
+    """Return one micro-batch's share of a denominator: by group id for groups, else under the single key 0.
 
     A group has three sums over its sequences, under their weights: of tokens, of `group_weights`, and of ones.
     """
@@ -100,14 +100,14 @@ def local_count(unit: str, tokens: Tokens) -> dict[int, Tensor]:
 
 
 def global_count(unit: str, counts: dict[int, Tensor]) -> Tensor | float:
-    """The denominator, from the counts of the whole step."""
+    """Return the denominator, given the counts of the whole step."""
     if unit == "groups":
         return math.fsum(float(weighted / weight) for _, weighted, weight in counts.values())
     return 1.0 if unit == "nothing" else counts[0]
 
 
 def value_weights(aggregation: Aggregation, tokens: Tokens, group_sums: dict[int, Tensor]) -> Tensor:
-    """The weight of each value in the numerator. No weight depends on what else is in the micro-batch."""
+    """Return each value's weight in the numerator. No weight depends on what else is in the micro-batch."""
     constant = aggregation.length or aggregation.denominator or 1
     weights = tokens.seq_weights / constant
     match aggregation.mode:
@@ -123,7 +123,7 @@ def value_weights(aggregation: Aggregation, tokens: Tokens, group_sums: dict[int
 
 
 def quotient(numerator: Tensor, denominator: Tensor | float) -> Tensor:
-    """numerator / denominator, but 0 in value and gradient where the denominator is 0."""
+    """Divide, but give 0 in both value and gradient where the denominator is 0."""
     denominator = torch.as_tensor(denominator, dtype=numerator.dtype, device=numerator.device)
     return numerator / torch.where(denominator == 0, torch.inf, denominator)
 

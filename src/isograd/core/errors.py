@@ -1,4 +1,4 @@
-"""The exceptions that the command line reports without a traceback, and the one category of warning."""
+"""Define the exceptions that the command line reports without a traceback, and the one category of warning."""
 
 import difflib
 import signal
@@ -10,15 +10,15 @@ from isograd.core.terminal import printable
 
 
 class InputError(ValueError):
-    """Something the caller can fix. The command line prints it without a traceback."""
+    """Reports bad input that the caller can fix. The command line prints it without a traceback."""
 
     def __str__(self) -> str:
-        """The message may quote data, so control characters are escaped."""
+        """Return the message with control characters escaped, since it may quote data."""
         return printable(super().__str__())
 
 
 class Interrupted(KeyboardInterrupt):
-    """A signal has stopped the run. Like Ctrl-C it passes through `except Exception`, so a loop over runs stops too.
+    """Reports that a signal has stopped the run. Like Ctrl-C it passes `except Exception`, so a loop of runs stops.
 
     finished: the signal came so late that the run has finished all the same.
     """
@@ -32,7 +32,7 @@ class Interrupted(KeyboardInterrupt):
 
 
 class Notice(UserWarning):
-    """A warning: the work goes on, but not quite as the caller may expect."""
+    """Warns that the work goes on, but not quite as the caller may expect."""
 
 
 def notify(message: str) -> None:

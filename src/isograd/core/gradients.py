@@ -1,4 +1,4 @@
-"""The raw gradient sums of one step, wherever they live: in `.grad`, in FSDP's shards, or in integers."""
+"""Hold the raw gradient sums of one step, wherever they live: in `.grad`, in FSDP's shards, or in integers."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -43,7 +43,7 @@ class Gradients:
         require(not sharded or fsdp_modules, "give the ledger the FSDP2 model itself, not its parameters")
 
     def require_empty(self) -> None:
-        """Refuse a gradient that is left over from another step."""
+        """Raise an error if the parameters still hold a gradient from another step."""
         require(
             not any(grad.any() for grad in self._local_grads()),
             "the parameters still hold a gradient, which this step would divide a second time: call "
@@ -52,7 +52,7 @@ class Gradients:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """This block's gradient is added up apart, and joins the earlier one only if the block ends without error."""
+        """Add up this block's gradient separately, and add it to the earlier one only if the block succeeds."""
         earlier = [parameter.grad for parameter in self.parameters]
         self._drop_grads()
         try:
@@ -66,10 +66,10 @@ class Gradients:
                     parameter.grad = grad if parameter.grad is None else grad.add_(parameter.grad)
 
     def after_backward(self) -> None:
-        """Called after each micro-batch's backward pass. Autograd has already added to `.grad`."""
+        """Take in a micro-batch's gradient. Nothing is left to do, since autograd has added it to `.grad`."""
 
     def sum_over_ranks(self) -> None:
-        """All-reduce the gradients that FSDP has not."""
+        """Add up over the ranks those gradients that FSDP has not added up already."""
         self._set_ddp_sync(True)
         if self._ranks.size == 1:
             return
@@ -83,7 +83,7 @@ class Gradients:
         self._all_reduce(grads)
 
     def local_squared_norm(self) -> Tensor:
-        """This rank's share of the squared gradient norm. The shares of all ranks add up to it."""
+        """Return this rank's share of the squared gradient norm. The shares of all ranks add up to it."""
         total = torch.zeros((), dtype=torch.float64)
         for parameter in self.parameters:
             grad = parameter.grad
@@ -138,7 +138,7 @@ class FixedPointGradients(Gradients):
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """The integer sums too are as before, if this block raises."""
+        """Restore the integer sums too, if this block raises an error."""
         bound = self._bound
         earlier = [total.clone() for total in self._sums] if bound else None
         try:

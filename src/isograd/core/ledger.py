@@ -1,4 +1,4 @@
-"""The ledger: the one place where a step's sums are divided by its counts."""
+"""The ledger is the one place where a step's sums are divided by its counts."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,7 +18,7 @@ from isograd.core.totals import StepTotals
 
 
 class Ledger:
-    """Adds up one optimiser step, one piece (micro-batch) at a time, and divides once.
+    """Adds up the loss, gradient and metrics of one optimiser step over its micro-batches, and divides once.
 
         ledger = Ledger(model)
         for piece in pieces:
@@ -59,7 +59,8 @@ class Ledger:
         self._settled = False
 
     def count(self, pieces: Iterable[Entries]) -> None:
-        """Count every piece in advance. Needs no gradient, nor real model outputs unless the counts depend on them."""
+        """Count all micro-batches in advance. It needs no gradient, nor real model outputs unless the counts use them.
+        """
         self._require_open()
         started = any(self._ranks.gather(bool(self._per_micro_batch)))
         require(
@@ -75,7 +76,7 @@ class Ledger:
         self._counted, _ = self._sum_over_ranks(per_micro_batch, squared_norm=torch.zeros(()))
 
     def backward(self, entries: Entries) -> None:
-        """Add a piece's terms, counts and metrics to the step, and its gradient to `.grad`."""
+        """Add a micro-batch's terms, counts and metrics to the step, and its gradient to `.grad`."""
         self._require_ready_for_backward()
         terms, metrics = split_terms_and_metrics(entries)
         objective = self._add_terms(terms, metrics)
@@ -88,12 +89,12 @@ class Ledger:
             self._gradients.after_backward()
 
     def record(self, entries: Entries) -> None:
-        """Like `backward` without the gradient: for evaluation, or a piece whose gradient is known to be 0."""
+        """Add a micro-batch without its gradient, as in evaluation or where the gradient is known to be 0."""
         terms, metrics = split_terms_and_metrics(entries)
         self._add_terms(terms, metrics)
 
     def output_grad(self, entries: Entries, outputs: Tensor) -> Tensor:
-        """The gradient that `backward` would send to these model outputs. Adds nothing to the step."""
+        """Return the gradient that `backward` would send to these model outputs, and add nothing to the step."""
         terms, _ = split_terms_and_metrics(entries)
         objective = self._objective(terms, self._numerators(terms))
         if not objective.requires_grad:
@@ -102,7 +103,7 @@ class Ledger:
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
-        """If this block raises, even in the middle of `backward`, the step is as it was before the block.
+        """Leave the step as it was before this block if the block raises, even in the middle of `backward`.
 
         Within it, `.grad` holds the block's own gradient alone, and that of earlier pieces takes memory beside it.
         """
@@ -152,7 +153,7 @@ class Ledger:
             self._gradients.require_empty()
 
     def _divisor(self, totals: StepTotals) -> Tensor | float:
-        """What `settle` divides `.grad` by. Of several denominators the largest, so that sums keep their size."""
+        """Return what `settle` divides `.grad` by: the largest of the denominators, so that sums keep their size."""
         counts = [totals.count(denominator) for denominator in totals.counts]
         return max(counts, default=1.0)
 
@@ -165,7 +166,7 @@ class Ledger:
         return self._objective(terms, numerators)
 
     def _numerators(self, terms: dict[str, Term]) -> dict[str, Tensor]:
-        """Each term's weighted sum over one micro-batch."""
+        """Return each term's weighted sum over one micro-batch."""
         self._require_counted_if_needed(terms)
         counted = self._counted or StepTotals()
         numerators = {}
@@ -193,7 +194,7 @@ class Ledger:
             require(has_count and has_statistic, f"no piece given to count() had a term like {name!r}")
 
     def _objective(self, terms: dict[str, Term], numerators: dict[str, Tensor]) -> Tensor:
-        """One micro-batch's share of the step's loss, times the divisor that `settle` will apply."""
+        """Return one micro-batch's share of the step's loss, multiplied by the divisor that `settle` will apply."""
         objective = torch.zeros((), dtype=torch.float64)
         for name, term in terms.items():
             share = term.coef * numerators[name]
@@ -210,7 +211,7 @@ class Ledger:
             per_micro_batch[0].add(totals)
 
     def _sum_over_ranks(self, per_micro_batch: list[StepTotals], squared_norm: Tensor) -> tuple[StepTotals, Tensor]:
-        """The totals and the squared gradient norm of all ranks, in one collective."""
+        """Return the totals and the squared gradient norm of all ranks, exchanged in one collective."""
         if self._ranks.size > 1:
             own = [totals.on_cpu() for totals in per_micro_batch] if self._ranks.reports_examples else []
             totals_by_rank, norm_by_rank = zip(*self._ranks.gather((own, squared_norm.cpu())), strict=True)
@@ -233,7 +234,7 @@ def backward_outputs(ledger: Ledger, outputs: Sequence[Tensor], grads: Sequence[
 
 
 def reason_to_count(terms: dict[str, Term], earlier: Iterable[Denominator] = ()) -> str | None:
-    """Why these terms need `Ledger.count`, after `earlier` denominators. None if one division at the end will do."""
+    """Return why these terms need `Ledger.count` after `earlier` denominators, or None if they do not."""
     denominators = {*earlier, *(term.denominator for term in terms.values())}
     if len(denominators) > 1:
         return f"the step divides by {' and by '.join(sorted(map(str, denominators)))}"

@@ -1,4 +1,4 @@
-"""Work that all ranks leave together if it fails on one, though it has collectives inside.
+"""Let all ranks leave a piece of work together if it fails on one, even though it contains collectives.
 
 A rank that just left would keep the others waiting in their next collective. So the ranks vote before each one, and
 at the end. One that has failed casts a single vote, which meets the others' next. A collective then starts on all
@@ -20,11 +20,11 @@ _running: "Lockstep | None" = None
 
 
 class OtherRankFailedError(Exception):
-    """This rank has left the work because another one failed."""
+    """Makes this rank leave the work because another rank has failed."""
 
 
 class Lockstep:
-    """One run of some work on the `size` ranks of `group`. Every collective in it must be inside `collective`.
+    """Holds the votes of the `size` ranks of `group` on one piece of work. Its collectives must be in `collective`.
 
     is_broken: the work failed within a collective. The others may be waiting there, and nothing can reach them.
     """
@@ -36,7 +36,7 @@ class Lockstep:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """The block ends well on all ranks or on none. Each of those that had no error raises `OtherRankFailedError`.
+        """Make the block succeed on all ranks or on none. A rank with no error raises `OtherRankFailedError`.
 
         Blocks may be nested. To the outer one, the inner one is a single collective.
         """
@@ -76,7 +76,7 @@ class Lockstep:
 
 @contextmanager
 def collective() -> Iterator[None]:
-    """Goes round a collective, once its buffers are allocated. Outside `Lockstep.running` it does nothing."""
+    """Wrap a collective whose buffers are allocated already. Outside `Lockstep.running` this does nothing."""
     lockstep = _running
     if lockstep is None:
         yield
@@ -89,7 +89,7 @@ def collective() -> Iterator[None]:
 
 @cache
 def _cpu_group(group: Any) -> Any:
-    """The same ranks with the same time-out, in a group that takes CPU tensors."""
+    """Return a group of the same ranks, with the same time-out, that takes CPU tensors."""
     if "nccl" not in dist.get_backend(group) or "gloo" in dist.get_backend(group):
         return group
     return dist.new_group(

@@ -1,4 +1,4 @@
-"""Metrics that carry their own merge rule. They stay on the device until the step is settled."""
+"""Define metrics that carry their own merge rule. They stay on the device until the step is settled."""
 
 import copy
 import math
@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
+from typing_extensions import override
 from torch import Tensor
 
 from isograd.core.aggregation import quotient
@@ -16,19 +17,19 @@ from isograd.core.tokens import Tokens, check_shape
 
 
 class Metric(ABC):
-    """A logged quantity. `state` is a float64 vector that `merge` combines with another micro-batch's."""
+    """Holds a logged quantity as a float64 vector, `state`, which `merge` combines with another micro-batch's."""
 
     state: Tensor
 
     def merge(self, other: "Metric") -> Self:
-        """This metric over both micro-batches."""
+        """Return this metric over the tokens of both micro-batches."""
         require(type(other) is type(self), "a metric must have the same merge rule in every piece")
         merged = copy.copy(self)
         merged.state = self._combine(self.state, other.state)
         return merged
 
     def on_cpu(self) -> Self:
-        """A copy that can be sent to another rank."""
+        """Return a copy that can be sent to another rank."""
         moved = copy.copy(self)
         moved.state = self.state.cpu()
         return moved
@@ -38,11 +39,11 @@ class Metric(ABC):
 
     @abstractmethod
     def read(self, state: list[float]) -> float | None:
-        """The value, from the state once it is on the host. None: nothing was seen."""
+        """Return the metric's value from its state on the host, or None if it has seen no token."""
 
 
 class Mean(Metric):
-    """A whole-batch sum over a whole-batch count.
+    """Logs the mean of per-token values over the whole batch, however that is cut.
 
     Over `Tokens` it is the token average, under their sequence weights. For any other population,
     such as pairs, `over` holds one weight for each value.
@@ -62,30 +63,30 @@ class Mean(Metric):
         self.state = torch.cat([count[None], total.flatten()])
 
     def mean(self) -> Tensor:
-        """The mean so far, as a tensor on the device."""
+        """Return the mean so far, as a tensor on the device."""
         return quotient(self.state[1:], self.state[0]).view(self._shape)
 
     def read(self, state: list[float]) -> float:
-        """The mean, or 0 over an empty population."""
+        """Return the mean, or 0 over an empty population."""
         require(len(state) == 2, "a logged Mean needs one number for each member, not a vector")
         count, total = state
         return total / count if count else 0.0
 
 
 class Sum(Metric):
-    """The sum over the scored tokens, under their sequence weights."""
+    """Logs the sum of per-token values over the whole batch, under their sequence weights."""
 
     def __init__(self, values: Tensor, over: Tokens) -> None:
         check_shape("Sum", values, len(over.seq_index))
         self.state = Mean(values, over).state[1:]
 
+    @override
     def read(self, state: list[float]) -> float:
-        """The sum."""
         return state[0]
 
 
 class Max(Metric):
-    """The largest value among the scored tokens; absent if there are none."""
+    """Logs the largest value among the scored tokens. The metric is absent if there are none."""
 
     _sign = 1
 
@@ -99,19 +100,19 @@ class Max(Metric):
     def _combine(self, ours: Tensor, theirs: Tensor) -> Tensor:
         return torch.maximum(ours, theirs)
 
+    @override
     def read(self, state: list[float]) -> float | None:
-        """The extreme, or None if no token was scored."""
         return None if state[0] == -math.inf else self._sign * state[0]
 
 
 class Min(Max):
-    """The smallest value among the scored tokens; absent if there are none."""
+    """Logs the smallest value among the scored tokens. The metric is absent if there are none."""
 
     _sign = -1
 
 
 class Derived(Metric):
-    """A function of means and sums, applied after they have been merged."""
+    """Logs a function of means and sums, which is applied after they have been merged over the whole batch."""
 
     def __init__(self, function: Callable[..., float], *parts: Mean | Sum) -> None:
         require(all(isinstance(part, Mean | Sum) for part in parts), "Derived combines Mean and Sum metrics")
@@ -119,7 +120,7 @@ class Derived(Metric):
         self.state = torch.cat([part.state for part in parts])
 
     def on_cpu(self) -> Self:
-        """A copy that can be sent to another rank, for which the function must pickle."""
+        """Return a copy that can be sent to another rank. The function must be one that pickle can store."""
         moved = super().on_cpu()
         moved._parts = tuple(part.on_cpu() for part in self._parts)
         try:
@@ -130,8 +131,8 @@ class Derived(Metric):
             ) from None
         return moved
 
+    @override
     def read(self, state: list[float]) -> float:
-        """The function of the merged parts."""
         numbers = iter(state)
         arguments = [part.read([next(numbers) for _ in part.state]) for part in self._parts]
         return self._function(*arguments)

@@ -1,4 +1,4 @@
-"""Telling a failed allocation from any other error."""
+"""Tell a failed allocation from any other error."""
 
 import torch
 
@@ -7,7 +7,7 @@ _OUT_OF_MEMORY_TEXTS = ("allocate memory", "bad_alloc", "out of memory", "alloc_
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """Whether this error, or one that it was raised from, is a failed allocation."""
+    """Return whether this error, or one that it was raised from, is a failed allocation."""
     if error is None:
         return False
     if isinstance(error, MemoryError | torch.OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""The processes that share a step."""
+"""Describe the processes that share a step."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Ranks:
-    """This process's place among those that share a step. `Ranks()` is this process alone.
+    """Holds this process's place among those that share a step. `Ranks()` is this process alone.
 
     Under context parallelism, `context_size` neighbouring ranks form a context group. They hold the same examples,
     and each computes a slice of the tokens.
@@ -30,7 +30,7 @@ class Ranks:
 
     @classmethod
     def world(cls, context_parallel: int = 1, timeout: timedelta | None = None) -> Self:
-        """All processes of torch.distributed, if it is in use. With context parallelism, every rank must call this.
+        """Return all processes of torch.distributed, if it is in use. Under context parallelism all must call this.
 
         timeout: how long a rank waits for its context group. A new group has torch's default, not the world's.
         """
@@ -58,7 +58,7 @@ class Ranks:
         return self.context_rank == 0
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's `value`, in rank order. All ranks must call this."""
+        """Return every rank's `value`, in rank order. All ranks must call this."""
         if self.size == 1:
             return [value]
         values = [value] * self.size

@@ -1,4 +1,4 @@
-"""Escaping text from data, samples and models, so that it cannot control the terminal."""
+"""Escape text from data, samples and models, so that it cannot control the terminal."""
 
 import re
 
@@ -8,5 +8,5 @@ _UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud
 
 
 def printable(text: object) -> str:
-    """`str(text)` with control characters escaped. The escapes are JSON's, so valid JSON stays valid."""
+    """Return `str(text)` with control characters escaped. The escapes are JSON's, so valid JSON stays valid."""
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", str(text))

@@ -1,4 +1,4 @@
-"""What a loss returns: named terms and metrics, none of them reduced."""
+"""Define what a loss returns: named terms and metrics, none of them reduced."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ _RESERVED = ("grad_norm", "tokens")
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """Unreduced values, and what they are averaged over. The step's loss gains coef * Agg(values).
+    """Holds a loss's unreduced values and the tokens that they are averaged over. The ledger does the averaging.
 
     values: one for each token of `over`, or for each pair under `pair_mean`. With `given`, a function
         from that statistic, taken over the whole batch, to the values. No gradient flows through the statistic.
@@ -44,7 +44,7 @@ class Term:
         object.__setattr__(self, "over", self.over.beside(self.values, self.given and self.given.state))
 
     def check(self, values: Tensor) -> None:
-        """Refuse values that have been reduced, or that have any other wrong shape."""
+        """Raise an error if the values have been reduced, or have any other wrong shape."""
         if self.aggregation.mode == "pair_mean":
             check_shape("a term is never reduced: it", values, len(self.over.lengths) // 2, "pair")
         else:
@@ -52,7 +52,7 @@ class Term:
 
     @property
     def denominator(self) -> Denominator:
-        """The count that divides this term."""
+        """Return which count divides this term."""
         return denominator_of(self.aggregation, self.over)
 
 

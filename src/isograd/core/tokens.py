@@ -1,4 +1,4 @@
-"""What a loss sees: the scored tokens of whole sequences, flat."""
+"""Define what a loss sees: the scored tokens of whole sequences, in flat tensors."""
 
 import copy
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ CONSTANT_INPUTS = {
 
 
 def upcast(values: Tensor) -> Tensor:
-    """To float32, unless they are float64. Sums need it: bfloat16 cannot count past 256."""
+    """Convert values to float32, unless they are float64. Sums need that: bfloat16 cannot count past 256."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -41,12 +41,12 @@ def require_no_grad(name: str, values: object, fix: str = "Pass it detached") ->
 
 
 def _accelerator_of(*values: object) -> torch.device | None:
-    """The device of the first tensor that is not on the CPU."""
+    """Return the device of the first tensor that is not on the CPU, if there is one."""
     return next((x.device for x in values if isinstance(x, Tensor) and not x.is_cpu), None)
 
 
 class Tokens:
-    """The scored tokens of some whole sequences. `tokens["logprobs"]` has one value per token.
+    """Holds the scored tokens of some whole sequences, for a loss. `tokens["logprobs"]` has one value per token.
 
     lengths: scored tokens in each sequence; 0 is allowed.
     seq_weights: per sequence; they enter numerators and denominators. Weight 0 counts nowhere.
@@ -147,13 +147,13 @@ class Tokens:
 
     @property
     def routing(self) -> "Tokens":
-        """Every token of the same sequences, prompts included, with its `router_logits`."""
+        """Return every token of the same sequences, prompts included, with the experts' `router_logits`."""
         if self._routing is None:
             raise InputError("the loss needs `router_logits`, which only a mixture-of-experts model gives")
         return self._routing
 
     def beside(self, *values: object) -> Self:
-        """The same tokens, moved to the GPU of these tensors if they are on one."""
+        """Return the same tokens, moved to the GPU of these tensors if they are on one."""
         device = _accelerator_of(*values)
         if device is None or device == self.lengths.device:
             return self
@@ -163,7 +163,7 @@ class Tokens:
         return self._view(**moved, _inputs=inputs, _routing=routing)
 
     def with_inputs(self, **inputs: Tensor) -> Self:
-        """The same tokens, with these per-token inputs added or replaced."""
+        """Return the same tokens, with these per-token inputs added or replaced."""
         tokens = self.beside(*inputs.values())
         token_weights = inputs.pop("token_weights", None)
         added = {name: tokens._per_token(name, values) for name, values in inputs.items()}
@@ -173,11 +173,11 @@ class Tokens:
         return view
 
     def with_inactive(self, inactive: Tensor) -> Self:
-        """The same tokens, for a caller that will discard the loss, or only its gradient, where `inactive`."""
+        """Return the same tokens, for a caller that will discard the loss or its gradient where `inactive`."""
         return self._view(active=self.active & ~inactive.to(self.active.device))
 
     def where(self, keep: Tensor, name: str) -> Self:
-        """Only the tokens to `keep`. The rest leave the counts too, so the view needs a name of its own."""
+        """Return only the tokens to `keep`. The others leave the counts too, so the view needs a name of its own."""
         check_shape("keep", keep, len(self.seq_index))
         require(keep.dtype == torch.bool, "keep must be a boolean mask")
         keep = keep.to(self.seq_index.device)
@@ -199,11 +199,11 @@ class Tokens:
         return values[self.seq_index.to(values.device)]
 
     def seq_sum(self, values: Tensor) -> Tensor:
-        """Each sequence's sum: [tokens] -> [sequences]. In float64, as losses take differences of these long sums."""
+        """Return each sequence's sum: [tokens] -> [sequences]. It is float64, as losses subtract these long sums."""
         check_shape("seq_sum", values, len(self.seq_index))
         sums = values.new_zeros(len(self.lengths), dtype=torch.float64)
         return sums.index_add(0, self.seq_index.to(values.device), values.double())
 
     def seq_mean(self, values: Tensor) -> Tensor:
-        """Each sequence's mean, or 0 if it is empty: [tokens] -> [sequences]."""
+        """Return each sequence's mean, or 0 if it is empty: [tokens] -> [sequences]."""
         return self.seq_sum(values) / self.lengths.to(values.device).clamp(min=1)

@@ -1,4 +1,4 @@
-"""The counts, sums and metrics of a step, in a form that adds up over micro-batches and ranks."""
+"""Keep the counts, sums and metrics of a step in a form that adds up over micro-batches and ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ from isograd.core.tokens import Tokens
 
 @dataclass
 class StepTotals:
-    """Totals over one or more micro-batches. Nothing is divided before `read`.
+    """Holds the totals of one or more micro-batches. Nothing is divided before `read`.
 
     counts: for each denominator, its count by group id, or under the single key 0.
     sums: the numerator of each (term name, denominator). Those named "loss" add up all terms, with coefficients.
@@ -30,7 +30,7 @@ class StepTotals:
 
     @classmethod
     def of(cls, terms: dict[str, Term], numerators: dict[str, Tensor], metrics: dict[str, Metric]) -> Self:
-        """The totals of one micro-batch. Terms with the same denominator count it once."""
+        """Return the totals of one micro-batch. Terms with the same denominator count it once."""
         totals = cls(metrics=metrics)
         for denominator, tokens in _tokens_by_denominator(terms).items():
             totals.counts[denominator] = local_count(denominator.unit, tokens)
@@ -64,7 +64,7 @@ class StepTotals:
         self.tokens = self.tokens + other.tokens
 
     def on_cpu(self) -> "StepTotals":
-        """A copy that can be sent to another rank."""
+        """Return a copy that can be sent to another rank."""
         return StepTotals(
             counts={denominator: _on_cpu(counts) for denominator, counts in self.counts.items()},
             sums=_on_cpu(self.sums),
@@ -73,16 +73,16 @@ class StepTotals:
         )
 
     def sort_key(self) -> bytes:
-        """Sorting by this gives an order of addition that does not depend on which rank had which micro-batch."""
+        """Return a key that gives an order of addition which does not depend on which rank had which micro-batch."""
         counts = [count for by_group in self.counts.values() for count in by_group.values()]
         return self._with_metric_states([*counts, *self.sums.values()]).cpu().numpy().tobytes()
 
     def count(self, denominator: Denominator) -> Tensor | float:
-        """The value of a denominator, once these totals cover the whole step."""
+        """Return the value of a denominator. These totals must cover the whole step."""
         return global_count(denominator.unit, self.counts[denominator])
 
     def read(self, **extra: Tensor) -> dict[str, float]:
-        """The divided sums, the `extra` scalars and the metrics. They reach the host in one transfer."""
+        """Return the divided sums, the `extra` scalars and the metrics. They reach the host in one transfer."""
         scalars = {"loss": torch.zeros((), dtype=torch.float64)}
         for (name, denominator), numerator in self.sums.items():
             _add_to(scalars, name, quotient(numerator, self.count(denominator)))
@@ -98,7 +98,7 @@ class StepTotals:
         return result
 
     def _with_metric_states(self, scalars: list[Tensor]) -> Tensor:
-        """One float64 vector: the scalars, each metric's state, and the token count."""
+        """Join the scalars, each metric's state and the token count into one float64 vector."""
         states = [metric.state for metric in self.metrics.values()]
         parts = [*scalars, *states, self.tokens]
         return torch.cat([part.to(self.tokens.device, torch.float64).flatten() for part in parts])

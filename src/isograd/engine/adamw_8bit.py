@@ -1,4 +1,4 @@
-"""bitsandbytes' AdamW, whose two moments take a byte each."""
+"""Adapt bitsandbytes' AdamW, whose two moments take a byte each."""
 
 from typing import Any
 
@@ -9,14 +9,14 @@ with needing_extra("quantize"):
 
 
 class AdamW8bit(optim.AdamW8bit):
-    """A group may set its own `optim_bits`, and a state whose values are all tensors can be loaded."""
+    """Lets a group set its own `optim_bits`, and loads a state whose values are all tensors."""
 
     def get_config(self, group_index: int, index: int, group: dict[str, Any]) -> dict[str, Any]:
-        """The settings for one weight."""
+        """Return the settings for one weight, with the `optim_bits` of its group."""
         return super().get_config(group_index, index, group) | {"optim_bits": group.get("optim_bits", 8)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Its kernels take the step as an int."""
+        """Load the state, and turn each step count into the int that the kernels take."""
         super().load_state_dict(state_dict)
         for state in self.state.values():
             state["step"] = int(state["step"])

@@ -1,4 +1,4 @@
-"""From a model's source to an engine on this rank's device."""
+"""Load a model onto this rank's device, and build its engine and its policy."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -39,7 +39,7 @@ class Loader:
     quantize_others: bool = True
 
     def weights(self, source: Pretrained, frozen: bool = False) -> Any:
-        """The stock model, still mapped from its files, and with its towers hidden."""
+        """Return the stock model, still mapped from its files, and with its vision or audio towers hidden."""
         stock = hide_towers(source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen))
         _, dtype = master_and_compute_dtypes(stock, self._dtype, own_device(self.options))
         if dtype == torch.bfloat16 and source.computed_in not in (None, "bfloat16"):
@@ -48,7 +48,7 @@ class Loader:
         return stock
 
     def _weights_of_base(self, stock: Any, source: Pretrained) -> list[torch.Tensor]:
-        """All but an adapter's own, and those that will be quantised."""
+        """Return the model's weights, except for an adapter's own and those that will be quantised."""
         quantised = {layer.weight for layer in quantisable(stock).values()} if self.quantize else set()
         return [
             weight
@@ -61,7 +61,7 @@ class Loader:
         return getattr(torch, self.options.dtype) if self.options.dtype else None
 
     def record(self, source: Pretrained, model: LanguageModel, with_base: bool = True) -> ResultRecord:
-        """What the results of training `model` will say of it. The source is read now, since its files may change.
+        """Return what the results of training `model` will record. The source is read now, as its files may change.
 
         with_base: they may be adapters, which need the fingerprint of their base.
         """
@@ -73,7 +73,7 @@ class Loader:
         return record.updated(base=base_fingerprint(source))
 
     def wrap(self, stock: Any, **options: Any) -> LanguageModel:
-        """Move or shard a stock or PEFT model. `options` are those of `LanguageModel`."""
+        """Move or shard a stock or PEFT model, and wrap it in a `LanguageModel` with these `options`."""
         device, dtype = own_device(self.options), self._dtype
         options.setdefault("compile", bool(self.options.compile))
         if self.quantize:
@@ -86,7 +86,7 @@ class Loader:
     def engine(
         self, model: LanguageModel, optimizer: torch.optim.Optimizer | None = None, ranks: Ranks | None = None
     ) -> Engine:
-        """On the model's own ranks, unless others are given."""
+        """Return an engine for the model. It runs on the model's own ranks, unless others are given."""
         return Engine(
             model,
             optimizer,
@@ -98,15 +98,15 @@ class Loader:
         )
 
     def quantize_of(self, other: Pretrained) -> str | None:
-        """How a reference, a teacher or a reward model is quantised. One that was trained so keeps its own way."""
+        """Return how a reference, teacher or reward model is quantised. One trained quantised keeps its own way."""
         return other.quantize or (self.quantize if self.quantize_others else None)
 
     def frozen_engine(self, source: Pretrained) -> Engine:
-        """For a reference, a teacher or a reward model."""
+        """Load a reference, a teacher or a reward model, and return an engine that only scores."""
         return self.engine(replace(self, quantize=self.quantize_of(source))._frozen(source, compile=False))
 
     def frozen_policy(self, source: Pretrained) -> Policy:
-        """For sampling and evaluating only. Nothing of it trains, and so nothing is held in float32 for that."""
+        """Load a policy for sampling and evaluating only. It does not train, so it needs no float32 weights."""
         model = self._frozen(source, bool(self.options.compile))
         return Policy(self.engine(model, torch.optim.SGD(model.parameters())), {}, source.has_adapter, source)
 
@@ -123,7 +123,8 @@ class Loader:
         compile: bool | Compile = False,
         lora_tokens: Callable[[Any], Collection[int]] = lambda _: (),
     ) -> Policy:
-        """A run's policy as it is at step 0. With a `value_lr` it has a value head. `peft_matches`: see `add_lora`.
+        """Load a run's policy as it is at step 0. With a `value_lr` it has a value head. See `add_lora` for
+        `peft_matches`.
 
         lora_tokens: given the stock model, the ids whose rows train beside a new adapter.
         """

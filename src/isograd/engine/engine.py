@@ -1,4 +1,4 @@
-"""`forward_backward` and `optim_step`: the two calls that every trainer and the server are made of."""
+"""Provide `forward_backward` and `optim_step`, the two calls that every trainer and the server are made of."""
 
 import math
 import zlib
@@ -25,7 +25,7 @@ from isograd.sequences.example import ExampleBatch, Unit, examples_of, units_of
 
 
 class Engine:
-    """Trains `model` with `optimizer`; without one, it only scores and evaluates.
+    """Trains `model` with `optimizer` on batches of any size. Without an optimizer, it only scores and evaluates.
 
     micro_batch_tokens, activation_checkpointing, share_prefixes and head_chunk_tokens change speed and memory, and
     nothing else. Left at None, the first two are chosen from the memory that is free. A call that runs out of memory
@@ -65,7 +65,7 @@ class Engine:
 
     @property
     def micro_batch_tokens(self) -> int:
-        """The budget in force, which a lack of memory lowers."""
+        """Return the current size of a micro-batch in tokens, which is lowered when memory runs out."""
         return self.budget.tokens
 
     def forward_backward(
@@ -93,7 +93,7 @@ class Engine:
         self._failure = self._failure or reason
 
     def optim_step(self, max_grad_norm: float = 0.0) -> dict[str, float]:
-        """Divide, clip (0: never) and update.
+        """Divide the gradient, clip it (0: never), update the weights, and return the step's metrics.
 
         A step whose gradient is not finite, or that has no scored token, changes nothing and reports `skipped`.
         """
@@ -129,7 +129,7 @@ class Engine:
         temperature: float = 1.0,
         teacher: LanguageModel | None = None,
     ) -> dict[str, float]:
-        """The loss and metrics of a batch, apart from any step."""
+        """Return the loss and the metrics of a batch, without adding anything to the step."""
         ledger = self._new_ledger()
         self._run(ledger, batch, as_loss(loss), temperature, teacher, train=False)
         return ledger.settle()
@@ -138,7 +138,7 @@ class Engine:
     def forward(
         self, batch: ExampleBatch, outputs: Sequence[str] = ("logprobs",), *, temperature: float = 1.0
     ) -> list[dict[str, Tensor]]:
-        """Per-token outputs on the CPU, for each example: `logprobs`, `logsumexp`, `entropies` or `values`."""
+        """Return each example's per-token `logprobs`, `logsumexp`, `entropies` or `values`, on the CPU."""
         known = SOFTMAX_OUTPUTS if self.model.value_head is None else (*SOFTMAX_OUTPUTS, "values")
         for name in outputs:
             require_known("output", name, known)
@@ -162,11 +162,11 @@ class Engine:
     def outputs(
         self, batch: ExampleBatch, loss: LossFunction, *, teacher: LanguageModel | None = None
     ) -> list[Outputs]:
-        """What `forward_backward` would return, with nothing added to the step."""
+        """Return what `forward_backward` would return, without adding anything to the step."""
         return self._run(self._new_ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
 
     def take_row_counts(self) -> tuple[int, int]:
-        """On this rank, since the last call: the tokens trained on, and those computed after sharing prefixes."""
+        """Return and reset this rank's counts: the tokens trained on, and those computed after sharing prefixes."""
         tokens, computed = self.model.row_counts.tolist()
         self.model.row_counts[:] = 0
         return tokens, computed

@@ -1,4 +1,4 @@
-"""The optimiser that a run's options describe."""
+"""Build the optimiser that a run's options describe."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from isograd.models.language_model import LanguageModel
 
 
 def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float | None) -> Optimizer:
-    """Weight decay applies to the model's matrices. Norms, biases and the value head get none."""
+    """Build the optimiser. Weight decay applies to the model's matrices, and not to norms, biases or a value head."""
     in_layers = {weight for layer in model.layers for weight in layer.parameters()}
     embeddings = set(model.stock.get_input_embeddings().parameters())
 
@@ -59,7 +59,7 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
 
 
 def _matrices(model: nn.Module, by_shape_alone: bool) -> set[nn.Parameter]:
-    """All weights but the norms and biases, which have several dimensions where each expert or head has its own."""
+    """Return all weights but norms and biases, which have several dimensions if each expert or head has its own."""
     matrices = set()
     for module in model.modules():
         for name, weight in module.named_parameters(recurse=False):
@@ -70,12 +70,12 @@ def _matrices(model: nn.Module, by_shape_alone: bool) -> set[nn.Parameter]:
 
 
 def _groups(weights: list[nn.Parameter], lr: float | None, weight_decay: float) -> list[dict[str, Any]]:
-    """One group, or none if there is no weight."""
+    """Return a list of one parameter group, or an empty list if there is no weight."""
     return [{"params": weights, "lr": lr, "initial_lr": lr, "weight_decay": weight_decay}] if weights else []
 
 
 class _Several(Optimizer):
-    """Optimisers of separate weights, as one. It owns their groups and their state."""
+    """Makes optimisers of separate weights act as one. It owns their groups and their state."""
 
     def __init__(self, optimizers: Sequence[Optimizer]) -> None:
         super().__init__([group for optimizer in optimizers for group in optimizer.param_groups], {})
@@ -90,7 +90,7 @@ class _Several(Optimizer):
 
 
 def states_per_weight(config: TrainConfig, model: ModelSize) -> float:
-    """The size of the optimiser's state, over that of the trained weights."""
+    """Return the size of the optimiser's state, as a multiple of the size of the trained weights."""
     if config.optimizer == "sgd":
         return float(bool(config.momentum))
     if config.optimizer == "muon":

@@ -1,4 +1,4 @@
-"""`score`: from ordinary padded tensors to the `Tokens` that a loss needs, for a training loop of your own."""
+"""Turn ordinary padded tensors into the `Tokens` that a loss needs, for a training loop of your own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -27,7 +27,7 @@ def score(
     paired: bool = False,
     **inputs: Tensor,
 ) -> Tokens:
-    """Run the model on a padded micro-batch, and return what a loss needs, with gradient.
+    """Run the model on a padded micro-batch, and return the `Tokens` that a loss needs, with their gradient.
 
     input_ids, labels, attention_mask: [rows, length], padded on either side. Labels are unshifted, -100
         where unscored, as in transformers.
@@ -74,7 +74,7 @@ def _check_shapes(tensors: Mapping[str, Tensor | None], *allowed: tuple[int, ...
 
 
 def _at_scored_tokens(values: Tensor, is_real: Tensor, example: Example) -> Tensor:
-    """One value for each scored token, from one for the whole row or one for each of its padded positions."""
+    """Return one value for each scored token, given one for the whole row or one for each padded position."""
     if values.ndim == 0:
         return values.expand(len(example.targets))
     return values[is_real][example.positions + 1]  # aligned with the labels, which are unshifted

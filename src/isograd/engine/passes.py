@@ -1,4 +1,4 @@
-"""One attempt at a batch: the passes of the model over this rank's micro-batches, with or without a loss."""
+"""Make one attempt at a batch: run the model over this rank's micro-batches, with or without a loss."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""The one owner of a model's trained weights, their optimiser, their stored state and their export."""
+"""Keep a model's trained weights together with their optimiser, their stored state and their export."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -25,7 +25,7 @@ _VALUE_HEAD = "value_head."
 
 
 class Policy:
-    """What a run trains, or one client of the server.
+    """Holds the weights that a run, or one client of the server, trains, and the engine that trains them.
 
     weights: by the names under which they are stored. For an adapter, its own weights alone.
     is_adapter: the weights are those of the model's active PEFT adapter.
@@ -60,12 +60,12 @@ class Policy:
         return metrics
 
     def carry_template_options(self, options: Mapping[str, Any]) -> None:
-        """Add to the template options that an export says it was trained with."""
+        """Add to the chat template's options that an export records as those it was trained with."""
         assert self.record is not None
         self.record = self.record.updated(template_options={**self.record.template_options, **options})
 
     def state_dict(self, with_optimizer: bool = True) -> Weights:
-        """`weights/NAME`, and `PART/NAME` for each part of the optimiser's state. Live tensors, sharded or not."""
+        """Return the live tensors: `weights/NAME`, and `PART/NAME` for each part of the optimiser's state."""
         reshard(self.model)
         state: Weights = {f"weights/{name}": weight.detach() for name, weight in self._trainable.items()}
         if with_optimizer:
@@ -75,7 +75,7 @@ class Policy:
         return state
 
     def state_to_fill(self, stored: Mapping[str, Tensor]) -> Weights:
-        """Tensors into which a state can be read, each sharded like its weight. `stored` may be on the meta device."""
+        """Return tensors to read a state into, each sharded like its weight. `stored` may be on the meta device."""
         state = self.state_dict(with_optimizer=False)
         for key, stored_key in sorted(self._own_keys(stored).items()):
             weight, like = self._weight_for(key), stored[stored_key]
@@ -90,7 +90,7 @@ class Policy:
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Take over a state. The optimiser keeps the tensors that it is given, and starts afresh if there are none."""
+        """Load a state. The optimiser keeps the tensors that it is given, and starts afresh if there are none."""
         reshard(self.model)
         parts_of: dict[Tensor, Weights] = {}
         for key, stored_key in self._own_keys(state).items():
@@ -105,7 +105,7 @@ class Policy:
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": numbered})
 
     def _own_keys(self, stored: Iterable[str]) -> dict[str, str]:
-        """A key of this policy -> the stored key that holds it."""
+        """Map each key of this policy to the stored key that holds its tensor."""
         same = {key: key for key in stored if key.partition("/")[2] in self._trainable}
         return same | with_wrapper_names(self.model.stock, {key: key for key in stored if key not in same})
 
@@ -115,11 +115,11 @@ class Policy:
         return self._trainable[name]
 
     def snapshot(self, dtype: torch.dtype | None = None) -> Weights:
-        """The whole weights, on the CPU of the first rank. The other ranks get none, but if sharded must ask too."""
+        """Return the whole weights on the first rank's CPU. The other ranks get none, but if sharded must call too."""
         return _joined(self.snapshot_in_parts(dtype))
 
     def snapshot_in_parts(self, dtype: torch.dtype | None = None) -> Iterator[Weights]:
-        """A snapshot, gathered a few layers at a time as it is read. If sharded, every rank must read all of it."""
+        """Yield a snapshot, gathered a few layers at a time. If it is sharded, every rank must read all of it."""
         reshard(self.model)
         for names in names_in_parts(self.weights, self.model):
             part = {}
@@ -151,7 +151,7 @@ class Policy:
         head: Weights = {}
 
         def under_stock_names(part: Weights) -> Weights:
-            """Moves the weights out of `part`, so that they are freed once they are written."""
+            """Rename the weights, and move them out of `part` so that they are freed once they are written."""
             head.update(own_head := _take_head(part))
             score = {SCORE: own_head["weight"]} if own_head and self._source.as_scorer else {}
             return {name.removeprefix("module."): part.pop(name) for name in list(part)} | score
@@ -177,7 +177,7 @@ def _joined(parts: Iterable[Weights]) -> Weights:
 
 
 def _as_tensor(value: Tensor | int) -> Tensor:
-    """bitsandbytes counts its steps in an int."""
+    """Return a part of an optimiser's state as a tensor. bitsandbytes counts its steps in an int."""
     return value if isinstance(value, Tensor) else torch.tensor(value)
 
 

@@ -1,4 +1,4 @@
-"""From examples to the `Tokens` that a loss sees: which model outputs it needs, and computing them."""
+"""Turn examples into the `Tokens` that a loss sees: find which model outputs it needs, and compute them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -47,7 +47,7 @@ class Scorer:
 
     @property
     def packs(self) -> bool:
-        """Whether a micro-batch may hold several units.
+        """Return whether a micro-batch may hold several examples or pairs.
 
         A sharded teacher that runs them one by one would gather its weights more often on some ranks than on others.
         """
@@ -55,27 +55,27 @@ class Scorer:
         return self.model.abilities.packing and teacher_allows
 
     def with_all_outputs(self) -> "Scorer":
-        """A scorer for every output that this model and teacher can give."""
+        """Return a scorer for every output that this model and teacher can give."""
         names = SOFTMAX_OUTPUTS if self.teacher is None else OUTPUTS
         has_router = router_shape(self.model.config) is not None
         return replace(self, options=replace(self.options, names=names), routing=has_router)
 
     def with_used_outputs(self, tokens: Tokens) -> "Scorer":
-        """A scorer for `logprobs`, and for only those other outputs that a loss has read from `tokens`."""
+        """Return a scorer for `logprobs`, and for only those other outputs that a loss has read from `tokens`."""
         names = tuple(name for name in OUTPUTS if name in tokens.reads or name == "logprobs")
         require(self.teacher is None or "divergences" in names, "a teacher was given, but the loss does not use it")
         routing = self.routing and "router_logits" in tokens.routing.reads
         return replace(self, options=replace(self.options, names=names), routing=routing)
 
     def ids_to_run(self, unit: Unit) -> list[np.ndarray]:
-        """The tokens that go through the model, for each sequence of a unit. Router statistics need them all."""
+        """Return the tokens that go through the model, for each sequence of a unit. Router statistics need all."""
         branches = [branch for example in unit for branch in self.model.branches(example)]
         sequences = [branch.input_ids if self.routing else branch.context for branch in branches]
         # Among many, sorting makes neighbours of those with a common prefix.
         return sorted(sequences, key=sequence_key) if len(sequences) > 2 else sequences
 
     def placeholders(self, units: Sequence[Unit]) -> Tokens:
-        """What the loss sees, with zeros in place of the model's outputs. The model does not run."""
+        """Return what the loss sees, with zeros in place of the model's outputs. The model does not run."""
         examples = examples_of(units)
         zero = torch.zeros((), dtype=self.model.master_dtype, device=self.model.device)
         router_logits = None
@@ -87,7 +87,7 @@ class Scorer:
         return self.tokens(units, router_logits).with_inputs(**dict.fromkeys(self.output_names, zeros))
 
     def run(self, units: Sequence[Unit], output_grad_fn: TokensGradFn | None = None) -> tuple[Tokens, list[Outputs]]:
-        """What the loss sees, and the same outputs for each example, without gradient."""
+        """Run the model, and return what the loss sees and, for each example, the same outputs without gradient."""
         examples, options = examples_of(units), self.options
         targets = self.model.tensor(np.concatenate([example.targets for example in examples]))
         scored = slice(len(targets))  # in the model's output, the watched tokens follow these
@@ -111,13 +111,13 @@ class Scorer:
 
     @property
     def output_names(self) -> tuple[str, ...]:
-        """Of the outputs that have one value for each scored token."""
+        """Return the names of the outputs that have one value for each scored token."""
         if self.model.value_head is None:
             return self.options.names
         return (*self.options.names, "values")
 
     def tokens(self, units: Sequence[Unit], router_logits: Tensor | None) -> Tokens:
-        """What the loss sees, still without the outputs in `output_names`."""
+        """Return what the loss sees, still without the outputs in `output_names`."""
         routing = None
         if router_logits is not None:
             examples = examples_of(units)
@@ -129,7 +129,7 @@ class Scorer:
         return tokens_of(units, self.model.device, self.model.master_dtype, routing)
 
     def _routed_tokens(self, example: Example) -> int:
-        """A token that several branches of an episode share counts once, as it does where they are merged."""
+        """Count the tokens that reach the router. One that several branches of an episode share counts once."""
         return tree_tokens(self.model.branches(example))
 
     def _by_sequence(self, tokens: Tokens, output: ModelOutput, examples: list[Example]) -> list[Outputs]:
@@ -146,7 +146,7 @@ class Scorer:
 
     @torch.no_grad()
     def _watched_logprobs(self, output: ModelOutput, scored_count: int, watched: list[Example]) -> Sequence[Tensor]:
-        """A group's members all watch the same prompt, so each distinct (hidden state, target) is computed once."""
+        """Score the watched tokens. A group watches one prompt, so each (hidden state, target) is computed once."""
         targets = np.concatenate([example.targets for example in watched])
         keys = output.rows[scored_count:] * self.model.vocabulary + targets
         _, distinct, inverse = np.unique(keys, return_index=True, return_inverse=True)
@@ -159,7 +159,7 @@ class Scorer:
 def with_head_outputs(
     tokens: Tokens, head: Projection, targets: Tensor, options: HeadOptions, output_grad_fn: TokensGradFn | None
 ) -> Tokens:
-    """`tokens` with the head's outputs. Given `output_grad_fn`, the head takes its gradient in the forward pass."""
+    """Add the head's outputs to `tokens`. With `output_grad_fn`, the head takes its gradient in the forward pass."""
     if output_grad_fn is None:
         return _with_outputs(tokens, options.names, token_outputs(head, targets, options))
 

@@ -1,4 +1,4 @@
-"""Episodes whose branches do not fit in one micro-batch.
+"""Train on episodes whose branches do not fit in one micro-batch.
 
 A loss must see whole examples, but it meets the model only through per-token outputs. So:
 
@@ -31,7 +31,7 @@ _ROUTER = "router_logits"
 
 
 class _Branch(NamedTuple):
-    """A branch as an example of its own, and where its outputs belong among those of all the units."""
+    """Holds a branch as an example of its own, and where its outputs belong among those of all the units."""
 
     example: Example
     scored: np.ndarray  # for each of its targets
@@ -39,7 +39,7 @@ class _Branch(NamedTuple):
 
 
 class SpanningUnits:
-    """Units that run branch by branch. Every rank creates this, which takes step 1, and then holds all the outputs."""
+    """Runs units branch by branch. Every rank creates one, which takes step 1 and then holds all the outputs."""
 
     def __init__(self, units: Sequence[Unit], batcher: MicroBatcher) -> None:
         self._units, self._batcher, self._scorer = units, batcher, batcher.scorer
@@ -49,18 +49,18 @@ class SpanningUnits:
         self._outputs = self._forward(batcher.ranks)
 
     def tokens(self) -> Tokens:
-        """What the loss sees. Its gradient ends at the outputs."""
+        """Return what the loss sees. Its gradient ends at the outputs, and does not reach the model."""
         per_token = {name: self._outputs[name] for name in self._scorer.output_names}
         return self._scorer.tokens(self._units, self._outputs.get(_ROUTER)).with_inputs(**per_token)
 
     def by_example(self) -> list[Outputs]:
-        """The outputs of each example, without gradient."""
+        """Return the outputs of each example, without gradient."""
         names, lengths = self._scorer.output_names, [len(example.targets) for example in examples_of(self._units)]
         columns = [self._outputs[name].detach().split(lengths) for name in names]
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def backward(self, ledger: Ledger, output_grad_fn: TokensGradFn) -> None:
-        """Steps 2 and 3, which add the gradient to the ledger, but no term or metric."""
+        """Take steps 2 and 3, which add the gradient to the ledger, but no term or metric."""
         grads = {name: output_grad_fn(self.tokens(), values) for name, values in self._outputs.items()}
         for micro_batch in self._micro_batches:
             with self._scorer.model.without_dropout():  # the loss's gradient is that of outputs that had none
@@ -93,7 +93,7 @@ class SpanningUnits:
         backward_outputs(ledger, list(outputs.values()), [own_grads[name] for name in outputs])
 
     def _run(self, micro_batch: MicroBatch, output_grad_fn: TokensGradFn | None = None) -> Outputs:
-        """The outputs that have a place. A dummy pass has none, but stays in their graph."""
+        """Run the model, and return the outputs that have a place. A dummy pass has none, but stays in their graph."""
         tokens, _ = self._batcher.run(self._branch_units, micro_batch, output_grad_fn)
         scored, routed = self._indices(micro_batch)
         outputs = {name: tokens[name][: len(scored)] for name in self._scorer.output_names}
@@ -106,14 +106,14 @@ class SpanningUnits:
         return self._scorer.model.tensor(routed[routed >= 0] if name == _ROUTER else scored)
 
     def _indices(self, micro_batch: MicroBatch) -> tuple[np.ndarray, np.ndarray]:
-        """The branches' `scored` and `routed`, end to end."""
+        """Return the `scored` and the `routed` indices of a micro-batch's branches, each joined end to end."""
         branches, none = [self._branches[index] for index in micro_batch], np.empty(0, np.int64)
         scored = np.concatenate([none, *(branch.scored for branch in branches)])
         return scored, np.concatenate([none, *(branch.routed for branch in branches)])
 
 
 def _branches_of(units: Sequence[Unit], scorer: Scorer) -> list[_Branch]:
-    """Those that have a token to run. Each unit's are one group, which keeps them together in bitwise mode."""
+    """Return the branches that have a token to run. A unit's form one group, which bitwise mode keeps together."""
     branches = []
     targets_so_far = routed_so_far = 0
     for group, unit in enumerate(units):

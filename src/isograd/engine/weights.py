@@ -26,12 +26,12 @@ def rebound(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[N
 
 
 def trained_weights(policy: Policy) -> Weights:
-    """By the model's names for them. Live tensors, sharded or not."""
+    """Return the live tensors of the weights that train, sharded or not, by the model's names for them."""
     return {key.removeprefix("weights/"): weight for key, weight in policy.state_dict(with_optimizer=False).items()}
 
 
 def copy_weights(policy: Policy) -> Weights:
-    """Of those that train: with LoRA, the adapter's. Each is sharded like its original."""
+    """Copy the weights that train, which under LoRA are the adapter's. Each is sharded like its original."""
     return {name: weight.clone() for name, weight in trained_weights(policy).items()}
 
 
@@ -58,7 +58,7 @@ def copied_in(policy: Policy, weights: Weights) -> AbstractContextManager[None]:
 
 @contextmanager
 def _replaced(policy: Policy, put: Callable[[Weights], None], weights: Weights, own: Weights) -> Iterator[None]:
-    """If an interruption keeps the policy from getting all its own weights back, it must not be saved."""
+    """Put other weights in for the block. If an interruption keeps the policy's own out, it must not be saved."""
     was_intact, policy.is_intact = policy.is_intact, False
     try:
         put(weights)

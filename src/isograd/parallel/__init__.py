@@ -1,1 +1,1 @@
-"""Ranks, FSDP and context parallelism."""
+"""Work on several ranks: join them, pass errors between them, and use FSDP and context parallelism."""

@@ -1,4 +1,4 @@
-"""Proving that the ranks of a job were given the same things. Each host has its own files and its own command line."""
+"""Check that all ranks of a job were given the same things. Each host has its own files and its own command line."""
 
 import os
 import tempfile
@@ -22,7 +22,7 @@ _SECONDS_TO_APPEAR = 5  # a network file system may take a moment to show one ho
 
 
 def require_agreement(ranks: Ranks, facts: Mapping[str, Any], fix: str = SAME_FILES) -> None:
-    """Refuse, on every rank, unless all have the same facts. Each key says in words what its value is."""
+    """Raise an error on every rank unless all have the same facts. Each key says in words what its value is."""
     first = ranks.from_first(facts)
     differing = [name for name in {**first, **facts} if first.get(name) != facts.get(name)]
     for rank, names in enumerate(ranks.gather(differing)):
@@ -31,7 +31,7 @@ def require_agreement(ranks: Ranks, facts: Mapping[str, Any], fix: str = SAME_FI
 
 
 def facts_of_the_process(options: ModelOptions) -> dict[str, Any]:
-    """What every command compares beside its own options. A switch that is left out differs from one that is off."""
+    """Return what every command compares beside its own options. A switch left out differs from one that is off."""
     facts: dict[str, Any] = {"the version of isograd": __version__, "the kind of device": own_device(options).type}
     for switch in ("activation_checkpointing", "compile"):
         facts[flag(switch)] = getattr(options, switch)
@@ -39,7 +39,7 @@ def facts_of_the_process(options: ModelOptions) -> dict[str, Any]:
 
 
 def facts_of_a_model(option: str, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
-    """The parts of the fingerprint of the model that this option names."""
+    """Return the parts of a model's fingerprint as facts to compare, named after the option that gives the model."""
     return {
         "the version of transformers": fingerprint["transformers"],
         f"the configuration of {flag(option)}": fingerprint["config"],
@@ -48,7 +48,7 @@ def facts_of_a_model(option: str, fingerprint: Mapping[str, Any]) -> dict[str, A
 
 
 def require_shared_folder(ranks: Ranks, folder: Path, flag: str) -> None:
-    """Refuse, on every rank, unless all see the first rank's folder and may write there. It is made if need be."""
+    """Create the first rank's folder, and raise an error on every rank unless all can see it and write there."""
     if ranks.size == 1:
         return
     with ExitStack() as cleanup:

@@ -1,4 +1,4 @@
-"""Context parallelism, as in DeepSpeed-Ulysses.
+"""Spread one micro-batch's tokens over several ranks (context parallelism), as DeepSpeed-Ulysses does.
 
 A rank holds a slice of a micro-batch's packed tokens, or rows. For attention it trades that for all rows of some heads.
 """
@@ -22,7 +22,7 @@ Attention = Callable[..., Tensor]
 
 
 class _AllToAll(torch.autograd.Function):
-    """Part i of each rank's tensor goes to rank i. The backward pass is the same exchange."""
+    """Sends part i of each rank's tensor to rank i. The backward pass is the same exchange."""
 
     @staticmethod
     def forward(ctx: Any, parts: Tensor, group: Any) -> Tensor:
@@ -39,7 +39,7 @@ class _AllToAll(torch.autograd.Function):
 
 
 class ContextSlice:
-    """This rank's slice of a micro-batch's `rows`. With a context group of one, all of them."""
+    """Describes this rank's slice of a micro-batch's `rows`. In a context group of one, the slice is all of them."""
 
     def __init__(self, ranks: Ranks, rows: int, device: torch.device) -> None:
         self._ranks, self._rows, self._device = ranks, rows, device
@@ -50,12 +50,12 @@ class ContextSlice:
         self._stop = self._start + length
 
     def local(self, values: np.ndarray) -> Tensor:
-        """This rank's slice of one value for each row."""
+        """Return this rank's slice of an array that has one value for each row."""
         padded = np.pad(values, (0, self._padding))
         return torch.from_numpy(padded[self._start : self._stop]).to(self._device)
 
     def select(self, local: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor | None]:
-        """Those of `rows` that lie in this rank's slice `local`, and their indices in `rows`: None if it has all."""
+        """Return the `rows` that lie in this rank's slice `local`, and their indices in `rows`: None if it has all."""
         (held,) = np.nonzero((rows >= self._start) & (rows < self._stop))
         selected = local.index_select(0, torch.from_numpy(rows[held] - self._start).to(self._device))
         return selected, None if self._size == 1 else torch.from_numpy(held).to(self._device)
@@ -81,15 +81,15 @@ class ContextSlice:
         return across_ranks
 
     def _own_heads(self, x: Tensor) -> Tensor:
-        """[heads, 1, 1] -> [own heads, 1, 1]"""
+        """Keep this rank's heads: [heads, 1, 1] -> [own heads, 1, 1]."""
         return pad(x, (0, 0, 0, 0, 0, -len(x) % self._size)).chunk(self._size)[self._ranks.context_rank]
 
     def _to_all_rows(self, x: Tensor) -> Tensor:
-        """[1, heads, own rows, width] -> [1, own heads, all rows, width]. Heads of zeros even out the shares."""
+        """Trade [1, heads, own rows, width] for [1, own heads, all rows, width]. Heads of zeros even the shares."""
         return self._exchange(x, padding=-x.shape[1] % self._size)[:, :, : self._rows]
 
     def _to_all_heads(self, x: Tensor, heads: int) -> Tensor:
-        """[1, all rows, own heads, width] -> [1, own rows, heads, width]"""
+        """Trade [1, all rows, own heads, width] for [1, own rows, heads, width]."""
         return self._exchange(x, self._padding)[:, :, :heads]
 
     def _exchange(self, x: Tensor, padding: int) -> Tensor:

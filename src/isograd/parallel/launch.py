@@ -1,4 +1,4 @@
-"""This process's device, and its fellow ranks."""
+"""Choose this process's device, and join the other ranks."""
 
 import atexit
 import os
@@ -16,7 +16,7 @@ from isograd.parallel.together import is_on_every_rank
 
 
 def own_device(options: ModelOptions) -> torch.device:
-    """--device, or a GPU if there is one. Under torchrun, each rank takes its own."""
+    """Return the device that --device names, or else a GPU if there is one. Under torchrun each rank has its own."""
     name = options.device or ("cuda" if torch.cuda.is_available() else "cpu")
     if name == "cuda":
         name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
@@ -50,7 +50,7 @@ def _leave_ranks() -> None:
 
 @contextmanager
 def leaving_alone_on_error() -> Iterator[None]:
-    """After an error that may be this rank's alone, the process exits without closing its NCCL groups.
+    """Let the process exit without closing its NCCL groups after an error that may be this rank's alone.
 
     Closing waits for the other ranks, which wait for this one in a collective. torchrun ends them once it has exited.
     """

@@ -1,4 +1,4 @@
-"""Where a model's weights live, and in which dtype. Nothing here needs the whole model in memory at once."""
+"""Put a model's weights on their device and in their dtype, without ever holding the whole model in memory."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -65,7 +65,7 @@ def shard(
     compute_dtype: torch.dtype,
     device: torch.device,
 ) -> None:
-    """`place` each layer and shard it over all ranks, before the next one is read."""
+    """Place each layer and shard it over all ranks with FSDP, before the next layer is read."""
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in [*layers, root]:
         place(module, master_dtype, compute_dtype, device)
@@ -92,7 +92,7 @@ def _gather_matrices_in(dtype: torch.dtype, layer: Any) -> None:
         weight.init_dtype_attrs = lambda _, init=weight.init_dtype_attrs: init(policy)
 
     def keep_gradients_wide(*_: Any) -> None:
-        """So they are reduced over the ranks in the master dtype, together with the norms'."""
+        """Have the matrices' gradients reduced over the ranks in the master dtype, together with the norms'."""
         for weight in matrices:
             weight.unsharded_param.grad_dtype = weight.orig_dtype
 
@@ -100,7 +100,7 @@ def _gather_matrices_in(dtype: torch.dtype, layer: Any) -> None:
 
 
 def _is_trained_matrix(weight: Any) -> bool:
-    """Of a linear layer, or a stack of experts' matrices."""
+    """Return whether a weight trains, and is a linear layer's matrix or a stack of experts' matrices."""
     parameter, owner = weight.sharded_param, weight._module_info.module
     is_linear = isinstance(owner, nn.Linear) and parameter.ndim == 2
     return parameter.requires_grad and (is_linear or parameter.ndim == 3)
@@ -115,7 +115,7 @@ def reshard(root: nn.Module) -> None:
 
 @contextmanager
 def gathered(root: nn.Module) -> Iterator[None]:
-    """Every rank holds the whole weights in this block, and may run the model without the others."""
+    """Give every rank the whole weights for this block, so that it may run the model without the others."""
     sharded = [module for module in root.modules() if isinstance(module, FSDPModule)]
     for module in sharded:
         module.set_reshard_after_forward(False, recurse=False)
@@ -129,7 +129,7 @@ def gathered(root: nn.Module) -> Iterator[None]:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """The full tensor, detached. For a sharded one this is a collective, so every rank must call it."""
+    """Return the full tensor, detached. For a sharded one this is a collective, so every rank must call it."""
     if not isinstance(tensor, DTensor):
         return tensor.detach()
     with collective():

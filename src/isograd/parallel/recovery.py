@@ -1,4 +1,4 @@
-"""What FSDP needs so that a pass can break off, on all ranks together, and be run again."""
+"""Let a pass under FSDP break off, on all ranks together, and be run again."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ def reset_after_failure(root: nn.Module) -> None:
 
 
 def _shards(root: nn.Module) -> list[nn.Parameter]:
-    """Also those of the layers whose weights are gathered, which `parameters()` does not show."""
+    """Return all sharded parameters, including those of gathered layers, which `parameters()` does not show."""
     states = [module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule)]
     groups = [state._fsdp_param_group for state in states if state._fsdp_param_group]
     return [weight.sharded_param for group in groups for weight in group.fsdp_params]
@@ -54,6 +54,6 @@ class _ReduceScatter(DefaultReduceScatter):
 
 
 def _try_scratch_space(buffer: Tensor) -> None:
-    """gloo works on copies of the buffer. If there is no room for them, fail while the other ranks can be told."""
+    """Check for room for gloo's copies of the buffer, so that a rank fails while the others can still be told."""
     if buffer.device.type == "cpu":
         buffer.new_empty(2 * buffer.numel())

@@ -1,1 +1,1 @@
-"""What isograd asks of its process and file system, and its boundary with the user's code."""
+"""Deal with the process, the file system and the user's own code."""

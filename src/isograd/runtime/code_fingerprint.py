@@ -1,4 +1,4 @@
-"""Telling whether a user's function has changed. Comments, layout and line numbers do not count."""
+"""Tell whether a user's function has changed. Comments, layout and line numbers do not count."""
 
 import ast
 import dataclasses
@@ -13,7 +13,7 @@ from typing import Any
 
 
 def hash_file_function(file: str, name: str) -> dict[str, str]:
-    """`code`: of the whole file. `definition`: of the function, and all else in the file that it depends on."""
+    """Return two hashes: `code` of the whole file, and `definition` of the function and all it depends on there."""
     statements = ast.parse(Path(file).read_bytes()).body
     needed: set[str] = set()
     grown = {name}
@@ -35,7 +35,7 @@ def _names_in(statement: ast.stmt) -> set[str]:
 
 
 def hash_callable(function: Callable[..., Any]) -> dict[str, str]:
-    """`definition`: of its bytecode and the settings bound to it. `code`: of the plain values around it too.
+    """Return two hashes: `definition` of its bytecode and bound settings, and `code` of nearby plain values too.
 
     Those may be settings or state, such as a count of calls, and nothing tells which.
     """
@@ -44,14 +44,14 @@ def hash_callable(function: Callable[..., Any]) -> dict[str, str]:
 
 
 def underlying_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The function whose code runs when this is called."""
+    """Return the function whose code runs when this callable is called."""
     while isinstance(function, partial):
         function = function.func
     return inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
 
 
 def _describe(value: Any) -> object:
-    """Of a container or an object that can change during a run, only the type."""
+    """Return a description of a value to hash. Of anything that can change during a run, it holds only the type."""
     if _is_plain(value):
         return value
     if isinstance(value, tuple):
@@ -79,7 +79,7 @@ def _describe(value: Any) -> object:
 
 
 def _plain_values_around(function: Callable[..., Any]) -> list[tuple[str, object]]:
-    """The numbers and strings that it takes from its closure, its module and its object."""
+    """Return the numbers and strings that a function takes from its closure, its module and its object."""
     while isinstance(function, partial):
         function = function.func
     values = dict(getattr(getattr(function, "__self__", function), "__dict__", {}))

@@ -1,4 +1,4 @@
-"""One event loop for the user's async functions, since their clients, locks and semaphores stay bound to it."""
+"""Run the user's async functions on one event loop, since their clients, locks and semaphores stay bound to it."""
 
 import asyncio
 import os
@@ -21,7 +21,11 @@ _loops = threading.local()  # so that a thread's next run finds the same loop, a
 
 
 def run_async(is_overdue: Callable[[], bool], coroutine: Coroutine[Any, Any, T]) -> T:
-    """Its result, or `Overdue`. If it fails or is overdue, it is cancelled."""
+    """Return a coroutine's result, or raise `Overdue`. It is cancelled if it fails or is overdue.
+
+    While episodes are playing, it joins them on their loop's thread. Otherwise it runs on the caller's thread, since
+    graders set alarms, which only the main thread can.
+    """
     if background := getattr(_loops, "background", None):
         future = background.submit(coroutine)
         try:
@@ -44,7 +48,7 @@ def run_async(is_overdue: Callable[[], bool], coroutine: Coroutine[Any, Any, T])
 
 
 class BackgroundLoop:
-    """An event loop on a thread of its own, which does not hold up the exit. The thread that creates it closes it.
+    """Runs an event loop on a thread that does not hold up the exit. The thread that creates it must close it.
 
     runs_user_code: it is the very loop of `run_async`, which sends its coroutines here until `close`.
     loop: another one to run. Like that of `run_async`, it is left open for the next run.
@@ -60,7 +64,7 @@ class BackgroundLoop:
             _loops.background = self
 
     def submit(self, coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-        """Start it. Cancelling the future cancels it."""
+        """Start a coroutine on the loop. Cancelling the future cancels the coroutine."""
 
         async def tracked() -> T:
             self._tasks.add(task := asyncio.ensure_future(coroutine))
@@ -98,7 +102,7 @@ class BackgroundLoop:
 
 
 def own_loop(name: str = "user code") -> asyncio.AbstractEventLoop:
-    """This thread's loop of that name: new only at first, after a fork, or if the last is stuck in code that hung."""
+    """Return this thread's loop of that name. A new one is made at first, after a fork, or if the last has hung."""
     if getattr(_loops, "pid", None) != os.getpid():
         _loops.pid, _loops.by_name = os.getpid(), {}
     if name not in _loops.by_name or _loops.by_name[name].is_running():
@@ -108,7 +112,7 @@ def own_loop(name: str = "user code") -> asyncio.AbstractEventLoop:
 
 
 def user_tasks() -> set[asyncio.Task[Any]]:
-    """The unfinished tasks on those of this thread's loops that are not running. They go on when their loop does."""
+    """Return the unfinished tasks on this thread's stopped loops. They go on when their loop runs again."""
     loops = _loops.by_name.values() if getattr(_loops, "pid", None) == os.getpid() else ()
     return {task for loop in loops if not loop.is_running() for task in asyncio.all_tasks(loop)}
 

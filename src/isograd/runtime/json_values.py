@@ -1,4 +1,4 @@
-"""Any Python value as valid JSON."""
+"""Turn any Python value into valid JSON."""
 
 import json
 import math
@@ -11,7 +11,7 @@ _MAX_DEPTH = 64  # reached by a value that holds itself
 
 
 def json_value(value: Any, depth: int = 0) -> Any:
-    """NaN and infinity, which JSON lacks, become None. Arrays become lists, and any other object its text."""
+    """Convert a value for JSON: NaN and infinity become None, arrays lists, and any other object its text."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, float):
@@ -26,5 +26,5 @@ def json_value(value: Any, depth: int = 0) -> Any:
 
 
 def to_json(value: Any) -> str:
-    """On one line, and safe to print."""
+    """Return a value as one line of JSON that is safe to print."""
     return printable(json.dumps(json_value(value), ensure_ascii=False, allow_nan=False))

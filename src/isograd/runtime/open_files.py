@@ -1,4 +1,4 @@
-"""The limit on open files, of which each connection takes one."""
+"""Raise the limit on open files, since each connection takes one."""
 
 import resource
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Hiding secrets in text that comes from elsewhere, before it reaches a file, a tracker or a message."""
+"""Hide secrets in text and in addresses, before they reach a file, a tracker or a message."""
 
 import os
 import re
@@ -41,12 +41,12 @@ _LOGIN = re.compile(r"(?<=://)(.*)@", re.DOTALL)
 
 
 def without_login(url: str) -> str:
-    """The address without its user and password."""
+    """Return the address without its user and password, so that it can be stored and shown."""
     return _LOGIN.sub("", url, count=1)
 
 
 def login_of(url: str) -> tuple[str, str] | None:
-    """The user and the password in an address, if it has any."""
+    """Return the user and the password in an address, or None if it has none."""
     found = _LOGIN.search(url)
     if found is None:
         return None

@@ -1,4 +1,4 @@
-"""When to save, so that a kill costs minutes of work and saving costs little time."""
+"""Decide when to save, so that a kill costs minutes of work and saving costs little time."""
 
 import time
 from collections.abc import Iterator
@@ -19,14 +19,14 @@ class SaveClock:
         self._last_seconds = self._total_seconds = 0.0
 
     def is_due(self) -> bool:
-        """Whether it is time to save."""
+        """Return whether it is time to save."""
         now = time.monotonic()
         is_cheap_enough = self._total_seconds + self._last_seconds < MOST_TIME_SHARE * (now - self._started)
         return now - self._last_saved >= INTERVAL_SECONDS and is_cheap_enough
 
     @contextmanager
     def saving(self) -> Iterator[None]:
-        """Goes round every save, whatever asked for it. Only those that were due count towards the share of time."""
+        """Time a save, whatever asked for it. Only saves that were due count towards the share of time."""
         was_due, started = self.is_due(), time.monotonic()
         try:
             yield

@@ -1,4 +1,4 @@
-"""Signals that would end the process, turned into a request that a run can act on between steps."""
+"""Turn signals that would end the process into a request that a run can act on between steps."""
 
 import os
 import signal
@@ -18,7 +18,7 @@ _GRACE_SECONDS = 5
 
 
 class StopRequest:
-    """`number` is that of the signal received, or 0."""
+    """Remembers that a signal has asked the run to stop. `number` is that of the signal, or 0 before any."""
 
     def __init__(self) -> None:
         self.number = 0
@@ -26,7 +26,7 @@ class StopRequest:
         self._interruptible = False
 
     def __call__(self, number: int, _frame: object) -> None:
-        """The signal handler."""
+        """Handle a signal."""
         # torchrun passes on a Ctrl-C that its workers may also have had from the terminal.
         if self.number == number == signal.SIGINT and self._interruptible and not dist.is_initialized():
             raise KeyboardInterrupt
@@ -37,12 +37,12 @@ class StopRequest:
 
     @property
     def is_overdue(self) -> bool:
-        """Whether a signal came so long ago that the run must not wait for the user's code any longer."""
+        """Return whether a signal came so long ago that the run must not wait for the user's code any longer."""
         return bool(self.number) and time.monotonic() - self._received_at > _GRACE_SECONDS
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """The earlier handlers are back after this block. Off the main thread, signals stay the caller's business."""
+        """Catch the signals within this block. Off the main thread it does nothing, since only that one gets them."""
         with ExitStack() as restore:
             if threading.current_thread() is threading.main_thread():
                 for number in _ALL:
@@ -55,7 +55,7 @@ class StopRequest:
 
     @contextmanager
     def interruptible(self, allowed: bool = True) -> Iterator[None]:
-        """Whether, in this block, a second Ctrl-C raises KeyboardInterrupt and does not wait for the step."""
+        """Set whether, in this block, a second Ctrl-C raises KeyboardInterrupt instead of waiting for the step."""
         earlier, self._interruptible = self._interruptible, allowed
         try:
             yield

@@ -1,4 +1,4 @@
-"""Threads for the user's blocking code. There is no bound on their number, and a hung one does not hold up the exit."""
+"""Run the user's blocking code on threads. Their number has no bound, and a hung one does not hold up the exit."""
 
 import queue
 import threading
@@ -11,20 +11,20 @@ T = TypeVar("T")
 
 
 class Worker:
-    """One thread that makes calls in order. What they create, such as an SQLite connection, stays on that thread."""
+    """Makes calls in order on one thread, so what they create, such as an SQLite connection, stays on that thread."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         threading.Thread(target=self._serve, daemon=True).start()
 
     def submit(self, work: Callable[[], T]) -> Future[T]:
-        """A call that is cancelled before its turn is not made."""
+        """Queue a call. One that is cancelled before its turn is not made."""
         result = Future[T]()
         self._jobs.put(partial(_settle, result, work))
         return result
 
     def close(self) -> None:
-        """The thread ends after the calls that it has been given."""
+        """End the thread once it has made the calls that are queued."""
         self._jobs.put(None)
 
     def _serve(self) -> None:
@@ -33,7 +33,7 @@ class Worker:
 
 
 class ThreadPerCall(ThreadPoolExecutor):
-    """For `asyncio.to_thread`, whose own executor has a few threads only, and waits for them at the exit."""
+    """Gives each call a new thread. asyncio's own executor has only a few, and waits for them at the exit."""
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Make the call on a new thread."""

@@ -1,4 +1,4 @@
-"""Ending user code that hangs."""
+"""End user code that hangs."""
 
 import signal
 import threading
@@ -16,11 +16,11 @@ _TICK = signal.SIGVTALRM  # SIGALRM stays free for the user's code
 
 
 class Overdue(KeyboardInterrupt):
-    """Raised inside the code that hangs. As a KeyboardInterrupt it gets past `except Exception`, and event loops."""
+    """Interrupts the code that hangs. As a KeyboardInterrupt it gets past `except Exception` and event loops."""
 
 
 def call_until(is_overdue: Callable[[], bool], work: Callable[[], T]) -> T:
-    """The result of `work`, or `Overdue` once it is.
+    """Return the result of `work`, or raise `Overdue` as soon as `is_overdue` returns True.
 
     On the main thread it runs there, since graders set alarms, which no other thread can. Elsewhere it gets a thread
     of its own, which is left behind if it hangs.
@@ -32,7 +32,7 @@ def call_until(is_overdue: Callable[[], bool], work: Callable[[], T]) -> T:
 
 
 def call_on_new_thread(is_overdue: Callable[[], bool], work: Callable[[], T]) -> T:
-    """Wait for `work`, until it is overdue. Unlike an executor's thread, this one does not hold up the exit."""
+    """Run `work` on a new thread, and wait for its result until it is overdue."""
     return result_until(is_overdue, ThreadPerCall().submit(work))
 
 

@@ -1,4 +1,4 @@
-"""The user's own functions: from their files, or passed to a Python call."""
+"""Load the user's own functions, from their files or from a Python call, and report their errors."""
 
 import importlib.util
 import inspect
@@ -23,7 +23,7 @@ _user_folders: set[str] = set()  # those that were added to sys.path
 
 @dataclass(frozen=True)
 class UserFunction:
-    """A reward, a loss, a tool, an environment's class or an agent, and what to call it in messages and metrics."""
+    """Holds a user's reward, loss, tool, environment class or agent, and its name in messages and metrics."""
 
     function: Callable[..., Any]
     name: str
@@ -33,7 +33,7 @@ class UserFunction:
 
     @classmethod
     def load(cls, spec: str) -> Self:
-        """From FILE.py:FUNCTION."""
+        """Load the function that FILE.py:FUNCTION names."""
         file, _, name = spec.rpartition(":")
         require(file.endswith(".py") and name, f"{spec!r} must have the form FILE.py:FUNCTION")
         file = os.path.expanduser(file)
@@ -48,17 +48,17 @@ class UserFunction:
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str) -> Self:
-        """From any callable."""
+        """Wrap any callable under this name."""
         parts = vars(function).values() if inspect.isclass(function) else [underlying_function(function)]
         code = next((part.__code__ for part in parts if hasattr(part, "__code__")), None)
         return cls(function, name, code.co_filename if code else None, name)
 
     def errors(self) -> AbstractContextManager[None]:
-        """See `user_code_errors`."""
+        """Report whatever is raised in this block as an error of this function. See `user_code_errors`."""
         return user_code_errors(self.label, self.file)
 
     def fingerprint(self) -> dict[str, str]:
-        """Its name, and hashes that tell whether it has changed. See `code_fingerprint`."""
+        """Return the function's name, and hashes that tell whether its code has changed."""
         if self.is_from_spec:
             assert self.file is not None
             return {"name": self.name, **hash_file_function(self.file, self.name)}
@@ -66,7 +66,7 @@ class UserFunction:
 
 
 def name_of(function: Callable[..., Any]) -> str:
-    """Of a function, or of a callable object's class."""
+    """Return the name of a function, or that of a callable object's class."""
     while isinstance(function, partial):
         function = function.func
     return getattr(function, "__name__", type(function).__name__).strip("<>")
@@ -78,7 +78,7 @@ def _is_function_or_own_class(value: object, module: ModuleType) -> bool:
 
 @cache
 def _run_file(path: Path, source: bytes) -> ModuleType:
-    """One module for each file, so that its functions share their state."""
+    """Run a user's file as a module, only once, so that its functions share their state."""
     spec = importlib.util.spec_from_file_location(f"isograd_user_{path.stem}", path)
     assert spec is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -88,7 +88,7 @@ def _run_file(path: Path, source: bytes) -> ModuleType:
 
 
 def _make_neighbours_importable(folder: Path) -> None:
-    """They come after the installed packages, but before modules of the same name beside an earlier user's file."""
+    """Let a user's file import those beside it: after installed packages, but before an earlier file's neighbours."""
     others = _user_folders - {str(folder)}
     for name, module in list(sys.modules.items()):
         file = inspect.getattr_static(module, "__file__", None)  # lazy modules would import on getattr
@@ -103,7 +103,7 @@ def _make_neighbours_importable(folder: Path) -> None:
 
 @contextmanager
 def user_code_errors(label: str, file: str | None) -> Iterator[None]:
-    """Whatever the user's code raises, `exit()` included, becomes one `InputError` with their file and line.
+    """Turn whatever the user's code raises, `exit()` included, into one `InputError` with their file and line.
 
     A client's error may quote the key that it was given, so the message is redacted.
     """

@@ -1,4 +1,4 @@
-"""An engine's micro-batch budget and activation checkpointing: as given, as planned, or as a lack of memory forces."""
+"""Keep an engine's micro-batch size and activation checkpointing: as given, as planned, or as memory forces."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ SMALLER_STATE = f"{_ADAPTER}, {_BFLOAT16}, or {_MORE_GPUS}"
 
 
 class MicroBatchSize(NamedTuple):
-    """Its computed tokens, its sequences or pairs, and the computed tokens of the longest of those.
+    """Holds a micro-batch's computed tokens, its number of sequences or pairs, and the tokens of the longest.
 
     Each branch of an episode counts as a sequence, since it can go in another micro-batch.
     """
@@ -32,7 +32,7 @@ class MicroBatchSize(NamedTuple):
 
 
 class Budget:
-    """The same on every rank, since all of them call each method with the same arguments.
+    """Holds how many tokens a micro-batch may have. It is the same on every rank, since all make the same calls.
 
     tokens, activation_checkpointing: the caller's choices. None leaves one to the plan.
     stretch_limit: the most tokens to which a long shared prefix may stretch a micro-batch. Only memory limits that.
@@ -58,7 +58,7 @@ class Budget:
             model.activation_checkpointing = activation_checkpointing
 
     def follow(self, plan: Plan) -> None:
-        """Take a plan that was made for a whole run. It holds until a sequence is longer than it foresaw."""
+        """Adopt a plan that was made for a whole run. It holds until a sequence is longer than the plan expected."""
         self.tokens, self._planned_for = plan.micro_batch_tokens, plan.longest
         self.stretch_limit = plan.stretch_limit
         self._model.activation_checkpointing |= plan.activation_checkpointing
@@ -66,7 +66,7 @@ class Budget:
 
     @contextmanager
     def unchanged_on_error(self) -> Iterator[None]:
-        """A batch that fails after all must not slow down the next ones, such as those of a server's other clients."""
+        """Restore the budget if the block fails, so that a failed batch does not slow down other clients'."""
         before = self.tokens, self.stretch_limit, self._planned_for, self._model.activation_checkpointing
         try:
             yield
@@ -75,7 +75,7 @@ class Budget:
             raise
 
     def plan_for(self, longest: int, optimizer: torch.optim.Optimizer) -> None:
-        """Before a training pass. Only a sequence longer than all before it leads to a new plan, never a looser one."""
+        """Plan again before a training pass whose longest sequence is the longest so far. A plan never gets looser."""
         if longest <= self._planned_for:
             return
         self._planned_for = longest
@@ -101,7 +101,7 @@ class Budget:
             model.activation_checkpointing = plan.activation_checkpointing
 
     def tighten(self, failed: MicroBatchSize | None, train: bool) -> str:
-        """Make room after running out of memory in this micro-batch. Says what has changed, or raises `InputError`."""
+        """Make room after running out of memory in this micro-batch, and return what changed, or raise `InputError`."""
         if failed is None:
             raise InputError(f"out of memory before the model ran. Lower --batch-size, {SMALLER_STATE}")
         where = f"out of memory in a micro-batch of {failed.tokens:,} tokens"
@@ -138,5 +138,5 @@ class Budget:
 
     @property
     def _can_checkpoint(self) -> bool:
-        """Whether checkpointing is off and may be turned on."""
+        """Return whether activation checkpointing is off and may be turned on."""
         return not self._never_checkpoint and not self._model.activation_checkpointing and bool(self._model.layers)

@@ -1,4 +1,4 @@
-"""The memory that a training step takes on one rank, worked out from shapes alone.
+"""Work out, from shapes alone, how much memory a training step takes on one rank.
 
 The coefficients count the tensors of a Llama or Qwen3 block. For other families they are a fair guess.
 """
@@ -22,7 +22,7 @@ _FRAGMENTATION = 1.5  # the heap, over the activations that lie in it between fr
 
 @dataclass(frozen=True)
 class ModelSize:
-    """A model's numbers of weights, and the widths of one token's activations.
+    """Holds a model's numbers of weights, and the widths of one token's activations.
 
     trained: those of `weights` that get a gradient. adapter: whether these are a small addition to frozen layers.
     layer, outside_layers: the weights of the largest block, and those in no block.
@@ -45,7 +45,7 @@ class ModelSize:
 
     @classmethod
     def of(cls, model: Any, trained: Collection[Tensor] = ()) -> Self:
-        """Of a transformers or PEFT model, which may be sharded or on the meta device."""
+        """Measure a transformers or PEFT model, which may be sharded or on the meta device."""
         config = model.config.get_text_config()
         blocks = [_count(x.parameters()) for x in model.modules() if isinstance(x, GradientCheckpointingLayer)]
         weights, hidden = _count(model.parameters()), next(model.get_input_embeddings().parameters()).shape[1]
@@ -69,7 +69,7 @@ class ModelSize:
         )
 
     def with_lora(self, model: nn.Module, rank: int, targets: Sequence[str] | None) -> Self:
-        """The size of `model`, frozen, with a new adapter on the named targets or on the default ones."""
+        """Return the size of `model`, frozen, with a new adapter on the named targets or on the default ones."""
         adaptable, weights = LoraTargets(model), dict(model.named_parameters(remove_duplicate=False))
         added = 0
         for name in adaptable.matching(targets) if targets else adaptable.default():
@@ -78,7 +78,7 @@ class ModelSize:
         return replace(self, weights=self.weights + added, trained=added, adapter=True)
 
     def quantised(self, model: nn.Module, kind: str | None) -> Self:
-        """The size of `model` once its linear layers are quantised, if they will be."""
+        """Return the size of `model` once its linear layers are quantised, if they will be."""
         if kind is None:
             return self
         count = _count(layer.weight for layer in quantisable(model).values())
@@ -86,7 +86,7 @@ class ModelSize:
 
 
 class Footprint(NamedTuple):
-    """Bytes on one rank at a step's peak."""
+    """Holds the bytes that each part of a step takes on one rank at the step's peak."""
 
     weights: int
     gradients: int
@@ -99,13 +99,13 @@ class Footprint(NamedTuple):
 
     @property
     def total(self) -> int:
-        """The peak."""
+        """Return the peak, which is the sum of all parts."""
         return sum(self)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """All that a step's memory depends on, apart from its micro-batches.
+    """Holds all that a step's memory depends on, apart from the size of its micro-batches.
 
     optimizer_states: what the optimiser keeps, in multiples of the trained weights.
     shards: ranks over which FSDP spreads the weights.
@@ -127,14 +127,14 @@ class Workload:
 
     @classmethod
     def of(cls, model: LanguageModel, optimizer: torch.optim.Optimizer, bitwise: bool = False) -> Self:
-        """Of a loaded model. An optimiser other than SGD is taken to keep as much as Adam."""
+        """Describe a loaded model. An optimiser other than SGD is assumed to keep as much state as Adam."""
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
         states = int(bool(optimizer.defaults["momentum"])) if isinstance(optimizer, torch.optim.SGD) else 2
         shards = torch.distributed.get_world_size() if model.sharded else 1
         return cls(ModelSize.of(model.module, trained), model.device.type, model.dtype, states, shards, bitwise)
 
     def footprint(self, tokens: int, activation_checkpointing: bool) -> Footprint:
-        """For micro-batches of so many tokens on this rank, all of them scored, in any step but the first."""
+        """Predict the memory for micro-batches of so many tokens, all of them scored, in any step but the first."""
         model, compute = self.model, self.dtype.itemsize
         trained = model.trained * self._master // self.shards
         last_block = BLOCK_BYTES if self.device_type == "cpu" else 0  # see `LeanActivations`
@@ -154,7 +154,7 @@ class Workload:
 
     @property
     def _master(self) -> int:
-        """Bytes in a trained weight or a gradient."""
+        """Return the number of bytes in one trained weight or gradient."""
         return max(self.dtype.itemsize, 4)
 
     def _weight_copies(self, activation_checkpointing: bool) -> int:
@@ -191,7 +191,7 @@ class Workload:
         return model.layers * kept + in_backward
 
     def _head(self, tokens: int) -> int:
-        """One chunk's logits and, if the head trains, its gradient."""
+        """Return the bytes of one chunk's logits and, if the head trains, of its gradient."""
         model, compute = self.model, self.dtype.itemsize
         chunk = min(tokens, _HEAD_CHUNK_TOKENS[self.device_type])
         is_upcast = self.device_type == "cpu" and compute < self._master
@@ -205,7 +205,7 @@ def _count(weights: Iterable[Tensor]) -> int:
 
 
 def _width(config: Any, key: str) -> int:
-    """0 if this family has no such key. Some give a value for each layer."""
+    """Return a width from the config, or 0 if it has no such key. Of one for each layer, return the largest."""
     if getattr(config, "is_heterogeneous", False):  # then it refuses to give one value for all layers
         return max(_width(layer, key) for layer in config.per_layer_config)
     value = getattr(config, key, None) or 0

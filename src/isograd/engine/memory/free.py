@@ -1,4 +1,4 @@
-"""How much more memory this process may take."""
+"""Find out how much more memory this process may take."""
 
 import os
 import resource
@@ -21,12 +21,12 @@ _CGROUP_FILES = {
 
 
 def free_bytes(device: torch.device, ranks: Ranks) -> int:
-    """On the rank that has least. Every rank must call this."""
+    """Return the free memory of the rank that has least. Every rank must call this."""
     return min(ranks.gather(own_free_bytes(device)))
 
 
 def own_free_bytes(device: torch.device) -> int:
-    """On this rank."""
+    """Return the memory that is free for this rank on its device."""
     return _free_on_gpu(device) if device.type == "cuda" else _free_on_cpu()
 
 
@@ -39,7 +39,7 @@ def _free_on_gpu(device: torch.device) -> int:
 
 
 def _free_on_cpu() -> int:
-    """The ranks of one machine share its memory and their cgroup. Resource limits apply to each process."""
+    """Return this rank's share of what the machine and its cgroup have free, within the process's own limits."""
     shared = min([psutil.virtual_memory().available, *_free_in_cgroups()])
     share = shared // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     return max(0, min([share, *_free_under_resource_limits()]))
@@ -54,7 +54,7 @@ def _free_under_resource_limits() -> Iterator[int]:
 
 
 def _free_in_cgroups() -> Iterator[int]:
-    """Under the limit of this process's cgroup, and of each one above it."""
+    """Yield what is free under the limit of this process's cgroup, and of each cgroup above it."""
     lines = _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else []
     for line in lines:
         _, controller, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""Choosing the micro-batch budget and activation checkpointing from the memory that is free."""
+"""Choose the size of micro-batches, and whether to use activation checkpointing, from the memory that is free."""
 
 import math
 from bisect import bisect_right
@@ -32,7 +32,7 @@ _LABELS = {
 
 @dataclass(frozen=True)
 class Plan:
-    """How steps are cut, and the memory that this is expected to take on each rank.
+    """Says how a run's steps are cut, and how much memory that is expected to take on each rank.
 
     longest: the tokens of the longest sequence or pair, which no cut divides.
     free_bytes: what there is for all of `footprint`.
@@ -52,11 +52,11 @@ class Plan:
 
     @property
     def peak_bytes(self) -> int:
-        """The expected peak."""
+        """Return the memory that a step is expected to take at its peak."""
         return self.footprint.total
 
     def summary(self) -> str:
-        """In one line."""
+        """Describe the plan in one line."""
         return (
             f"micro-batches of up to {self.micro_batch_tokens:,} tokens, "
             f"{'with' if self.activation_checkpointing else 'without'} activation checkpointing, "
@@ -87,7 +87,7 @@ def make_plan(
     micro_batch_tokens: int | None = None,
     activation_checkpointing: bool | None = None,
 ) -> Plan:
-    """Choose whichever of the last two is None. If nothing fits, the plan is the one that comes nearest.
+    """Choose whichever of the last two arguments is None. If nothing fits, return the plan that comes nearest.
 
     stretched: the tokens to which a shared prefix is expected to stretch a micro-batch, if memory allows.
     """
@@ -128,5 +128,5 @@ def make_plan(
 
 
 def size_text(count: int) -> str:
-    """So many bytes, in GiB or MiB."""
+    """Format a number of bytes in GiB or MiB."""
     return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
