@@ -34,9 +34,8 @@ def case(family, dtype):
     return stock, LanguageModel(stock), examples
 
 
-@pytest.mark.every(3)
 @pytest.mark.parametrize("aggregation", AGGREGATIONS, ids=lambda a: "-".join(map(str, a.values())))
-@pytest.mark.parametrize("dtype", BOUNDS, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float64, pytest.param(torch.float32, marks=pytest.mark.slow)], ids=str)
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_any_cut_matches_one_sequence_at_a_time(family, dtype, aggregation):
     stock, model, examples = case(family, dtype)
@@ -126,6 +125,7 @@ def test_bfloat16_autocast_keeps_float32_gradients(family, device):
     assert formulas.distance(pieces, whole) < 2e-2
 
 
+@pytest.mark.slow
 def test_the_real_model():
     from transformers import AutoModelForCausalLM
 
@@ -137,7 +137,7 @@ def test_the_real_model():
 
 
 @given(st.lists(st.lists(st.integers(0, 2), max_size=9), min_size=1, max_size=12), st.integers(1, 20))
-def test_a_layout_holds_each_distinct_prefix_once_and_pieces_keep_their_budget(lists, budget):
+def test_a_layout_holds_each_distinct_prefix_once_and_micro_batches_keep_their_budget(lists, budget):
     sequences = [np.array(ids, np.int64) for ids in lists]
     layout = Layout.of(sequences)
     assert len(layout.input_ids) == len({tuple(ids[: n + 1]) for ids in lists for n in range(len(ids))})

@@ -278,7 +278,7 @@ def test_a_loss_with_parameters_of_its_own_trains_them_once():
     assert formulas.distance(engine.optimizer.gradient, right) < 1e-10
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "teacher_family", "size", "context"),
     [("llama", None, 3, 1), ("mixtral", None, 4, 2), ("bloom", None, 2, 1), ("llama", "bloom", 2, 1)],

@@ -21,7 +21,8 @@ from isograd.parallel.placement import whole
 from isograd.sequences.packing import assign_micro_batches
 
 CPU = torch.device("cpu")
-SHAPES = [(2, 1), (3, 1), (4, 1), (2, 2), (4, 2)]  # ranks, and how many of them share a context
+# The ranks, and how many of them share a context.
+SHAPES = [(2, 1), *(pytest.param(*shape, marks=pytest.mark.slow) for shape in [(3, 1), (4, 1), (2, 2), (4, 2)])]
 LOSSES = {
     "sft": losses.named("sft"),
     "grpo": losses.named("ppo", Aggregation("group_mean_token_mean"), kl_coef=0.3),
@@ -65,7 +66,6 @@ def assert_same(size, context, work, bound=1e-10):
     return seen
 
 
-@pytest.mark.every(3)
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
 @pytest.mark.parametrize("lora", [False, True], ids=["full", "lora"])
 @pytest.mark.parametrize(("size", "context"), SHAPES)
@@ -80,6 +80,7 @@ def test_every_method_on_every_shape(size, context, lora):
             assert_matches((metrics, clipped * metrics["grad_norm"] / 0.01), right)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "size", "context", "options"),
     [
@@ -173,6 +174,7 @@ def files(cli):
     return write_files(cli)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "size", "parallel"),
     [
@@ -196,6 +198,7 @@ def test_the_commands(files, line, size, parallel):
     assert (files.path / "many/model/tokenizer.json").exists()
 
 
+@pytest.mark.slow
 def test_a_dead_rank_ends_the_job(files):
     files.write(
         "die.py",

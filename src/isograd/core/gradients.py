@@ -47,7 +47,7 @@ class Gradients:
         require(
             not any(grad.any() for grad in self._local_grads()),
             "the parameters still hold a gradient, which this step would divide a second time: call "
-            "optimizer.zero_grad() first, and use one ledger for all pieces of a step",
+            "optimizer.zero_grad() first, and use one ledger for all micro-batches of a step",
         )
 
     @contextmanager

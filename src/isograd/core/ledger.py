@@ -21,18 +21,18 @@ class Ledger:
     """Adds up the loss, gradient and metrics of one optimiser step over its micro-batches, and divides once.
 
         ledger = Ledger(model)
-        for piece in pieces:
-            ledger.backward(loss(piece))
+        for micro_batch in micro_batches:
+            ledger.backward(loss(micro_batch))
         metrics = ledger.settle(max_grad_norm=1.0)
 
-    Until `settle`, `.grad` holds raw sums. One buffer can be divided by one number only, so a step with
-    several denominators, with groups, or with a whole-batch statistic must first pass all its pieces to
-    `count`. Each term is then divided on its way in, and `settle` checks the counts against the pieces.
+    Until `settle`, `.grad` holds raw sums. One buffer can be divided by one number only, so a step with several
+    denominators, with groups, or with a whole-batch statistic must first pass all its micro-batches to `count`. Each
+    term is then divided on its way in, and `settle` checks those counts against what arrived.
 
-    Under torch.distributed, the step spans all ranks unless `ranks` says otherwise. Give the ledger the DDP or
-    FSDP2 model, before its forward pass. Every rank calls `settle`, and `count` if any does, even with no piece.
+    Under torch.distributed, the step spans all ranks. Give the ledger the DDP or FSDP2 model, before its forward pass.
+    Every rank calls `settle`, and `count` if any does, even if it has no micro-batch.
 
-    bitwise: the same pieces give the same bits, in any order and on any number of ranks.
+    bitwise: the same micro-batches give the same bits, in any order and on any number of ranks.
     scaler: for float16. `backward` scales the loss by it, and `settle` leaves the gradient scaled, for `scaler.step`.
     """
 
@@ -58,9 +58,8 @@ class Ledger:
         self._ran_backward = False
         self._settled = False
 
-    def count(self, pieces: Iterable[Entries]) -> None:
-        """Count all micro-batches in advance. It needs no gradient, nor real model outputs unless the counts use them.
-        """
+    def count(self, micro_batches: Iterable[Entries]) -> None:
+        """Count all micro-batches in advance. It needs no gradient, nor real model outputs unless a count does."""
         self._require_open()
         started = any(self._ranks.gather(bool(self._per_micro_batch)))
         require(
@@ -69,7 +68,7 @@ class Ledger:
             "denominators, groups or a whole-batch statistic cannot arrive in several calls",
         )
         per_micro_batch: list[StepTotals] = []
-        for entries in pieces:
+        for entries in micro_batches:
             terms, _ = split_terms_and_metrics(entries)
             statistics: dict[str, Metric] = {name: term.given for name, term in terms.items() if term.given}
             self._accumulate(per_micro_batch, StepTotals.of(terms, numerators={}, metrics=statistics))
@@ -85,7 +84,8 @@ class Ledger:
         require(objective.requires_grad or not has_tokens, "no term of the loss carries a gradient")
         self._ran_backward = True
         if objective.requires_grad:
-            (self._scaler.scale(objective) if self._scaler else objective).backward()
+            scaled = self._scaler.scale(objective) if self._scaler else objective
+            scaled.backward()
             self._gradients.after_backward()
 
     def record(self, entries: Entries) -> None:
@@ -105,7 +105,7 @@ class Ledger:
     def all_or_nothing(self) -> Iterator[None]:
         """Leave the step as it was before this block if the block raises, even in the middle of `backward`.
 
-        Within it, `.grad` holds the block's own gradient alone, and that of earlier pieces takes memory beside it.
+        Within it, `.grad` holds the block's own gradient alone, and the earlier gradient takes memory beside it.
         """
         if not self._ran_backward:
             self._gradients.require_empty()
@@ -119,7 +119,7 @@ class Ledger:
             raise
 
     def settle(self, max_grad_norm: float = 0.0) -> dict[str, float]:
-        """Add up over the ranks, divide, then clip (0: never), and return the step's metrics. This uses the ledger up.
+        """Sum over the ranks, divide, clip (0: never), and return the step's metrics. Each step needs a new ledger.
 
         A `grad_norm` that is not finite means that the optimiser must not step. `scaler.step` sees to that itself.
         """
@@ -138,7 +138,8 @@ class Ledger:
             return totals.read()
 
         divisor = self._divisor(self._counted or totals)
-        grad_norm = quotient(squared_norm.sqrt() / (self._scaler.get_scale() if self._scaler else 1.0), divisor)
+        loss_scale = self._scaler.get_scale() if self._scaler else 1.0
+        grad_norm = quotient(squared_norm.sqrt() / loss_scale, divisor)
         clip_factor = (max_grad_norm / grad_norm).clamp(max=1) if max_grad_norm else torch.ones_like(grad_norm)
         self._gradients.scale(quotient(clip_factor, divisor))
         return totals.read(grad_norm=grad_norm)
@@ -186,12 +187,14 @@ class Ledger:
     def _require_counted_if_needed(self, terms: dict[str, Term]) -> None:
         if self._counted is None:
             reason = reason_to_count(terms, self._denominators)
-            require(reason is None, f"{reason}, so pass all pieces to ledger.count() before the first backward()")
+            require(
+                reason is None, f"{reason}, so pass all micro-batches to ledger.count() before the first backward()"
+            )
             return
         for name, term in terms.items():
             has_count = term.denominator in self._counted.counts
             has_statistic = term.given is None or name in self._counted.metrics
-            require(has_count and has_statistic, f"no piece given to count() had a term like {name!r}")
+            require(has_count and has_statistic, f"no micro-batch given to count() had a term like {name!r}")
 
     def _objective(self, terms: dict[str, Term], numerators: dict[str, Tensor]) -> Tensor:
         """Return one micro-batch's share of the step's loss, multiplied by the divisor that `settle` will apply."""
@@ -239,7 +242,7 @@ def reason_to_count(terms: dict[str, Term], earlier: Iterable[Denominator] = ())
     if len(denominators) > 1:
         return f"the step divides by {' and by '.join(sorted(map(str, denominators)))}"
     if any(denominator.unit == "groups" for denominator in denominators):
-        return "a group may span several pieces"
+        return "a group may span several micro-batches"
     if any(term.given is not None for term in terms.values()):
         return "a term is given a statistic of the whole batch"
     return None
@@ -249,7 +252,8 @@ def _check_counts(counted: StepTotals, seen: StepTotals) -> None:
     for denominator, announced in counted.counts.items():
         found = seen.counts.get(denominator, {})
         for group in announced.keys() | found.keys():
-            expected, actual = (float(counts[group].sum()) if group in counts else 0 for counts in (announced, found))
+            expected = float(announced[group].sum()) if group in announced else 0
+            actual = float(found[group].sum()) if group in found else 0
             require(
                 math.isclose(expected, actual, rel_tol=1e-12),
                 f"count() announced {expected:g} for the denominator of {denominator}, but the step had {actual:g}: "

@@ -1,4 +1,4 @@
-"""Let all ranks leave a piece of work together if it fails on one, even though it contains collectives.
+"""Let all ranks leave some work together if it fails on one, even though that work contains collectives.
 
 A rank that just left would keep the others waiting in their next collective. So the ranks vote before each one, and
 at the end. One that has failed casts a single vote, which meets the others' next. A collective then starts on all
@@ -24,7 +24,7 @@ class OtherRankFailedError(Exception):
 
 
 class Lockstep:
-    """Holds the votes of the `size` ranks of `group` on one piece of work. Its collectives must be in `collective`.
+    """Holds the votes of the `size` ranks of `group` on one run of some work. Its collectives must be in `collective`.
 
     is_broken: the work failed within a collective. The others may be waiting there, and nothing can reach them.
     """

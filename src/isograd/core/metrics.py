@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Self
 
 import torch
-from typing_extensions import override
 from torch import Tensor
+from typing_extensions import override
 
 from isograd.core.aggregation import quotient
 from isograd.core.errors import InputError, require
@@ -23,7 +23,7 @@ class Metric(ABC):
 
     def merge(self, other: "Metric") -> Self:
         """Return this metric over the tokens of both micro-batches."""
-        require(type(other) is type(self), "a metric must have the same merge rule in every piece")
+        require(type(other) is type(self), "a metric must have the same merge rule in every micro-batch")
         merged = copy.copy(self)
         merged.state = self._combine(self.state, other.state)
         return merged
@@ -59,7 +59,8 @@ class Mean(Metric):
         self.dropped_gradient = values.requires_grad
         # Select before multiplying: a member of weight 0 may hold inf or NaN.
         counted = weights[:, None] != 0 if has_vectors else weights != 0
-        count, total = weights.sum(), weights @ torch.where(counted, values.detach().double(), 0)
+        count = weights.sum()
+        total = weights @ torch.where(counted, values.detach().double(), 0)
         self.state = torch.cat([count[None], total.flatten()])
 
     def mean(self) -> Tensor:

@@ -95,9 +95,9 @@ class Tokens:
         self.masked = False  # whether `where` made this view
         self.scored = self.lengths[self.seq_weights > 0].sum()  # logged as `tokens`
         self.reads: set[str] = set()  # the inputs read so far, which tells the engine which outputs to compute
-        self._routing = (
-            None if routing is None else routing.beside(self.lengths)._view(name="routed", scored=self.scored)
-        )
+        self._routing: Tokens | None = None
+        if routing is not None:
+            self._routing = routing.beside(self.lengths)._view(name="routed", scored=self.scored)
 
     def _sequence_weights(self, name: str, weights: Sequence[float] | Tensor | None) -> Tensor:
         if weights is None:

@@ -123,9 +123,9 @@ class Loader:
         compile: bool | Compile = False,
         lora_tokens: Callable[[Any], Collection[int]] = lambda _: (),
     ) -> Policy:
-        """Load a run's policy as it is at step 0. With a `value_lr` it has a value head. See `add_lora` for
-        `peft_matches`.
+        """Load a run's policy as it is at step 0. With a `value_lr` it has a value head.
 
+        peft_matches: see `add_lora`.
         lora_tokens: given the stock model, the ids whose rows train beside a new adapter.
         """
         adds_adapter = bool(config.lora_rank) and not source.has_adapter

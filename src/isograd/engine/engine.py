@@ -29,7 +29,7 @@ class Engine:
 
     micro_batch_tokens, activation_checkpointing, share_prefixes and head_chunk_tokens change speed and memory, and
     nothing else. Left at None, the first two are chosen from the memory that is free. A call that runs out of memory
-    anyway is cut smaller and redone, with a notice; with checkpointing too, unless that is False.
+    anyway is retried in smaller micro-batches, and then with checkpointing unless that is False. A notice says so.
     bitwise: the same bits whatever micro_batch_tokens and the number of ranks, given the same thread count.
     On several ranks, each makes every call with the same, whole batch, and computes its share of it.
     """

@@ -92,7 +92,7 @@ class _Several(Optimizer):
 def states_per_weight(config: TrainConfig, model: ModelSize) -> float:
     """Return the size of the optimiser's state, as a multiple of the size of the trained weights."""
     if config.optimizer == "sgd":
-        return float(bool(config.momentum))
+        return 1.0 if config.momentum else 0.0
     if config.optimizer == "muon":
         return 1.0 if model.adapter else 1 + model.outside_layers / model.trained
     if config.optimizer == "adamw8bit":

@@ -152,12 +152,13 @@ class Policy:
 
         def under_stock_names(part: Weights) -> Weights:
             """Rename the weights, and move them out of `part` so that they are freed once they are written."""
-            head.update(own_head := _take_head(part))
+            own_head = _take_head(part)
+            head.update(own_head)
             score = {SCORE: own_head["weight"]} if own_head and self._source.as_scorer else {}
             return {name.removeprefix("module."): part.pop(name) for name in list(part)} | score
 
-        renamed, record = filter(None, map(under_stock_names, parts)), record.updated(base=None)
-        export_weights(self.model.stock, renamed, self._source, tokenizer, folder, dtype, record)
+        renamed = filter(None, map(under_stock_names, parts))
+        export_weights(self.model.stock, renamed, self._source, tokenizer, folder, dtype, record.updated(base=None))
         if head and not self._source.as_scorer:
             save_file(head, folder / VALUE_HEAD_FILE)
 

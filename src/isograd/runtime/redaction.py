@@ -19,6 +19,8 @@ _PATTERNS = [
     re.compile(rf"({_SECRET_NAME}\s*[:=]\s*)(?=\S*\d){_KEY}", re.IGNORECASE),  # with a digit, so no word of a sentence
     re.compile(r"(\b(?:sk-|tml-|hf_|gh[pos]_))(?=\S*[A-Z\d])[\w-]{16,}"),  # as the best known services begin a key
 ]
+# Up to the last @, since people leave characters such as / and @ in a password as they are.
+_LOGIN = re.compile(r"(?<=://)(.*)@", re.DOTALL)
 
 
 def redact(text: str) -> str:
@@ -34,10 +36,6 @@ def redact(text: str) -> str:
     for pattern in _PATTERNS:
         text = pattern.sub(rf"\g<1>{HIDDEN}", text)
     return text
-
-
-# Up to the last @, since people leave characters such as / and @ in a password as they are.
-_LOGIN = re.compile(r"(?<=://)(.*)@", re.DOTALL)
 
 
 def without_login(url: str) -> str:

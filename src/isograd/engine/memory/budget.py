@@ -92,7 +92,7 @@ class Budget:
             activation_checkpointing=None if self._can_checkpoint else model.activation_checkpointing,
         )
         model.lean_activations |= plan.lean_activations
-        turns_checkpointing_on = plan.activation_checkpointing > model.activation_checkpointing
+        turns_checkpointing_on = plan.activation_checkpointing and not model.activation_checkpointing
         if turns_checkpointing_on or plan.stretch_limit < self.stretch_limit:
             self.stretch_limit = plan.stretch_limit
         if turns_checkpointing_on or plan.micro_batch_tokens < self.tokens:

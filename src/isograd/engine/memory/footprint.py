@@ -129,7 +129,9 @@ class Workload:
     def of(cls, model: LanguageModel, optimizer: torch.optim.Optimizer, bitwise: bool = False) -> Self:
         """Describe a loaded model. An optimiser other than SGD is assumed to keep as much state as Adam."""
         trained = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-        states = int(bool(optimizer.defaults["momentum"])) if isinstance(optimizer, torch.optim.SGD) else 2
+        states = 2
+        if isinstance(optimizer, torch.optim.SGD):
+            states = 1 if optimizer.defaults["momentum"] else 0
         shards = torch.distributed.get_world_size() if model.sharded else 1
         return cls(ModelSize.of(model.module, trained), model.device.type, model.dtype, states, shards, bitwise)
 
@@ -138,12 +140,13 @@ class Workload:
         model, compute = self.model, self.dtype.itemsize
         trained = model.trained * self._master // self.shards
         last_block = BLOCK_BYTES if self.device_type == "cpu" else 0  # see `LeanActivations`
+        integer_sums = model.trained * torch.int64.itemsize if self.bitwise else 0
         expanded = model.layer * compute if model.low_bit_bytes else 0
         frozen = sum(x.weights * compute // self.shards + x.low_bit_bytes for x in self.frozen_models)
         frozen += sum(x.weights * compute + x.low_bit_bytes for x in self.reward_models)
         return Footprint(
             weights=trained + (model.weights - model.trained) * compute // self.shards + model.low_bit_bytes,
-            gradients=trained + self.bitwise * model.trained * torch.int64.itemsize,
+            gradients=trained + integer_sums,
             optimizer=int(trained * self.optimizer_states),
             frozen_models=frozen,
             weight_copies=self._weight_copies(activation_checkpointing) + expanded,
@@ -195,7 +198,8 @@ class Workload:
         model, compute = self.model, self.dtype.itemsize
         chunk = min(tokens, _HEAD_CHUNK_TOKENS[self.device_type])
         is_upcast = self.device_type == "cpu" and compute < self._master
-        logits = chunk * model.vocabulary * (compute + is_upcast * self._master)
+        bytes_per_logit = compute + self._master if is_upcast else compute
+        logits = chunk * model.vocabulary * bytes_per_logit
         gradient = 0 if model.adapter else model.vocabulary * model.hidden * 2 * self._master
         return logits + gradient
 

@@ -109,9 +109,8 @@ def make_plan(
         is_needed = not fits(longest_share, False) or (not fits(smallest, False) and fits(smallest, True))
         activation_checkpointing = is_needed and workload.model.layer > 0  # else it has no blocks to checkpoint
 
-    most = bisect_right(
-        range(1, UNLIMITED_TOKENS), False, key=lambda tokens: not fits(tokens, activation_checkpointing)
-    )
+    sizes = range(1, UNLIMITED_TOKENS)
+    most = bisect_right(sizes, False, key=lambda tokens: not fits(tokens, activation_checkpointing))  # that fit
     if micro_batch_tokens is None:
         # The longest sequence sets the peak in any case, so a budget below it would save nothing.
         micro_batch_tokens = min(fast, max(most, longest_share, 1))

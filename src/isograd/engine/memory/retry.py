@@ -62,7 +62,7 @@ def retry_on_out_of_memory(
         except _OutOfMemoryError:
             if lockstep.is_broken:
                 raise InputError(
-                    f"rank {ranks.rank} ran out of memory within a collective, where a step cannot be redone. "
+                    f"rank {ranks.rank} ran out of memory within a collective, where a step cannot be retried. "
                     "Lower --micro-batch-tokens, or add --activation-checkpointing"
                 ) from None
             ran_out_here = True
@@ -119,7 +119,7 @@ def _tighten_on_all_ranks(budget: Budget, ranks: Ranks, ran_out_here: bool) -> N
         change = budget.tighten(min(failed, key=sequences_in), train=torch.is_grad_enabled())
     except InputError as error:
         raise mark_on_every_rank(error) from None
-    notify(f"{change}. The batch is redone, with the same result")
+    notify(f"{change}. The batch is run again, with the same result")
 
 
 def release_memory(device: torch.device) -> None:

@@ -125,9 +125,9 @@ def test_wherever_it_fails_the_earlier_calls_gradient_is_kept(examples, right):
         assert_matches(result, right)
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", SHAPES)
-def test_wherever_one_rank_fails_all_redo(examples, right, shape):
+def test_wherever_one_rank_fails_all_retry(examples, right, shape):
     size, context, shard = SHAPES[shape]
 
     def work(rank):
