@@ -1,5 +1,5 @@
 """A client for vLLM's HTTP server. `docs/vllm.md` describes its use."""
 
-from isograd.sampling.vllm.sampler import VLLMSampler
+from isograd.sampling.vllm.client import VLLMSampler
 
 __all__ = ["VLLMSampler"]
