@@ -12,8 +12,11 @@ from runs import RL, command, write_files
 from safetensors.torch import load_file
 from vllm_server import Refusal, VLLMServer
 
-from isograd import InputError, Sampling
+from isograd import Engine, InputError, LanguageModel, Sampling
+from isograd.engine.policy import Policy
+from isograd.loading.pretrained import Pretrained
 from isograd.sampling.vllm import VLLMSampler
+from isograd.sampling.vllm.publisher import publish_weights
 
 GRPO = f"grpo {RL} --batch-size 2 --group-size 3 --max-new-tokens 6 --temperature 0.7 --correction token --lr 1e-2"
 PROMPT = [5, 6, 7, 8, 9, 10, 11]
@@ -94,6 +97,7 @@ def test_each_rollout_comes_from_the_current_weights_on_a_busy_server(cli, serve
     assert server.cache_hits > 0, "a group should still share its prompt"
 
 
+@pytest.mark.slow
 def test_a_resumed_run_and_a_second_run_do_not_meet_the_cache_of_the_first(cli, serve):
     server = serve()
     server.running = 1
@@ -114,6 +118,7 @@ def test_two_adapters_share_a_server(serve, tmp_path):
             assert gap(model, sample(client, max_new_tokens=4)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "--lora-rank 2"])
 def test_a_run_stops_if_another_replaces_the_weights_in_the_middle_of_a_reply(cli, serve, tmp_path, options):
     server, other = serve(max_num_seqs=1), tiny.save(tmp_path / "other", seed=1)
@@ -147,6 +152,7 @@ def test_if_two_loads_cross_neither_run_samples(serve, cli, tmp_path):
         sample(overtaking[0], max_new_tokens=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -161,6 +167,7 @@ def test_a_server_that_does_not_load_the_weights_is_caught(cli, serve, options, 
     assert message in cli.error(f"{server.line} {options}")
 
 
+@pytest.mark.slow
 def test_two_ranks_send_their_weights_and_share_the_samples(cli, serve):
     server = serve()
     assert command(cli, 2, server.line, "run") == [0, 0]
@@ -219,6 +226,7 @@ def test_a_tie_for_the_likeliest_token_is_not_taken_for_raw_logprobs(serve, tmp_
 # Time-outs and retries
 
 
+@pytest.mark.slow
 def test_long_replies_and_a_long_queue_outlast_the_timeout(cli, serve):
     server = serve(max_num_seqs=1)
     server.ignores_reloads = True  # so that no load comes near the time-out
@@ -229,6 +237,7 @@ def test_long_replies_and_a_long_queue_outlast_the_timeout(cli, serve):
     assert len(server.started) == 2
 
 
+@pytest.mark.slow
 def test_a_request_that_times_out_is_not_sent_again(cli, serve):
     server, release = serve(), threading.Event()
     server.ignores_reloads = True
@@ -260,6 +269,7 @@ def test_a_request_that_fails_is_sent_again(cli, serve):
     assert gap(tiny.model(), [again]) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_server_that_is_down_is_reported(cli, serve):
     server = serve()
 
@@ -270,6 +280,7 @@ def test_a_server_that_is_down_is_reported(cli, serve):
     assert "4 times (503" in cli.error(server.line)
 
 
+@pytest.mark.slow
 def test_the_api_key_is_sent(cli, serve, monkeypatch):
     server = serve(api_key="made-up")
     monkeypatch.delenv("VLLM_API_KEY", raising=False)
@@ -283,7 +294,7 @@ def test_the_api_key_is_sent(cli, serve, monkeypatch):
 FIVE_STOPS = "--stop aa bb cc dd ee"
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "options", "fix"),
     [
@@ -318,7 +329,7 @@ def test_all_that_a_server_lacks_is_said_at_once_and_the_fixes_work(cli, serve):
     assert is_on_policy(cli.run(f"{serve(max_model_len=21).line} --max-length 21 --steps 1", output="short"))
 
 
-@pytest.mark.every(3)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "options", "fix"),
     [
@@ -339,6 +350,7 @@ def test_without_its_development_routes_a_limit_is_found_at_the_first_rollout(cl
     assert not (cli.path / "failed" / "metrics.jsonl").exists()
 
 
+@pytest.mark.slow
 def test_a_vllm_without_weight_versions_works_with_a_notice(cli, serve):
     server = serve()
     server.missing_routes = ("/update_weight_version", "/weight_info")
@@ -346,6 +358,7 @@ def test_a_vllm_without_weight_versions_works_with_a_notice(cli, serve):
     assert cli.stderr.count("does not say which weights") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("served", "targets", "fix"),
     [
@@ -358,6 +371,7 @@ def test_an_adapter_that_vllm_would_apply_in_part_is_refused(cli, serve, served,
     assert fix in cli.error(f"{serve(lora_target_modules=served).line} --lora-rank 2 --lora-targets {targets}")
 
 
+@pytest.mark.slow
 def test_an_adapter_on_experts_needs_the_flag_for_fused_weights(cli, serve, tmp_path):
     cli.model = tiny.save(tmp_path / "moe", "mixtral")
     assert "with --enable-mixed-moe-lora-format" in cli.error(f"{serve().line} --lora-rank 2")
@@ -367,6 +381,26 @@ def test_an_adapter_on_experts_needs_the_flag_for_fused_weights(cli, serve, tmp_
 # What is written for the server
 
 
+def test_weights_are_written_once_and_each_server_is_reloaded_and_verified(cli, serve, tmp_path, monkeypatch):
+    model = LanguageModel(tiny.model(seed=1))
+    engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    policy = Policy(engine, dict(model.named_parameters()), False, Pretrained(str(cli.model)))
+    exports, export = [], policy.export
+    monkeypatch.setattr(policy, "export", lambda *args: exports.append(export(*args)))
+
+    clients = [VLLMSampler(serve().url, 30) for _ in range(2)]
+    publish_weights(policy, tiny.tokenizer(), tmp_path / "sampler", clients, PROMPT)
+    assert len(exports) == 1
+    for client in clients:
+        assert gap(tiny.model(seed=1), sample(client, max_new_tokens=4)) < 1e-5
+
+    stale = serve()
+    stale.ignores_reloads = True
+    with pytest.raises(InputError, match="does not hold the trainer's weights"):
+        publish_weights(policy, tiny.tokenizer(), tmp_path / "sampler", [*clients, VLLMSampler(stale.url, 30)], PROMPT)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_weights_are_written_in_the_type_that_is_served(cli, serve, dtype):
     rows = cli.run(f"{serve(dtype=dtype).line} --steps 2")
@@ -375,6 +409,7 @@ def test_weights_are_written_in_the_type_that_is_served(cli, serve, dtype):
         assert {x.dtype for x in load_file(cli.path / "run" / folder / "model.safetensors").values()} == {expected}
 
 
+@pytest.mark.slow
 def test_the_value_head_stays_with_the_trainer(cli, serve):
     assert is_on_policy(cli.run(serve().line.replace("grpo", "ppo", 1)))
     assert (cli.path / "run" / "model" / "value_head.safetensors").exists()

@@ -1,4 +1,4 @@
-"""A client for vLLM's HTTP server. `docs/vllm.md` describes its use."""
+"""Sample from vLLM servers over HTTP. Start at `client.py`. `docs/scaling.md` describes how to use them."""
 
 from isograd.sampling.vllm.client import VLLMSampler
 

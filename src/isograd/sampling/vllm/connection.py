@@ -1,4 +1,4 @@
-"""HTTP to a vLLM server: streamed answers, the time-out, retries, and what to do about a refusal."""
+"""Send HTTP requests to a vLLM server, with streamed answers, a time-out, retries and hints for its errors."""
 
 import asyncio
 import json
@@ -26,7 +26,7 @@ _FIX_FOR_MISSING_ROUTE = {
     "/v1/load_lora_adapter": "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora",
     "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1",
 }
-# By a phrase of vLLM's message. It reports a refused adapter as a server error, which no retry would cure.
+# Each key is a phrase of an error message. vLLM reports a rejected adapter as a server error, but no retry would help.
 _FIX_FOR_MESSAGE = {
     "Unauthorized": "Set VLLM_API_KEY to the key that it was started with",
     "LoRA is not enabled": "Start it with --enable-lora",
@@ -41,7 +41,7 @@ _FIX_FOR_MESSAGE = {
 
 
 class HTTPError(InputError):
-    """The server answered with this status, and not with a result."""
+    """Reports that the server answered with an error. `status` is the HTTP status code."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -49,35 +49,37 @@ class HTTPError(InputError):
 
 
 class _TransientError(HTTPError):
-    """A failure that another attempt may not meet."""
+    """Reports a failure that may go away if the request is sent again."""
 
 
 class Connection:
-    """`timeout` is the seconds for which the server may send nothing at all, on any of the requests that are open.
+    """Sends requests to one server.
 
-    So neither a long reply nor a long wait in vLLM's queue runs into it. What does is given up, and never sent again.
+    timeout: the seconds for which the server may send nothing at all, on any open request. Neither a long reply nor a
+        long wait in vLLM's queue counts against it. A request that times out is never sent again.
     """
 
     def __init__(self, url: str, timeout: float) -> None:
         self.url = without_login(url).rstrip("/").removesuffix("/v1")
-        self._login = login_of(url)  # kept apart, since messages quote the address
+        self._login = login_of(url)  # kept out of the URL, which error messages quote
         self._timeout = timeout
-        self._certificates = ssl.create_default_context()  # the system's
-        self._slots = asyncio.Semaphore(_CONCURRENT_REQUESTS)
+        self._certificates = ssl.create_default_context()  # trusts the system's certificates
+        self._request_limit = asyncio.Semaphore(_CONCURRENT_REQUESTS)
         self._last_heard = 0.0
 
     def call(self, route: str, body: Json | None = None) -> Json:
-        """POST the body, or GET if there is none. An answer that is no JSON object is returned as an empty one."""
+        """POST the body, or GET if there is none, and return the answer. Return {} if it is not a JSON object."""
         events = run_async(lambda: False, self.stream(route, body))
         return events[0] if events else {}
 
     async def stream(self, route: str, body: Json | None) -> list[Json]:
-        """All events of the answer. Cancelling it closes the connection, at which vLLM drops the request."""
-        async with self._slots:
-            sent, sending = time.monotonic(), asyncio.ensure_future(self._send(route, body))
+        """Return all events of the answer. Cancelling closes the connection, which makes vLLM drop the request."""
+        async with self._request_limit:
+            sent_at = time.monotonic()
+            sending = asyncio.ensure_future(self._send(route, body))
             try:
                 while not sending.done():
-                    left = max(sent, self._last_heard) + self._timeout - time.monotonic()
+                    left = max(sent_at, self._last_heard) + self._timeout - time.monotonic()
                     require(
                         left > 0,
                         f"vLLM at {self.url} timed out on {route}: it sent nothing for {self._timeout:g} s. "
@@ -102,7 +104,7 @@ class Connection:
         reraise=True,
     )
     async def _send(self, route: str, body: Json | None) -> list[Json]:
-        """Every route that the sampler uses can safely be repeated."""
+        """Send a request, and retry after a transient failure. Every route that we use is safe to repeat."""
         key = os.environ.get("VLLM_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         client = httpx.AsyncClient(
@@ -130,7 +132,7 @@ class Connection:
         return events + self._parse(route, [unfinished])
 
     def _parse(self, route: str, lines: list[bytes]) -> list[Json]:
-        """The JSON objects among these lines, of a plain answer or of server-sent events. Keep-alives are none."""
+        """Return the JSON objects in these lines of a plain answer or an event stream. Keep-alives are skipped."""
         events = []
         for line in lines:
             try:
@@ -138,7 +140,7 @@ class Connection:
             except ValueError:
                 continue
             if isinstance(event, dict):
-                if isinstance(event.get("error"), dict):  # how a stream fails after its status has been sent
+                if isinstance(event.get("error"), dict):  # a stream has failed after its status was sent
                     raise self._error(route, event["error"].get("code", 500), json.dumps(event))
                 events.append(event)
         return events
