@@ -85,6 +85,14 @@ def model(family="llama", dtype=torch.float32, seed=0, **changes):
     return built.to(dtype).eval()
 
 
+def value_head(stock):
+    """A critic for this model, zero at first."""
+    head = torch.nn.Linear(stock.config.get_text_config().hidden_size, 1)
+    for weight in head.parameters():
+        torch.nn.init.zeros_(weight)
+    return head
+
+
 def tokenizer(template=CHATML, merges=()):
     symbols = ["<|pad|>", "<|start|>", "<|end|>", *("".join(pair) for pair in merges)]
     symbols += list("\n " + string.ascii_letters + string.digits + string.punctuation)

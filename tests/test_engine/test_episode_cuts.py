@@ -19,7 +19,7 @@ from torch.nn.functional import logsigmoid
 
 from isograd import Aggregation, Engine, Example, InputError, LanguageModel, Term, losses
 from isograd.core.ranks import Ranks
-from isograd.engine import engine as engine_module
+from isograd.engine import micro_batches
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
 
@@ -152,7 +152,7 @@ def test_outputs_follow_the_order_of_the_calls(room):
 
 def test_values():
     stock, _, rollout = case()
-    model = LanguageModel(stock, value_head=True)
+    model = LanguageModel(stock, value_head=tiny.value_head(stock))
     torch.nn.init.normal_(model.value_head.weight, std=0.1)
     errors = []
     for calls, example in zip(rollout.batch, rollout.examples, strict=True):
@@ -306,7 +306,7 @@ def test_sharded_ranks(family, teacher_family, size, context):
 
 def test_bitwise(monkeypatch):
     stock, model, rollout = case()
-    monkeypatch.setattr(engine_module, "BITWISE_BUDGET", 60)  # so that some episodes span micro-batches
+    monkeypatch.setattr(micro_batches, "BITWISE_BUDGET", 60)  # so that some episodes span micro-batches
     batch = [rollout.examples[0], *map(unmerged, rollout.examples[1:])]
 
     def work(room, ranks):

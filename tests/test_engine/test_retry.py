@@ -109,7 +109,8 @@ def sweep(engine, examples, stride, fails_here=True):
     """Steps whose second call fails at one operation after another, until there is none left."""
     results = []
     for number in itertools.count(1, stride):
-        engine.micro_batch_tokens, engine.model.activation_checkpointing = 1000, False
+        engine.budget.tokens = engine.budget.given_tokens = 1000
+        engine.model.activation_checkpointing = False
         engine.forward_backward(examples[:2], SFT)
         with notices() as said, RunOutOnce(number if fails_here else 0):
             engine.forward_backward(examples[2:], SFT)

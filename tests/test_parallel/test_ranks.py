@@ -47,7 +47,11 @@ def steps(ranks, family, lora, cases, dtype=torch.float64, **options):
         examples = with_rollout(stock, tiny.ragged(), 0.7)
         stock = tiny.with_lora(stock, ["q_proj", "v_proj", "lm_head"]) if lora else stock
         model = LanguageModel(
-            stock, value_head=name == "ppo", ranks=ranks, shard_to=CPU if ranks.size > 1 else None, **options
+            stock,
+            value_head=tiny.value_head(stock) if name == "ppo" else None,
+            ranks=ranks,
+            shard_to=CPU if ranks.size > 1 else None,
+            **options,
         )
         engine = Engine(model, Recorder(formulas.trainable(model)), micro_batch_tokens=20)
         for batch in (examples, examples[4:6]):

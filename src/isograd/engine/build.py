@@ -111,7 +111,7 @@ class Loader:
         return Policy(self.engine(model, torch.optim.SGD(model.parameters())), {}, source.has_adapter, source)
 
     def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
-        head = source.as_scorer and new_head(source)
+        head = new_head(source) if source.as_scorer else None
         return self.wrap(self.weights(source, frozen=True), value_head=head, compile=compile)
 
     def policy(
@@ -145,7 +145,7 @@ class Loader:
         model = self.wrap(
             stock,
             activation_checkpointing=bool(config.activation_checkpointing),
-            value_head=value_lr is not None and new_head(source),
+            value_head=None if value_lr is None else new_head(source),
             compile=compile,
         )
         is_adapter = model.module is not model.stock
