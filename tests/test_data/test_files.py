@@ -126,10 +126,16 @@ def check(smol):
 
 
 @pytest.mark.filterwarnings("ignore::isograd.Notice")
-def test_every_file_gives_the_same_first_step(cli, check):
+def test_every_file_gives_the_same_tokens(tmp_path, check):
+    for name, content in FILES.items():
+        check(save(tmp_path / name, content))
+
+
+@pytest.mark.slow
+def test_every_file_gives_the_same_first_step(cli):
     steps = set()
     for name, content in FILES.items():
-        check(save(cli.path / name, content))
+        save(cli.path / name, content)
         (row,) = cli.run(f"sft --data {name} --overwrite")
         steps.add((row["loss"], row["grad_norm"], row["tokens"]))
         assert f"{name}: 3 records" in cli.stderr
@@ -142,11 +148,24 @@ def test_every_file_gives_the_same_first_step(cli, check):
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_a_record_may_straddle_any_two_reads(tmp_path, check, monkeypatch, chunk):
     monkeypatch.setattr(json_text, "_CHUNK", chunk)
-    monkeypatch.setattr(lines, "_PART_CHARACTERS", chunk)
-    monkeypatch.setattr(lines, "_PARTS_AT_ONCE", 1)
+    monkeypatch.setattr(lines, "_HEAD_CHARACTERS", chunk)
     rows = [row | {"more": [None, True, -1.5e-3, "😀"]} for row in CHATS]
     with pytest.warns(match="unused keys: more"):
         check(save(tmp_path / "a.json", json.dumps(rows, indent=1)))
+
+
+def test_a_byte_order_mark_inside_a_text_is_kept_wherever_a_read_ends(tmp_path):
+    rows = [{"text": "\ufeff" * 2**18}]
+    for name, content in {"a.jsonl": jsonl(rows), "a.csv": table(rows, quoting=csv.QUOTE_ALL)}.items():
+        records = read(str(save(tmp_path / name, content)), None, Formats("supervised").known_columns)
+        assert [record.fields for record in records] == rows
+
+
+@pytest.mark.filterwarnings("ignore::isograd.Notice")
+@pytest.mark.parametrize("encoding", [None, "utf-8"])
+def test_files_with_byte_order_marks_that_were_joined(tmp_path, check, encoding):
+    for name, write in [("a.csv", table), ("a.jsonl", jsonl), ("b.jsonl", lambda rows: jsonl(rows).rstrip())]:
+        check(save(tmp_path / name, "".join("\ufeff" + write([row]) for row in QA)), data_encoding=encoding)
 
 
 def test_a_named_encoding(tmp_path, check):
@@ -312,6 +331,8 @@ BAD = {
     "latin.jsonl": (jsonl(QA).encode("cp1252"), "line 2: the byte 0xe9 is not text"),
     "unquoted.csv": ("question,answer\na,b\nc, d,e\n", "line 3: the row has 3 cells, and the header names 2"),
     "short.csv": ("question,answer\na\n", "line 2: the row has 1 cells"),
+    "joined-in-a-row.csv": ("\ufeffquestion,answer\na,b" * 2, "It holds a byte-order mark"),
+    "surrogate.jsonl": ('{"question": "a", "answer": "\\ud800"}', "line 1: it holds half of a surrogate pair"),
     "open-quote.csv": ('question,answer\n"a,b\nc,d\n', "line 2: not valid CSV"),
     "headless.csv": ("a,b\nc,d\n", "no row names the columns of a known format. The first is 'a,b'"),
     "header-only.csv": ("question,answer\n", "holds no record"),

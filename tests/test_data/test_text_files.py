@@ -96,7 +96,7 @@ def test_in_a_folder_txt_files_are_data_only_if_nothing_else_is(tmp_path):
         expand([str(tmp_path)], "train")
 
 
-@pytest.mark.every(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv", "a.parquet"])
 def test_the_size_limit_counts_text_and_not_escapes(records, name):
     def size(length):

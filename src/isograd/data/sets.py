@@ -21,7 +21,7 @@ from isograd.data.raw_record import Fields, Record
 from isograd.data.read.arrow import unread_hub_files
 from isograd.data.read.files import read
 from isograd.data.read.in_memory import InMemory
-from isograd.data.read.sources import HubSet, Source, expand, is_pipe
+from isograd.data.read.sources import DataSource, HubSet, expand, is_pipe
 from isograd.data.records.formats import Formats, Recognised, Use
 from isograd.data.records.unused import UnusedReport
 from isograd.data.rules import DataRules
@@ -227,7 +227,7 @@ class DataSet(Generic[T]):
         raise NotImplementedError
 
 
-def _identity(source: Source) -> object:
+def _identity(source: DataSource) -> object:
     """The same for any two names of one file, one set on the Hub or one Python object."""
     if isinstance(source, InMemory):
         return id(source.records)

@@ -1,4 +1,4 @@
-"""The ways in which people and their tools spell one key, or one value."""
+"""Normalise the different ways in which people and their tools spell the same key or value."""
 
 import ast
 import json
@@ -17,7 +17,7 @@ _INVISIBLE = "Cf"  # Unicode's category of zero-width spaces, marks of direction
 
 @lru_cache(maxsize=1024)
 def normal_name(name: object) -> str:
-    """A key or a role in its usual spelling: ' Input IDs' is input_ids."""
+    """Return the usual spelling of a key or a role. For example, ' Input IDs' becomes input_ids."""
     text = unicodedata.normalize("NFKC", str(name))
     if not text.isascii():
         text = "".join(character for character in text if unicodedata.category(character) != _INVISIBLE)
@@ -25,26 +25,24 @@ def normal_name(name: object) -> str:
 
 
 def normal_path(path: str) -> str:
-    """A path of keys, such as extra_info.answer, with each key in its usual spelling."""
+    """Normalise the spelling of each key in a dotted path such as extra_info.answer."""
     return ".".join(map(normal_name, path.split(".")))
 
 
 def is_text(text: str) -> bool:
-    """False if it holds half of a surrogate pair, which a JSON escape can write and no tokenizer takes."""
+    """Return False if a string holds half of a surrogate pair, which JSON can escape but no tokenizer accepts."""
     return text.isascii() or not _SURROGATE.search(text)
 
 
 def text_of(name: str, value: Any) -> str:
-    """The value, which must be text. `name` is for the error."""
+    """Check that a value is a string, and return it. The error calls the value `name`."""
     if not isinstance(value, str):
         raise InputError(f"{name} must be text, not {type(value).__name__}")
-    if not is_text(value):
-        raise InputError(f"{name} holds half of a surrogate pair, which is not text")
     return value
 
 
 def structure_of(name: str, value: Any) -> Any:
-    """The value, which is a list or an object by nature, parsed if it was stored as text."""
+    """Return a value that should be a list or an object, after parsing it if it was stored as text."""
     if not isinstance(value, str):
         return value
     with located(name):
@@ -52,7 +50,7 @@ def structure_of(name: str, value: Any) -> Any:
 
 
 def parse_structure(text: str) -> Any:
-    """A list or an object, from JSON or from what Python prints, as in the files of pandas' `to_csv`."""
+    """Parse a list or an object from JSON, or from the Python syntax that pandas' `to_csv` writes."""
     try:
         try:
             value = json.loads(text)
@@ -65,8 +63,8 @@ def parse_structure(text: str) -> Any:
 
 
 def _parse_python_literal(text: str) -> Any:
-    with_commas = text.strip().replace("}\n {", "}, {")  # numpy prints none between objects
+    with_commas = text.strip().replace("}\n {", "}, {")  # numpy prints no commas between objects
     with warnings.catch_warnings(action="ignore"):
         value = ast.literal_eval(with_commas)
-    # Going through JSON refuses sets, bytes, and the ... of a list that was printed short.
+    # The round trip through JSON rejects sets, bytes, and the "..." of a list that was abbreviated when printed.
     return json.loads(json.dumps(value))

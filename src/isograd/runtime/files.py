@@ -1,5 +1,7 @@
-"""Writing so that a crash leaves either the old state or the new one."""
+"""Decode text files, and write files so that a crash leaves either the old state or the new one."""
 
+import io
+import json
 import os
 import shutil
 from collections.abc import Iterator
@@ -8,19 +10,24 @@ from pathlib import Path
 
 from isograd.core.errors import InputError
 
-# What a file that is not there raises. Any other OSError says nothing about the file, and may pass.
+# These errors mean that a file does not exist. Any other OSError says nothing about that, and may be temporary.
 ABSENT = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-# In the errors by which safetensors, tokenizers and torch report an OSError.
+# safetensors, tokenizers and torch report an OSError as an error of their own, which holds one of these texts.
 _FILE_ERROR_TEXTS = ("(os error ", "unable to open file")
 
 
+def open_text(stream: io.BufferedReader, encoding: str | None = None) -> io.TextIOWrapper:
+    """Decode a binary stream: as `encoding` if one is named, or else as the UTF-8, UTF-16 or UTF-32 that it is."""
+    return io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)))
+
+
 def write_errors(path: Path) -> AbstractContextManager[None]:
-    """A full disk, or a folder that cannot be written, becomes an `InputError` that names `path`."""
+    """Turn a failure to write in this block, such as a full disk, into an `InputError` that names `path`."""
     return _file_errors(f"cannot write {path}")
 
 
 def read_errors(path: Path) -> AbstractContextManager[None]:
-    """The same for a failure to read."""
+    """Turn a failure to read in this block into an `InputError` that names `path`."""
     return _file_errors(f"cannot read {path}")
 
 
@@ -37,13 +44,13 @@ def _file_errors(failure: str) -> Iterator[None]:
 
 
 def draft_of(path: Path) -> Path:
-    """Where a file or a folder is written until it is whole. The name is hidden, and none that a user would choose."""
+    """Return where to write a file or folder until it is complete: a hidden name that no user would choose."""
     return path.with_name(f".isograd-{path.name}.draft")
 
 
 @contextmanager
 def atomic_write(draft: Path, path: Path) -> Iterator[Path]:
-    """Write a file or a folder to `draft` in this block. It becomes `path` if the block ends well, and goes if not."""
+    """Let the block write a file or folder to `draft`. Move it to `path` if the block succeeds, or else delete it."""
     recover(draft, path)
     try:
         yield draft
@@ -55,7 +62,7 @@ def atomic_write(draft: Path, path: Path) -> Iterator[Path]:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Move a finished file or folder into place."""
+    """Flush a finished file or folder to the disk, and move it from `draft` to `path`."""
     for part in [*draft.rglob("*"), draft]:
         if not part.is_symlink():
             sync(part)
@@ -68,7 +75,7 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Create it and those above it, if they are missing, so that they outlast a power cut."""
+    """Create a folder and its missing parents, and flush them to the disk so that they survive a power cut."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -76,7 +83,7 @@ def make_folder(path: Path) -> None:
 
 
 def recover(draft: Path, path: Path) -> None:
-    """Clean up after a write. If it ended with neither the old folder nor the new one in place, the old is back."""
+    """Clean up after a write to `path`. If it stopped with no folder at `path`, put the old folder back."""
     remove(draft)
     if _replaced(draft).exists():
         if path.exists():
@@ -90,14 +97,14 @@ def _replaced(draft: Path) -> Path:
 
 
 def discard(path: Path, draft: Path) -> None:
-    """Remove a folder by way of the name `draft`, so that no crash leaves a part of it under its own."""
+    """Rename a folder to `draft` and delete it there, so that no crash leaves half of it under its own name."""
     remove(draft)
     path.rename(draft)
     remove(draft)
 
 
 def remove(path: Path) -> None:
-    """A file, a link or a whole folder, if it is there."""
+    """Delete a file, a link or a whole folder, if it exists."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:

@@ -1,1 +1,1 @@
-"""Reading raw records from files, folders, Hub data sets and Python objects."""
+"""Read raw records from files, folders, Hub data sets and Python objects."""

@@ -1,4 +1,4 @@
-"""Records that come through Arrow: Parquet files, Arrow files and Hub data sets."""
+"""Read the records that come through Arrow: those of Parquet files, Arrow files and Hub data sets."""
 
 import os
 import re
@@ -17,17 +17,17 @@ _BATCH_ROWS = 64
 
 
 def arrow_records(name: str, stream: Any, head: bytes) -> Iterator[Record]:
-    """The rows of a Parquet or Arrow file, whose first bytes are `head`."""
+    """Yield the rows of a Parquet or Arrow file, whose first bytes are `head`."""
     return _rows(name, _file_batches(stream, head))
 
 
 def hub_records(source: HubSet) -> Iterator[Record]:
-    """The rows of a Hub data set, which `datasets` downloads."""
+    """Download a Hub data set with `datasets`, and yield its rows."""
     with located(f"{source.name}: no file has that name, and to look on the Hub"), needing_extra("hub"):
         import datasets
     try:
         table = datasets.load_dataset(source.name, source.subset, split=source.split)
-    except Exception as error:  # the Hub client and each builder raise their own
+    except Exception as error:  # the Hub client and each builder raise their own kinds of error
         cause = " ".join(str(error).split())[:400].rstrip(".")
         raise InputError(
             f"{source.name}: no file has that name, and it does not load from the Hub: {cause}. "
@@ -37,9 +37,9 @@ def hub_records(source: HubSet) -> Iterator[Record]:
 
 
 def unread_hub_files(source: HubSet) -> list[str]:
-    """The data files of a split that `datasets` passes over, since it keeps only those of the commonest format.
+    """List the data files of a Hub split that `datasets` skips, since it reads only the most common format.
 
-    It does so only where it finds the files itself. If a data set's card lists them, it reads them all.
+    It skips files only if it has to find them itself. If a data set's card lists the files, it reads them all.
     """
     try:
         from datasets.data_files import DataFilesList, get_data_patterns
@@ -52,9 +52,9 @@ def unread_hub_files(source: HubSet) -> list[str]:
         is_local = os.path.isdir(source.name)
         root = os.path.realpath(source.name) if is_local else f"hf://datasets/{source.name}@{module.hash}"
         patterns = get_data_patterns(root)
-        splits = patterns.keys() & re.findall(r"\w+", source.split)  # it may be train[:10%] or train+test
+        splits = patterns.keys() & re.findall(r"\w+", source.split)  # a split may be train[:10%] or train+test
         found = {file for split in splits for file in DataFilesList.from_patterns(patterns[split], root)}
-    except Exception:  # offline, only a cached copy is there. Of any other cause, `hub_records` tells
+    except Exception:  # offline, there is only a cached copy to read. `hub_records` reports any other cause
         return []
     unread = found.difference(*kept.values())
     return sorted(file.removeprefix(f"{root}/") for file in unread if looks_like_data(file))
@@ -70,7 +70,7 @@ def _file_batches(stream: Any, head: bytes) -> Iterator[Any]:
     elif head.startswith(_ARROW_STREAM):
         yield from ipc.open_stream(stream)
     else:
-        # Buffered, so that not even a row group is held whole.
+        # Read through a buffer, so that not even one row group has to fit in memory.
         table = parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
 
@@ -91,7 +91,7 @@ def _rows(name: str, batches: Iterable[Any]) -> Iterator[Record]:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Arrow gives every object in a column the keys of all, and a template would print the null ones."""
+    """Drop null keys. Arrow adds them to give all objects in a column one schema, and templates would print them."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     may_hold_objects = isinstance(value, list) and value and not isinstance(value[0], (int, float, str))

@@ -1,4 +1,4 @@
-"""Records from any source, one at a time, each with the place that it came from."""
+"""Read the records of any source one at a time, each with the place that it came from."""
 
 import gzip
 import zlib
@@ -6,18 +6,18 @@ from collections.abc import Iterator
 from typing import Any
 
 from isograd.core.errors import InputError, notify, require
-from isograd.data.limits import MAX_CHARACTERS
+from isograd.data.limits import MAX_WRITTEN_CHARACTERS
 from isograd.data.raw_record import Record
 from isograd.data.read.arrow import MAGIC_BYTES, arrow_records, hub_records
-from isograd.data.read.headers import KnownColumns, Sample
+from isograd.data.read.headers import HeaderFinder, KnownColumns
 from isograd.data.read.in_memory import InMemory, memory_records
 from isograd.data.read.json_text import json_opening, json_records
 from isograd.data.read.lines import Lines
-from isograd.data.read.sources import HubSet, Source, suffix_of
+from isograd.data.read.sources import DataSource, HubSet, suffix_of
 from isograd.data.read.tables import table_records
 
 _GZIP = b"\x1f\x8b"
-# Files that are not read, by their first bytes.
+# Kinds of file that cannot be read, by the bytes that they start with.
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
@@ -28,8 +28,8 @@ _UNSUPPORTED = {
 }
 
 
-def read(source: Source, encoding: str | None, known_columns: KnownColumns) -> Iterator[Record]:
-    """Every record of the source, which must have one. `known_columns` helps to find a table's header."""
+def read(source: DataSource, encoding: str | None, known_columns: KnownColumns) -> Iterator[Record]:
+    """Yield every record of a source, and reject an empty one. `known_columns` helps to find a table's header."""
     if isinstance(source, InMemory):
         name, records = source.name, memory_records(source)
     elif isinstance(source, HubSet):
@@ -62,16 +62,16 @@ def _file_records(path: str, encoding: str | None, known_columns: KnownColumns) 
 
 
 def _text_records(lines: Lines, suffix: str, known_columns: KnownColumns) -> Iterator[Record]:
-    """JSON, a table or plain text: by the file's ending if that says, and otherwise by how the text starts."""
+    """Read JSON, a table or plain text. The file's extension says which, or else the start of its text does."""
     if _is_json(lines, suffix):
         return json_records(lines)
-    sample = Sample(lines, known_columns, usual_delimiter="\t" if suffix == ".tsv" else ",")
-    header = sample.header()
-    if suffix == ".txt" and not (header and sample.is_table(header)):
+    finder = HeaderFinder(lines, known_columns, usual_delimiter="\t" if suffix == ".tsv" else ",")
+    header = finder.header()
+    if suffix == ".txt" and not (header and finder.is_table(header)):
         return _plain_text_records(lines)
     if header:
         return table_records(lines, header)
-    sample.require_blank()
+    finder.require_blank()
     return iter(())
 
 
@@ -79,15 +79,15 @@ def _is_json(lines: Lines, suffix: str) -> bool:
     if suffix in (".csv", ".tsv"):
         return False
     if suffix == ".txt":  # prose may start with a bracket too
-        return json_opening(lines) in ('{"', "[{")
-    return "json" in suffix or json_opening(lines).startswith(("{", "["))
+        return json_opening(lines.head) in ('{"', "[{")
+    return "json" in suffix or json_opening(lines.head).startswith(("{", "["))
 
 
 def _plain_text_records(lines: Lines) -> Iterator[Record]:
-    """One for each line that is not blank, as `datasets` and LlamaFactory read such a file."""
+    """Yield a record for each line that is not blank, as `datasets` and LlamaFactory do."""
     notify(f'{lines.name}: each line is one text. For texts of several lines, use JSONL with the key "text"')
     number = lines.number
-    while line := lines.read_whole(MAX_CHARACTERS):
+    while line := lines.read(MAX_WRITTEN_CHARACTERS):  # a line that is cut here is well above the size limit
         if line.strip():
             yield Record(lines.place(number), {"text": line.removesuffix("\n")})
         number = lines.number

@@ -1,35 +1,35 @@
-"""Finding a table's header, which may have title lines above it, and the delimiter that it uses.
+"""Find a table's header, which may have title lines above it, and the delimiter that it uses.
 
-A header is a row that names the columns of a known format. But a title or a row of data may also hold a word such
-as "text", so the rows around it have a say.
+A header is a row that names the columns of a known format. But a title or a row of data may also hold a word such as
+"text", so the rows around it are checked too.
 """
 
 import csv
+import io
 import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from isograd.core.errors import InputError
-from isograd.data.read.lines import Lines, without_file_mark
+from isograd.data.read.lines import Lines
 
-# How many known keys a table with this header would have, or 0 if they make up no format.
+# Given a header's cells, returns how many of them are known keys, or 0 if those keys make up no format.
 KnownColumns = Callable[[Sequence[str]], int]
 
 _DELIMITERS = ",;\t|"
 _SAMPLE_LINES = 100
-_SAMPLE_CHARACTERS = 2**17  # what `csv` takes in one cell by default
 _COLUMN_NAME = re.compile(r"[^\W\d][^?!\n]{0,39}")
 
 
 class Header(NamedTuple):
-    """A table's header row."""
+    """Describes a table's header row."""
 
-    line_index: int  # from 0
+    line_index: int  # counted from 0
     names: list[str]
     delimiter: str
     spaced: bool  # a space follows each delimiter
-    known: int  # columns that hold known keys
-    title_lines: int  # lines of text above it
+    known: int  # how many columns hold known keys
+    title_lines: int  # how many lines of text are above the header
 
 
 class _Row(NamedTuple):
@@ -37,17 +37,17 @@ class _Row(NamedTuple):
     cells: list[str]
 
 
-class Sample:
-    """The first lines of a file that may be a table. Looking at them uses none up."""
+class HeaderFinder:
+    """Looks for a header in the first lines of a file, without consuming them."""
 
     def __init__(self, lines: Lines, known_columns: KnownColumns, usual_delimiter: str) -> None:
         self._name = lines.name
         self._known_columns = known_columns
-        self._lines = _first_lines(lines)
+        self._lines = _first_lines(lines.head)
         self._rows = {delimiter: _rows(self._lines, delimiter) for delimiter in usual_delimiter + _DELIMITERS}
 
     def header(self) -> Header | None:
-        """None if no line qualifies."""
+        """Return the table's header, or None if no line qualifies as one."""
         best = None
         for candidate in self._candidates():
             if best is None:
@@ -58,7 +58,7 @@ class Sample:
         return best
 
     def require_blank(self) -> None:
-        """Refuse a file that has no header, unless it has no text either."""
+        """Raise an error for a file without a header, unless the file is blank."""
         first = next(filter(_has_text, self._lines), None)
         if first:
             raise InputError(
@@ -68,16 +68,16 @@ class Sample:
             )
 
     def is_table(self, header: Header) -> bool:
-        """Whether a file that may as well be prose is a table with this header."""
+        """Return whether a file that could also be prose is a table with the given header."""
         if header.known > 1 and _are_names(header.names):
             return True
         rows = self._rows_below(header)
-        if _filled(header.names) == 1 and header.title_lines:
+        if _count_filled(header.names) == 1 and header.title_lines:
             return False
         return _are_names(header.names) and bool(rows) and all(_fits(cells, header) for cells in rows)
 
     def _candidates(self) -> Iterator[Header]:
-        """Each line that names the columns of a known format, read with the delimiter that gives it most cells."""
+        """Yield each line that names the columns of a known format, split by the delimiter that gives most cells."""
         title_lines = 0
         for index, line in enumerate(self._lines):
             readings = [(_cells(line, delimiter), delimiter) for delimiter in self._rows]
@@ -90,27 +90,27 @@ class Sample:
                 title_lines += 1
 
     def _continues_a_table(self, candidate: Header) -> bool:
-        """Whether the line is data of a table that starts further up, under column names that are not known."""
+        """Return whether the candidate is a row of a table that starts further up, under unknown column names."""
         # A line with no delimiter may lie inside a quoted cell, of a table with any delimiter.
         delimiters = [candidate.delimiter] if len(candidate.names) > 1 else self._rows
         for delimiter in delimiters:
             *above, own = (row for row in self._rows[delimiter] if row.lines.start <= candidate.line_index)
             if len(own.lines) > 1 or not _are_names(own.cells):
-                above = [row for row in above if _filled(row.cells)]  # otherwise, a blank line ends a title
+                above = [row for row in above if _count_filled(row.cells)]  # otherwise, a blank line ends a title
             for row in reversed(above):
-                if len(row.cells) != len(own.cells) or not _filled(row.cells):
+                if len(row.cells) != len(own.cells) or not _count_filled(row.cells):
                     break
-                if _filled(row.cells) > 1 and _are_names(row.cells):
+                if _count_filled(row.cells) > 1 and _are_names(row.cells):
                     return True
         return False
 
     def _is_title_of(self, title: Header, candidate: Header) -> bool:
-        """Whether a line that would do as a header is the title of the table that a later one heads."""
+        """Return whether `title`, which could be a header, is only the title of the table that `candidate` heads."""
         if not _are_names(candidate.names) or candidate.names == title.names:
             return False
         if candidate.title_lines == title.title_lines + 1 and candidate.known >= max(2, title.known):
             return True
-        if _filled(title.names) > 1 or _filled(candidate.names) == 1:
+        if _count_filled(title.names) > 1 or _count_filled(candidate.names) == 1:
             return False
         is_own_row = any(row.lines.start == candidate.line_index for row in self._rows[title.delimiter])
         rows = self._rows_below(candidate)
@@ -119,20 +119,19 @@ class Sample:
     def _rows_below(self, header: Header) -> list[list[str]]:
         rows = [row for row in self._rows[header.delimiter] if row.lines.start > header.line_index]
         if len(rows) > 1 and rows[-1].lines.stop == len(self._lines):
-            rows.pop()  # the sample may end in the middle of it
-        return [row.cells for row in rows if _filled(row.cells)]
+            rows.pop()  # the sample may end in the middle of this row
+        return [row.cells for row in rows if _count_filled(row.cells)]
 
 
-def _first_lines(lines: Lines) -> list[str]:
+def _first_lines(head: str) -> list[str]:
     sample: list[str] = []
-    with_text = characters = 0
-    while with_text < _SAMPLE_LINES and (line := lines.peek(len(sample))):
-        characters += len(line)
-        if characters > _SAMPLE_CHARACTERS:
-            break
-        sample.append(without_file_mark(line))
+    with_text = 0
+    for line in io.StringIO(head):
+        sample.append(line)
         if _has_text(line):
             with_text += 1
+        if with_text == _SAMPLE_LINES:
+            break
     return sample
 
 
@@ -151,16 +150,16 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _has_text(line: str) -> bool:
-    """Neither an empty row nor Excel's note of the delimiter."""
+    """Return whether a line is neither an empty row nor the "sep=" line in which Excel names the delimiter."""
     return bool(line.strip(_DELIMITERS + ' \n"')) and not line.lower().startswith("sep=")
 
 
-def _filled(cells: Sequence[str]) -> int:
+def _count_filled(cells: Sequence[str]) -> int:
     return sum(1 for cell in cells if cell.strip())
 
 
 def _are_names(cells: Sequence[str]) -> bool:
-    """Whether the cells look like names of columns, and not like sentences or numbers."""
+    """Return whether the cells look like names of columns, and not like sentences or numbers."""
     return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
 
 

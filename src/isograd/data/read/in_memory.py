@@ -1,4 +1,4 @@
-"""Records that a Python call was given: a list of dicts, or a `datasets.Dataset`."""
+"""Read the records that were passed to a Python call: a list of dicts, or a `datasets.Dataset`."""
 
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,15 +9,15 @@ from isograd.data.raw_record import Record
 
 
 class InMemory(NamedTuple):
-    """Records that are in no file. `name` is for messages."""
+    """Holds records that come from Python and not from a file, with the name by which messages call them."""
 
     name: str
     records: Collection[Any]
 
 
 def memory_records(source: InMemory) -> Iterator[Record]:
-    """Each record as a file would give it, placed by its index."""
-    # Arrow gives every object in a column the keys of all, and a template would print the null ones.
+    """Yield each record with the plain values that a file would give, and with its index as its place."""
+    # A `datasets.Dataset` adds null keys to give all objects in a column one schema, and templates would print them.
     drop_nulls = hasattr(source.records, "features")
     for index, record in enumerate(source.records):
         if not isinstance(record, Mapping):
@@ -29,7 +29,7 @@ def memory_records(source: InMemory) -> Iterator[Record]:
 
 
 def _plain_value(value: Any, drop_nulls: bool, depth: int = 0) -> Any:
-    """Arrays, tensors and tuples become lists."""
+    """Return a copy of a value in which arrays, tensors and tuples have become lists."""
     if depth > MAX_DEPTH:
         raise InputError(TOO_DEEP)
     if hasattr(value, "tolist"):

@@ -1,18 +1,19 @@
-"""JSON objects from a text file: one on each line, spread over several, or in an array. One is held at a time."""
+"""Read JSON objects from a text file, one at a time. Each may take one line or several, or be in an array."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from isograd.core.errors import InputError
 from isograd.data.limits import TOO_DEEP, TOO_LARGE, is_surely_too_large
 from isograd.data.raw_record import Fields, Record
-from isograd.data.read.lines import Lines
+from isograd.data.read.lines import BYTE_ORDER_MARK, Lines
 
-# What may stand between two records. U+FEFF does where files were joined with `cat`.
-_SEPARATORS = re.compile(r"[\s,\ufeff]*")
+# Matches any character but those that may stand between records, where `cat` may also have joined two files.
+_NOT_A_SEPARATOR = re.compile(rf"[^\s,{BYTE_ORDER_MARK}]")
 _CHUNK = 2**16
 _LONGEST_LITERAL = len(r"\ud83d\ude00")
 
@@ -28,19 +29,13 @@ def _object_with_unique_keys(pairs: list[tuple[str, Any]]) -> Fields:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object_with_unique_keys)
 
 
-def json_opening(lines: Lines) -> str:
-    """The first two characters that are no separators, without reading past them. They tell JSON from other text."""
-    opening = ""
-    for index in range(_CHUNK):
-        part = lines.peek(index)
-        opening += _SEPARATORS.sub("", part)
-        if len(opening) >= 2 or not part:
-            break
-    return opening[:2]
+def json_opening(text: str) -> str:
+    """Return the first two characters of a text that are not separators, which tell JSON from other text."""
+    return "".join(match.group() for match in islice(_NOT_A_SEPARATOR.finditer(text), 2))
 
 
 def json_records(lines: Lines) -> Iterator[Record]:
-    """Each object, placed at the line on which it starts."""
+    """Yield each JSON object of the file, with the line on which it starts."""
     buffer = _Buffer(lines)
     if buffer.next_character() != "[":
         while buffer.next_character():
@@ -54,31 +49,29 @@ def json_records(lines: Lines) -> Iterator[Record]:
         raise buffer.error("the array has no closing ], so the file may be cut off")
     buffer.skip_character()
     if buffer.next_character():
-        raise buffer.error("more follows the array. A record must be an object")
+        raise buffer.error("more follows the array. A file may hold one array, and each record must be an object")
 
 
 class _Buffer:
-    """The text that has been read from the file. From `_start` on, it has not been parsed yet."""
+    """Holds the text that has been read from the file, and parses it. The text from `_start` on is unparsed."""
 
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
         self._text = ""
         self._start = 0
-        self._line = 1  # of `_start`
+        self._line = 1  # the line that `_start` is on
 
     def error(self, cause: object) -> InputError:
         return self._lines.error(self._line, cause)
 
     def next_character(self) -> str:
-        """Skip separators, and show what follows. Empty at the end of the file."""
-        while True:
-            separators = _SEPARATORS.match(self._text, self._start)
-            assert separators
-            self._advance(separators.end())
-            if self._start < len(self._text):
-                return self._text[self._start]
+        """Skip separators, and return the character that follows without consuming it, or "" at the file's end."""
+        while not (match := _NOT_A_SEPARATOR.search(self._text, self._start)):
+            self._advance(len(self._text))
             if not self._read_more():
                 return ""
+        self._advance(match.start())
+        return match.group()
 
     def skip_character(self) -> None:
         self._advance(self._start + 1)
@@ -92,7 +85,7 @@ class _Buffer:
         return record
 
     def _parse_object(self) -> tuple[Fields, int]:
-        """The object at `_start`, and where it ends. More is read until it is complete."""
+        """Return the object at `_start` and the position of its end. Read more text until it is complete."""
         while True:
             try:
                 return _DECODER.raw_decode(self._text, self._start)
@@ -103,7 +96,7 @@ class _Buffer:
             except InputError as error:
                 raise self.error(error) from None
             except ValueError:
-                raise self.error("it holds a number of thousands of digits") from None
+                raise self.error("it holds a number of thousands of digits. Put that number in quotes") from None
 
     def _read_more_or_refuse(self, error: json.JSONDecodeError) -> None:
         cause = error.msg.removesuffix(" at")
@@ -118,10 +111,10 @@ class _Buffer:
             raise self.error(f"not valid JSON ({cause}). Fix or remove the record") from None
 
     def _read_more(self) -> bool:
-        """Double the unparsed text, so that parsing a long record again and again stays linear. False at the end."""
+        """Double the unparsed text, so that retrying a long record takes linear time. Return False at the end."""
         parts = [self._text[self._start :]]
         wanted = max(_CHUNK, len(parts[0]))
-        while wanted > 0 and (part := self._lines.read_block()):
+        while wanted > 0 and (part := self._lines.read(_CHUNK)):
             parts.append(part)
             wanted -= len(part)
         self._text = "".join(parts)

@@ -1,88 +1,68 @@
-"""The lines of a text file, counted so that an error can name its place."""
+"""Read a text file line by line, and count the lines so that an error can say where it is."""
 
 import io
-import json
 import re
-from collections import deque
-from functools import partial
-from itertools import islice
 from typing import Any
 
 from isograd.core.errors import InputError
+from isograd.runtime.files import open_text
 
-# A longer line comes in parts, so that a JSON array on one line is never held whole.
-_PART_CHARACTERS = 2**16
-_PARTS_AT_ONCE = 64
-
-
-def without_file_mark(line: str) -> str:
-    """Where files were joined with `cat`, each one's first line may start with U+FEFF, which is no part of it."""
-    return line.removeprefix("\ufeff")
+BYTE_ORDER_MARK = "\ufeff"
+_HEAD_CHARACTERS = 2**17  # the most that `csv` takes in one cell by default
 
 
 class Lines:
-    """Reads a binary stream as text. `number` is the line that the next read starts on."""
+    """Reads the lines of a binary stream, which may be a pipe.
+
+    head: the start of the text, from which its format can be recognised. `read` still returns these lines.
+    number: the number of the line on which the next read starts.
+    """
 
     def __init__(self, name: str, stream: Any, encoding: str | None = None) -> None:
         self.name = name
         self.number = 1
-        text = io.TextIOWrapper(stream, encoding or json.detect_encoding(stream.peek(4)))
-        self._parts = iter(partial(text.readline, _PART_CHARACTERS), "")
-        self._ahead: deque[str] = deque()  # decoded, and not yet read
+        self._text = open_text(stream, encoding)
+        self._decoded_lines = 0
+        self._is_at_line_start = True
+        self._unread_head = io.StringIO()
+        while line := self._decode(_HEAD_CHARACTERS - self._unread_head.tell()):
+            self._unread_head.write(line)
+        self._unread_head.seek(0)
+        self.head = self._unread_head.getvalue()
 
     def place(self, line: int) -> str:
-        """The file and this line."""
+        """Name the file and a line in it, for a message."""
         return f"{self.name}, line {line}"
 
     def error(self, line: int, cause: object) -> InputError:
-        """Bad input on this line."""
+        """Return an error for bad input on the given line."""
         return InputError(f"{self.place(line)}: {cause}")
 
-    def read(self) -> str:
-        """The next line with its line break, or the next part of a long one. Empty at the end of the file."""
-        if not (self._ahead or self._decode_more()):
-            return ""
-        part = self._ahead.popleft()
-        if part.endswith("\n"):
+    def read(self, limit: int) -> str:
+        """Return the next line, or "" at the end of the file. A line of over `limit` characters may come in parts."""
+        line = self._unread_head.readline()
+        if not line.endswith("\n"):
+            line += self._decode(limit)
+        if line.endswith("\n"):
             self.number += 1
-        return part
+        return line
 
-    def read_whole(self, limit: int) -> str:
-        """The next line in one piece. Reading stops soon after `limit` characters."""
-        parts = [self.read()]
-        while len(parts[-1]) == _PART_CHARACTERS and parts[-1][-1] != "\n":
-            if (len(parts) - 1) * _PART_CHARACTERS > limit:
-                break
-            parts.append(self.read())
-        return without_file_mark("".join(parts))
-
-    def read_block(self) -> str:
-        """Several lines or parts at once, which is faster. Empty at the end of the file."""
-        if not self._ahead:
-            self._decode_more()
-        block = "".join(self._ahead)
-        self._ahead.clear()
-        self.number += block.count("\n")
-        return block
-
-    def peek(self, index: int) -> str:
-        """What `read` will return after `index` other calls."""
-        while len(self._ahead) <= index:
-            if not self._decode_more():
-                return ""
-        return self._ahead[index]
-
-    def _decode_more(self) -> bool:
-        """False at the end of the file."""
-        before = len(self._ahead)
+    def _decode(self, limit: int) -> str:
+        """Decode the stream up to its next line break, but no more than `limit` characters of it."""
         try:
-            self._ahead.extend(islice(self._parts, _PARTS_AT_ONCE))
+            line = self._text.readline(limit)
         except UnicodeDecodeError as error:
             # The decoder works on a block of bytes, which starts within the line that was asked for.
-            skipped = "".join(self._ahead) + error.object[: error.start].decode(error.encoding, "ignore")
+            before_error = error.object[: error.start].decode(error.encoding, "ignore")
             raise self.error(
-                self.number + len(re.findall("\r\n?|\n", skipped)),
+                self._decoded_lines + 1 + len(re.findall("\r\n?|\n", before_error)),
                 f"the byte {error.object[error.start]:#x} is not text in this encoding, and a file does not say which "
                 "8-bit encoding it has. Save it as UTF-8, or name it: --data-encoding cp1252 is Windows' Western one",
             ) from None
-        return len(self._ahead) > before
+        if self._is_at_line_start:  # if files were joined with `cat`, any line may be the first line of a file
+            line = line.removeprefix(BYTE_ORDER_MARK)
+        if line:
+            self._is_at_line_start = line.endswith("\n")
+        if line.endswith("\n"):
+            self._decoded_lines += 1
+        return line

@@ -1,4 +1,4 @@
-"""What --data names: files, folders, patterns and Hub data sets."""
+"""Expand the entries of --data, which name files, folders, patterns and Hub data sets, into sources to read."""
 
 import glob
 import os
@@ -14,10 +14,10 @@ from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _PLAIN_TEXT = ".txt"
-# Files that are no data, by their names or their endings: documentation, code, settings, checksums and pictures.
+# These names and extensions mark files that are not data: documentation, code, settings, checksums and pictures.
 _NOTE_WORD = r"(readme|licen[cs]e|notice|copying|requirements)"
 _NOTES = re.compile(rf"{_NOTE_WORD}([._-](en|zh|mit|apache|bsd|gpl|lesser|dev))?")
-_FORMAT_1_NOTES = re.compile(rf"{_NOTE_WORD}\b.*")
+_FORMAT_1_NOTES = re.compile(rf"{_NOTE_WORD}\b.*")  # what a stored run of format 1 skips when it resumes
 _OTHER_NAMES = re.compile(
     r"(notes?|changelog|citation|authors|todo|makefile|(md5|sha\d+|check)sums?|_success|_metadata)", re.IGNORECASE
 )
@@ -25,30 +25,30 @@ _OTHER_SUFFIXES = (
     *(".md", ".rst", ".pdf", ".bib", ".cff", ".py", ".pyc", ".ipynb", ".sh", ".jinja", ".yaml", ".yml", ".toml"),
     *(".cfg", ".ini", ".lock", ".log", ".md5", ".sha1", ".sha256", ".crc", ".png", ".jpg", ".jpeg", ".gif", ".svg"),
 )
-# What `datasets` saves beside its data.
+# `datasets` saves these files beside its data.
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 _HELD_OUT_WORDS = {"test", "val", "valid", "validation", "eval", "dev"}
 _HUB_ENTRY = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<subset>[^:]*))?(?::(?P<split>.+))?")
 
 
 class HubSet(NamedTuple):
-    """One split of a data set on the Hugging Face Hub."""
+    """Names one split of a data set on the Hugging Face Hub."""
 
     name: str
     subset: str | None
     split: str
 
 
-Source = str | HubSet | InMemory
+DataSource = str | HubSet | InMemory
 
 
 def suffix_of(path: str) -> str:
-    """The file's ending in lower case, not counting .gz."""
+    """Return a file's extension in lower case, not counting .gz."""
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
 def on_hub(entry: str) -> bool:
-    """Whether the entry is OWNER/NAME[:SUBSET[:SPLIT]], and does not look like a path."""
+    """Return whether an entry of --data has the form OWNER/NAME[:SUBSET[:SPLIT]], and does not look like a path."""
     match = _HUB_ENTRY.fullmatch(entry)
     if not match:
         return False
@@ -56,14 +56,14 @@ def on_hub(entry: str) -> bool:
     return suffix_of(match["name"]) not in (*_SUFFIXES, _PLAIN_TEXT) and not os.path.exists(owner)
 
 
-def is_pipe(source: Source) -> bool:
-    """Whether the source can be read only once."""
+def is_pipe(source: DataSource) -> bool:
+    """Return whether a source can be read only once."""
     return isinstance(source, str) and not os.path.isfile(source)
 
 
 def looks_like_data(path: str) -> bool:
-    """Whether a file's name has an ending of data, however it is packed, and is not that of a note."""
-    return not {*_SUFFIXES, _PLAIN_TEXT}.isdisjoint(Path(path.lower()).suffixes) and not _is_no_data(path)
+    """Return whether a file's name has a data extension, compressed or not, and is not a name such as README."""
+    return not {*_SUFFIXES, _PLAIN_TEXT}.isdisjoint(Path(path.lower()).suffixes) and not _is_not_data(path)
 
 
 def expand(
@@ -71,10 +71,10 @@ def expand(
     default_split: str,
     in_memory: Mapping[str, InMemory] | None = None,
     rules: DataRules | None = None,
-) -> list[Source]:
-    """The sources that the entries of --data stand for, in order."""
+) -> list[DataSource]:
+    """Return the sources that the entries of --data stand for, in order."""
     rules = rules or DataRules()
-    sources: list[Source] = []
+    sources: list[DataSource] = []
     for entry in map(os.path.expanduser, entries):
         if in_memory and entry in in_memory:
             sources.append(in_memory[entry])
@@ -98,8 +98,8 @@ def _files_matching(pattern: str, rules: DataRules) -> list[str]:
     require(matches, f"cannot read {pattern}: no file has that name or matches it. Check the path")
     files = [file for match in matches for file in _files_at(match, rules)]
     files = list(dict.fromkeys(files))  # a pattern may match both a folder and its files
-    data = [file for file in files if not _is_no_data(file)]
-    if not (data and rules.repairs):
+    data = [file for file in files if not _is_not_data(file)]
+    if not data or not rules.repairs:
         return files
     _notify_of_skipped(pattern, files, data)
     return data
@@ -110,8 +110,8 @@ def _notify_of_skipped(entry: str, files: Sequence[str], data: Sequence[str]) ->
         notify(f"{entry}: skipping {len(skipped)} of its {len(files)} files, such as {skipped[0]}, by their names")
 
 
-def _is_no_data(path: str) -> bool:
-    """Whether a file's name shows that it holds no records."""
+def _is_not_data(path: str) -> bool:
+    """Return whether a file's name shows that it holds no records."""
     name = Path(path).name
     if suffix_of(name) in _OTHER_SUFFIXES or name in _METADATA_FILES:
         return True
@@ -119,12 +119,12 @@ def _is_no_data(path: str) -> bool:
 
 
 def _stem(path: str) -> str:
-    """A file's name without .txt. Any other ending stays, since it may be that of data."""
+    """Return a file's name without .gz and .txt. Any other extension stays, since it may mark the file as data."""
     return Path(path).name.lower().removesuffix(".gz").removesuffix(_PLAIN_TEXT)
 
 
 def _files_at(path: str, rules: DataRules) -> list[str]:
-    """The file itself, or the data files of a folder. Any other file in it that may hold records is a fault."""
+    """List a folder's data files, or a file alone. Reject a folder with other files that may hold records."""
     if not os.path.isdir(path):
         return [path]
     entries = _without_runs(path, sorted(glob.glob("**", root_dir=path, recursive=True)))  # without hidden files
@@ -147,11 +147,11 @@ def _files_at(path: str, rules: DataRules) -> list[str]:
 
 
 def _may_hide_records(path: str) -> bool:
-    """For an entry of a folder that is not read. It may be a link to nothing, or a folder that cannot be listed."""
+    """Return whether a skipped entry of a folder may hold records, as a broken link or an unreadable folder may."""
     if os.path.isdir(path):
         return not os.access(path, os.R_OK | os.X_OK)
     is_empty = os.path.isfile(path) and not os.path.getsize(path)
-    return not (is_empty or _is_no_data(path))
+    return not (is_empty or _is_not_data(path))
 
 
 def _ending(name: str) -> str:
@@ -159,7 +159,7 @@ def _ending(name: str) -> str:
 
 
 def _without_runs(folder: str, names: list[str]) -> list[str]:
-    """A run folder may lie inside a folder of data. What the run wrote is no data, or it could not resume."""
+    """Leave out what runs wrote inside a data folder. Otherwise their data would change and they could not resume."""
     runs = [Path(file).parent for file in glob.glob(f"**/{MANIFEST}", root_dir=folder, recursive=True)]
     written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS)}
     return [name for name in names if written.isdisjoint((Path(name), *Path(name).parents))]

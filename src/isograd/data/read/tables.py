@@ -1,4 +1,4 @@
-"""Rows of CSV and TSV files, as spreadsheets save them."""
+"""Read the rows of CSV and TSV files, as spreadsheets save them."""
 
 import csv
 from collections.abc import Iterator
@@ -8,19 +8,19 @@ from isograd.core.errors import InputError, notify
 from isograd.data.limits import MAX_WRITTEN_CHARACTERS, TOO_LARGE
 from isograd.data.raw_record import Record
 from isograd.data.read.headers import Header
-from isograd.data.read.lines import Lines
+from isograd.data.read.lines import BYTE_ORDER_MARK, Lines
 from isograd.data.spelling import normal_name, parse_structure
 
 
 def table_records(lines: Lines, header: Header) -> Iterator[Record]:
-    """Each row below the header, placed at the line on which it starts."""
+    """Yield a record for each row below the header, with the line on which the row starts."""
     columns = {index: name for index, name in enumerate(header.names) if name.strip()}
     if len({name.strip() for name in columns.values()}) < len(columns):
         raise lines.error(header.line_index + 1, "two columns have the same name. Rename one")
     if header.title_lines:
         notify(f"{lines.name}: skipping {header.title_lines} lines of text above the header")
     for _ in range(header.line_index + 1):
-        lines.read()
+        lines.read(MAX_WRITTEN_CHARACTERS)
 
     width = max(columns) + 1
     unnamed = [index for index in range(width) if index not in columns]
@@ -31,13 +31,11 @@ def table_records(lines: Lines, header: Header) -> Iterator[Record]:
             repeated_headers += 1
         elif _has_text(cells):
             if len(cells) < width or _has_text(cells[width:]):
-                raise lines.error(
-                    line,
-                    f"the row has {len(cells)} cells, and the header names {width}. Put a cell in quotes if it holds "
-                    f"{header.delimiter!r} or a line break",
-                )
-            if unnamed:
-                unnamed_with_text.update(index + 1 for index in unnamed if cells[index].strip())
+                fix = f"Put a cell in quotes if it holds {header.delimiter!r} or a line break"
+                if BYTE_ORDER_MARK in "".join(cells):
+                    fix = "It holds a byte-order mark, so two files may have been joined. Give them separately"
+                raise lines.error(line, f"the row has {len(cells)} cells, and the header names {width}. {fix}")
+            unnamed_with_text.update(index + 1 for index in unnamed if cells[index].strip())
             yield Record(lines.place(line), {name: _cell_value(cells[index]) for index, name in columns.items()})
     if repeated_headers:
         notify(f"{lines.name}: skipping {repeated_headers} rows that repeat the header")
@@ -47,7 +45,7 @@ def table_records(lines: Lines, header: Header) -> Iterator[Record]:
 
 
 class _Rows:
-    """The cells of each row, with the line on which it starts. No row is read far past the size limit."""
+    """Yields the first line's number and the cells of each row, and stops at a row that is far too large."""
 
     def __init__(self, lines: Lines, header: Header) -> None:
         self._lines = lines
@@ -58,7 +56,7 @@ class _Rows:
     def __iter__(self) -> Iterator[tuple[int, list[str]]]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_WRITTEN_CHARACTERS))
         reader = csv.reader(
-            iter(self._whole_line, ""),
+            iter(self._next_line, ""),
             delimiter=self._header.delimiter,
             skipinitialspace=self._header.spaced,
             strict=True,
@@ -72,8 +70,8 @@ class _Rows:
             cause = f'not valid CSV ({error}). Put the cell in quotes, with "" for each " in it'
             raise self._lines.error(self._row_line, cause) from None
 
-    def _whole_line(self) -> str:
-        line = self._lines.read_whole(MAX_WRITTEN_CHARACTERS)
+    def _next_line(self) -> str:
+        line = self._lines.read(MAX_WRITTEN_CHARACTERS + 2)  # a line that is cut here is rejected below
         self._row_size += len(line)
         if self._row_size > MAX_WRITTEN_CHARACTERS:
             raise self._lines.error(self._row_line, TOO_LARGE)
@@ -85,7 +83,7 @@ def _has_text(cells: list[str]) -> bool:
 
 
 def _cell_value(cell: str) -> Any:
-    """A cell is text, unless it is a list of messages."""
+    """Return the list of messages that a cell holds. Any other cell stays text."""
     looks_like_objects = "{" in cell[:16] and cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
     if not looks_like_objects:
         return cell

@@ -1,4 +1,7 @@
-"""Token ids for prompts and replies, such that each reply follows the ids that its prompt has on its own."""
+"""Tokenise prompts and replies so that each reply follows the ids that its prompt has at inference.
+
+The difficulty is the seam between the two: in one text, a token may span the prompt's end and the reply's start.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,35 +13,35 @@ from isograd.sequences.example import UNSCORED
 
 Labelled = tuple[list[int], list[int]]  # token ids, and their labels
 
-_COMPARED_TOKENS = 8  # of a prompt's end, when two spellings of a reply are decoded after it
+_COMPARED_TOKENS = 8  # how much of a prompt's end is decoded with a reply, to check the reply's ids
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
-    """The ids of a text, with no token added."""
-    require(is_text(text), "it holds half of a surrogate pair, which is not text")
+    """Return the ids of a text, without adding special tokens. All text in records is tokenised here."""
+    require(is_text(text), "it holds half of a surrogate pair, which is not text. Remove that \\u escape")
     return tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
 
 
 def encode_turn(tokenizer: Any, turn: Turn) -> Labelled:
-    """The context's own ids, and then the reply's, which alone are scored."""
+    """Return the ids of the context followed by those of the reply, and labels that score only the reply."""
     context, reply, _ = _encode_seam(tokenizer, turn)
     return context + reply, [UNSCORED] * len(context) + reply
 
 
 def encode_turns(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled]:
-    """One sequence, unless the ids of a reply differ from those that it has in a later prompt."""
+    """Tokenise turns as one sequence, or as several if a reply has other ids when it is part of a later prompt."""
     if len(turns) == 1:
         return [encode_turn(tokenizer, turns[0])]
     return _turn_by_turn(tokenizer, turns) or _from_whole_prompts(tokenizer, turns)
 
 
 def _turn_by_turn(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled] | None:
-    """In linear time. No token reaches across a stop token, so each turn is encoded after that token alone.
+    """Tokenise in linear time: no token spans a stop token, so each turn is encoded after that token alone.
 
-    None if the last reply of a sequence does not then follow the ids of its whole prompt.
+    Return None if the last reply of some sequence would then not follow the ids of its whole prompt.
     """
     sequences: list[Labelled] = []
-    history: list[int] = []  # the turns so far, as a later prompt has them
+    history: list[int] = []  # the ids that the turns so far have in a later prompt
     labels: list[int] = []
     for index, turn in enumerate(turns):
         stop = history[-1:]
@@ -59,7 +62,7 @@ def _turn_by_turn(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled] | Non
 
 
 def _from_whole_prompts(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled]:
-    """For any tokenizer, in time that grows with the square of the turns."""
+    """Tokenise each turn with its whole prompt. This works for any tokenizer, but takes quadratic time."""
     sequences: list[Labelled] = []
     for index, turn in enumerate(turns):
         ids, labels = encode_turn(tokenizer, Turn(joined(turns[:index]) + turn.context, turn.reply))
@@ -71,7 +74,7 @@ def _from_whole_prompts(tokenizer: Any, turns: Sequence[Turn]) -> list[Labelled]
 
 
 def _encode_seam(tokenizer: Any, turn: Turn) -> tuple[list[int], list[int], list[int]]:
-    """The ids of the context alone, of the reply after those, and of the two as one text."""
+    """Return the ids of the context alone, the ids of the reply that follow them, and the ids of both as one text."""
     context, together = encode(tokenizer, turn.context), encode(tokenizer, turn.context + turn.reply)
     if together[: len(context)] == context:
         return context, together[len(context) :], together
@@ -79,10 +82,10 @@ def _encode_seam(tokenizer: Any, turn: Turn) -> tuple[list[int], list[int], list
 
 
 def _encode_apart(tokenizer: Any, reply: str, context: list[int], together: list[int]) -> list[int]:
-    """For a reply whose first token would merge with the context's last.
+    """Return the ids of a reply whose first token would merge with the last token of its context.
 
-    Many tokenizers put a space before a text, or drop one. So the reply is also tried after a few texts that seldom
-    merge with anything, and the first spelling that decodes to the right text is taken.
+    Many tokenizers add a space before a text, or drop one. So the reply is also encoded after a few anchor texts that
+    seldom merge with anything, and the first ids that decode to the right text are used.
     """
     shared = len(context)
     while context[:shared] != together[:shared]:
