@@ -132,9 +132,9 @@ def test_a_teacher_with_another_vocabulary(early):
     ("result", "message"),
     [
         ("1 / 0", "r.py:f raised ZeroDivisionError at r.py, line 2"),
-        ("[1.0]", "one reward for each of the 8"),
+        pytest.param("[1.0]", "one reward for each of the 8", marks=pytest.mark.slow),
         ("[float('nan')] * 8", "returned nan"),
-        ("['1'] * 8", "returned '1'"),
+        pytest.param("['1'] * 8", "returned '1'", marks=pytest.mark.slow),
     ],
 )
 def test_a_reward_that_fails_later_loses_no_step(cli, result, message):

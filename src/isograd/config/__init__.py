@@ -1,1 +1,1 @@
-"""Every option, declared once. Flags, YAML keys and the reference come from these models. No torch here."""
+"""This package declares each option once, and derives flags, YAML keys and help from that. It imports no torch."""

@@ -1,4 +1,4 @@
-"""Every command."""
+"""This module lists the commands."""
 
 from isograd.config.base import Options
 from isograd.config.options.audit import AuditConfig
@@ -8,7 +8,7 @@ from isograd.config.options.methods import METHODS
 from isograd.config.options.serve import ServeConfig
 from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
 
-# Command -> its options, and the module whose `main` takes them.
+# Each command has a class of options, and a module whose `main` is called with them.
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     **{name: (kind, "train.run") for name, kind in METHODS.items()},
     "eval": (EvalConfig, "commands.eval"),

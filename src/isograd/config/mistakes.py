@@ -1,4 +1,4 @@
-"""Reporting all that is wrong with a command's options at once."""
+"""This module reports all mistakes in a command's options at once, including missing files."""
 
 import glob
 import os
@@ -9,11 +9,11 @@ from typing import Any
 from isograd.core.errors import InputError
 
 _DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv", ".txt"}
-CODE_OPTIONS = ("reward", "loss", "tools", "env", "agent")  # those that name the user's functions and classes
+CODE_OPTIONS = ("reward", "loss", "tools", "env", "agent")  # these name the user's functions and classes
 
 
 def refuse(mistakes: Sequence[str]) -> None:
-    """Raise one `InputError` that lists them, if there are any."""
+    """Raise one `InputError` that lists the mistakes, if there are any."""
     if len(mistakes) > 1:
         raise InputError(f"{len(mistakes)} things to fix:" + "".join(f"\n  - {text}" for text in mistakes))
     if mistakes:
@@ -21,17 +21,16 @@ def refuse(mistakes: Sequence[str]) -> None:
 
 
 def missing_files(options: Mapping[str, Any]) -> list[str]:
-    """Of options that may not have been checked yet. A name that could be one on the Hub is left to its reader."""
-    data = [
-        name for name in _texts(options, "data", "eval_data") if Path(name.removesuffix(".gz")).suffix in _DATA_SUFFIXES
-    ]
-    code = [spec.rpartition(":")[0] for spec in _texts(options, *CODE_OPTIONS) if ".py:" in spec]
-    mistakes = [
-        f"cannot read {name}: no file has that name or matches it. Check the path"
-        for name in data
-        if not _exists(name) and not glob.has_magic(name)
-    ]
-    mistakes += [f"cannot read {name}: no such file. Check the path" for name in code if not _exists(name)]
+    """Return a message for each missing file of data or code. The options need not have been validated."""
+    mistakes = []
+    for name in _texts(options, "data", "eval_data"):
+        is_file_name = Path(name.removesuffix(".gz")).suffix in _DATA_SUFFIXES  # any other name may be on the Hub
+        if is_file_name and not _exists(name) and not glob.has_magic(name):
+            mistakes.append(f"cannot read {name}: no file has that name or matches it. Check the path")
+    for spec in _texts(options, *CODE_OPTIONS):
+        file = spec.rpartition(":")[0]
+        if ".py:" in spec and not _exists(file):
+            mistakes.append(f"cannot read {file}: no such file. Check the path")
     return list(dict.fromkeys(mistakes))
 
 
@@ -41,4 +40,5 @@ def _exists(name: str) -> bool:
 
 def _texts(options: Mapping[str, Any], *names: str) -> Iterator[str]:
     for value in map(options.get, names):
-        yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str))
+        items = value if isinstance(value, list) else [value]
+        yield from (item for item in items if isinstance(item, str))

@@ -1,4 +1,4 @@
-"""From flags or keywords, and a YAML file, to one checked and frozen config."""
+"""This module merges flags or keywords, a YAML file and a resumed run's options into one validated config."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,7 +9,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from isograd.config.base import Options
-from isograd.config.fields import fields_of, flag, plain_type, unknown_option
+from isograd.config.fields import fields_of, flag, plain_type
+from isograd.config.hints import unknown_option
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.methods import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
@@ -18,7 +19,7 @@ from isograd.runs.migrate import rules_of_run
 
 T = TypeVar("T", bound=Options)
 
-_LENGTH_OPTIONS = ("steps", "epochs")  # two ways to say one thing
+_LENGTH_OPTIONS = ("steps", "epochs")  # either one sets the length of a run
 
 
 def resolve(
@@ -29,16 +30,16 @@ def resolve(
     spell: Callable[[str], str] = flag,
     found: Sequence[str] = (),
 ) -> T:
-    """`given` wins over the file at `path`, and that over the options of a run that is resumed.
+    """Return a command's config. The options `given` override the file at `path`, which overrides a resumed run's.
 
-    `spell` writes the name of a given option in a message. One error lists all mistakes, and begins
-    with those that the caller has `found`.
+    One `InputError` lists all mistakes, beginning with the ones that the caller has already `found`.
+    In its message, `spell` writes the name of a given option, as a flag or as a keyword.
     """
     mistakes = list(found)
     from_file = file_options(Path(path).expanduser(), kind, command, mistakes) if path else {}
     from_file = _unless_overridden(from_file, given)
     options = {name: entry.value for name, entry in from_file.items()} | dict(given)
-    options = {name: x for name, x in options.items() if x is not None or name not in TAKEN_FROM_THE_MODEL}
+    options = {name: value for name, value in options.items() if value is not None or name not in TAKEN_FROM_THE_MODEL}
     resumed = folder_to_resume(options) if issubclass(kind, MethodConfig) else None
     if resumed:
         options = {name: value for name, value in options.items() if value is not None or name in FREE_ON_RESUME}
@@ -47,10 +48,11 @@ def resolve(
         options |= {name: entry.value for name, entry in stored.items()}
 
     for name, field in fields_of(kind).items():
-        if get_origin(plain_type(field.annotation)) is Literal and isinstance(options.get(name), str):
-            options[name] = options[name].strip().lower()  # AdamW
-        if options.get(name) is True and plain_type(field.annotation) in (int, float):
-            mistakes.append(f"{spell(name) if name in given else name} takes a number, and is no switch")
+        value_type = plain_type(field.annotation)
+        if get_origin(value_type) is Literal and isinstance(options.get(name), str):
+            options[name] = options[name].strip().lower()  # so that AdamW means adamw
+        if options.get(name) is True and value_type in (int, float):
+            mistakes.append(f"{spell(name) if name in given else name} takes a number, not True")
 
     def describe(error: ErrorDetails) -> str:
         name, cause = str(error["loc"][0]), _cause(error)
@@ -65,8 +67,11 @@ def resolve(
     try:
         config = kind.model_validate(options)
     except ValidationError as failure:
-        invalid = {str(error["loc"][0]): describe(error) for error in reversed(failure.errors()) if error["loc"]}
-        mistakes += [*reversed(invalid.values()), *_mistakes_across(kind, options, set(invalid))]
+        invalid: dict[str, str] = {}  # the first error of each option
+        for error in failure.errors():
+            if error["loc"]:
+                invalid.setdefault(str(error["loc"][0]), describe(error))
+        mistakes += [*invalid.values(), *_mistakes_across(kind, options, set(invalid))]
     if mistakes:
         refuse(mistakes + missing_files(options))
     if resumed:
@@ -75,7 +80,7 @@ def resolve(
 
 
 def _mistakes_across(kind: type[Options], options: Mapping[str, Any], invalid: set[str]) -> list[str]:
-    """pydantic checks several options together only once each is valid by itself. So leave out those that are not."""
+    """Return the wrong combinations among the valid options. pydantic checks none while any option is invalid."""
     required = {name for name, field in fields_of(kind).items() if field.is_required()}
     valid = {name: value for name, value in options.items() if name not in invalid}
     try:
@@ -91,6 +96,6 @@ def _cause(error: ErrorDetails) -> str:
 
 
 def _unless_overridden(entries: Mapping[str, Entry], stated: Collection[str]) -> dict[str, Entry]:
-    """Whoever states the length of a run in one way replaces it in the other way too."""
+    """Return the entries, leaving out both steps and epochs if either of the two is `stated` elsewhere."""
     overridden = _LENGTH_OPTIONS if any(name in stated for name in _LENGTH_OPTIONS) else ()
     return {name: entry for name, entry in entries.items() if name not in overridden}

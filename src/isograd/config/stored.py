@@ -1,4 +1,4 @@
-"""Reading options back from the config.yaml that a run wrote, to resume the run or to repeat it."""
+"""This module reads options back from the config.yaml that a run wrote, to resume the run or to repeat it."""
 
 import grp
 import os
@@ -16,7 +16,7 @@ from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
 from isograd.config.yaml_file import Entry, as_in_a_file, is_on, read_options
 
-# Options that leave the training as it is, up to rounding. A resume may change them, or switch them off with None.
+# These do not change the training, up to rounding. A resume may change them, or switch them off with None.
 FREE_ON_RESUME = {
     *("output", "overwrite", "resume", "save_every", "eval_data", "eval_every", "merge_lora"),
     *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
@@ -24,19 +24,19 @@ FREE_ON_RESUME = {
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
     *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward"),
 }
-# A resumed run may have moved to other machines, and no file can grant trust in the caller's name.
+# A resumed run may have moved to other machines, and only the caller can decide to trust a model's code.
 _NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
-# They name code to run, or an address that gets the sampler's key.
+# These name code to run, or an address that is sent the sampler's key.
 NEED_TRUST = (*CODE_OPTIONS, "sampler_url")
 # A new run takes these from the model that it starts from. A run that did not store them ran without them.
 TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 
 
 def file_options(file: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
-    """The options that any YAML file states.
+    """Return the options that a YAML file states. The file may be the user's own, or a run's config.yaml.
 
-    A run's file also lists what the defaults were. Each of those counts as stated only if today's default is another,
-    so the run can be repeated by any release, and also with other flags to which that default does not apply.
+    A run's file also lists the defaults that it used. Such a value counts as stated only if the current default
+    differs. So any release can repeat the run, even with new flags that the stored default would conflict with.
     """
     entries = read_options(file, kind, command, mistakes)
     stated = {name: entry for name, entry in entries.items() if not entry.was_default}
@@ -45,14 +45,13 @@ def file_options(file: Path, kind: type[Options], command: str, mistakes: list[s
     try:
         today = kind.model_validate({name: entry.value for name, entry in stated.items()}).all_defaults()
     except ValidationError:
-        return entries  # the caller reports the mistake, unless a flag mends it
-    return {
-        name: entry for name, entry in entries.items() if name in stated or entry.value != as_in_a_file(today.get(name))
-    }
+        return entries  # the caller reports the mistake, unless a flag overrides the wrong value
+    differing = {name for name, entry in entries.items() if entry.value != as_in_a_file(today.get(name))}
+    return {name: entry for name, entry in entries.items() if name in stated or name in differing}
 
 
 def folder_to_resume(options: Mapping[str, Any]) -> Path | None:
-    """The run folder that these options ask to resume, if it has stored options of its own."""
+    """Return the run folder that these options ask to resume, or None if there is none with a config.yaml."""
     if not is_on(options.get("resume")) or not isinstance(options.get("output"), str):
         return None
     folder = Path(options["output"]).expanduser()
@@ -62,7 +61,7 @@ def folder_to_resume(options: Mapping[str, Any]) -> Path | None:
 def resumed_options(
     folder: Path, kind: type[Options], command: str, given: Mapping[str, Any], mistakes: list[str]
 ) -> dict[str, Entry]:
-    """What a resumed run takes from its own config.yaml: each option that is not among those `given`."""
+    """Return the options that a resumed run takes from its own config.yaml, which are the ones not `given`."""
     file = folder / "config.yaml"
     entries = dict.fromkeys(TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | file_options(file, kind, command, mistakes)
     entries = {name: entry for name, entry in entries.items() if name not in (*_NEVER_RESUMED, *given)}
@@ -81,7 +80,7 @@ def _others_can_write(file: Path) -> bool:
 
 
 def _is_private_group(group_id: int, user_id: int) -> bool:
-    """Many systems give each user a group of the same name, which may write all that the user creates."""
+    """Return whether the group holds only this user. Many systems let such a group write the user's files."""
     try:
         group = grp.getgrgid(group_id)
         return group.gr_name == pwd.getpwuid(user_id).pw_name and set(group.gr_mem) <= {group.gr_name}

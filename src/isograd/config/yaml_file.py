@@ -1,4 +1,4 @@
-"""Options in a YAML file."""
+"""This module reads and writes options as a YAML file."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,7 +8,8 @@ import yaml
 
 from isograd import __version__
 from isograd.config.base import Options
-from isograd.config.fields import fields_of, unknown_option
+from isograd.config.fields import fields_of
+from isograd.config.hints import unknown_option
 from isograd.core.errors import InputError, located, require
 from isograd.runs.migrate import RUN_FORMAT
 
@@ -19,34 +20,31 @@ _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False,
 
 
 class Entry(NamedTuple):
-    """An option's value as text, and the file and line that set it.
-
-    was_default: the file is a run's config.yaml, and that run had left the option to its default.
-    """
+    """Holds an option's value as text, and the file and line that set it."""
 
     value: Any
     place: str
-    was_default: bool = False
+    was_default: bool = False  # the file is a run's config.yaml, and that run left the option at its default
 
 
 def to_yaml(options: Mapping[str, Any], defaults: Mapping[str, Any], command: str, run_format: int) -> str:
-    """The text of a run's config.yaml. `defaults` are the values of the options that were not stated."""
+    """Return the text of a run's config.yaml. `defaults` are the values of the options that were not stated."""
     heading = {"format_version": run_format, "isograd_version": __version__, "method": command}
     text = yaml.safe_dump({**heading, **options, **defaults}, sort_keys=False)
     return text + yaml.safe_dump({_LEFT_TO_DEFAULTS: list(defaults)}, default_flow_style=None)
 
 
 def as_in_a_file(value: Any) -> Any:
-    """What `read_options` would give for an option with this value."""
+    """Return the value as `read_options` would read it back from a file."""
     node = yaml.compose(yaml.safe_dump(value), yaml.SafeLoader)
     assert node is not None
     return _as_text(node)
 
 
 def read_options(path: Path, kind: type[Options], command: str, mistakes: list[str]) -> dict[str, Entry]:
-    """The options that a file sets. A key may be spelt like its flag, also in the --no- form.
+    """Return the options that a file sets. A key may be spelt like its flag, including the --no- form.
 
-    What is wrong with single keys is added to `mistakes`. A file that is wrong as a whole raises `InputError`.
+    A message for each wrong key is added to `mistakes`. A file that is wrong as a whole raises `InputError`.
     """
     options: dict[str, Entry] = {}
     known, skipped = fields_of(kind), kind.skipped_keys()
@@ -72,13 +70,13 @@ def read_options(path: Path, kind: type[Options], command: str, mistakes: list[s
 
 
 def is_on(value: Any) -> bool:
-    """Whether a switch is on, as a flag or a file gives it."""
+    """Return whether the value of a switch, from a flag or a file, means on."""
     return str(value).lower() == "1" or _BOOLEANS.get(str(value).lower(), False)
 
 
 def _check_heading(name: str, value: Any, command: str) -> None:
     if name == "format_version":
-        require(value in _KNOWN_FORMATS, f"format {value} is from another isograd: upgrade")
+        require(value in _KNOWN_FORMATS, f"format {value} is from another isograd. Upgrade isograd to read it")
     elif name == "method":
         require(str(value).strip().lower() == command, f"this file is for isograd {value}, not isograd {command}")
 
@@ -95,7 +93,7 @@ def _option(name: str, node: yaml.Node, kind: type[Options], command: str) -> tu
 
 
 def _key_value_nodes(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
-    """Nodes, not values, since they keep their line and a repeated key."""
+    """Return the file's keys and values as YAML nodes, which keep their line numbers and any repeated key."""
     try:
         with path.open("rb") as file:
             text = file.read(_MAX_BYTES + 1)
@@ -118,7 +116,7 @@ def _key_value_nodes(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
 
 
 def _with_types(node: yaml.Node) -> Any:
-    """For values whose types no option declares."""
+    """Return the node's value with YAML's own types, for an option that does not declare the types of its values."""
     try:
         return yaml.SafeLoader("").construct_document(node)
     except (yaml.YAMLError, ValueError) as error:
@@ -126,7 +124,7 @@ def _with_types(node: yaml.Node) -> Any:
 
 
 def _as_text(node: yaml.Node, nested: bool = False) -> Any:
-    """Values stay text, as those of flags do. YAML's own types would make 1e-5 a word, 010 eight and `no` false."""
+    """Return the node's value as text, like a flag's. YAML's types would make 1e-5 a word, 010 eight and `no` false."""
     if isinstance(node, yaml.ScalarNode):
         return None if node.tag.endswith(":null") else node.value
     require(not nested, "expected a value or a flat list: options are not nested")

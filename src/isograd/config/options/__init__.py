@@ -1,1 +1,1 @@
-"""The options of each command, as pydantic models."""
+"""This package declares the options of each command, as pydantic models."""

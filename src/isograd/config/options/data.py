@@ -1,4 +1,4 @@
-"""The options that name a model and its data."""
+"""This module declares the options that name a model and its data."""
 
 import codecs
 import json
@@ -16,7 +16,7 @@ from isograd.runs.result_record import record_of
 
 
 def _pairs(words: str | list[Any], form: str) -> dict[str, str]:
-    """From KEY=VALUE words, as a flag takes them."""
+    """Return a dict made from the KEY=VALUE words that a flag takes."""
     pairs = [str(word).partition("=") for word in ([words] if isinstance(words, str) else words)]
     require(all(key and equals for key, equals, _ in pairs), f"expected {form}")
     require(len({key for key, _, _ in pairs}) == len(pairs), "expected each key once")
@@ -32,14 +32,14 @@ def _column_mapping(given: Any) -> Any:
 
 
 def _template_options(given: Any) -> Any:
-    """The values of a mapping have their types already."""
+    """Parse KEY=VALUE words. A mapping is returned as it is, since its values have their types already."""
     if not isinstance(given, str | list):
         return given
     return {key: _typed(text) for key, text in _pairs(given, "KEY=VALUE").items()}
 
 
 def _typed(text: str) -> Any:
-    """What a value means as JSON, or else its text."""
+    """Return the value that the text means as JSON, or the text itself if it is not JSON."""
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     with suppress(ValueError):
@@ -56,9 +56,9 @@ def _text_encoding(name: str) -> str:
 
 
 def options_read_by(template: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of these options that occur in the code of a chat template."""
+    """Return the options whose names occur in the chat template's code."""
     names: set[str] = set()
-    with suppress(jinja2.TemplateSyntaxError):  # whoever renders it says what is wrong
+    with suppress(jinja2.TemplateSyntaxError):  # the error is reported when the template is rendered
         names = {text for _, kind, text in jinja2.Environment().lex(template) if kind == "name"}
     return {name: value for name, value in options.items() if name in names}
 
@@ -67,57 +67,57 @@ TemplateOptions = Annotated[dict[str, JsonValue], BeforeValidator(_template_opti
 
 
 class SourceOptions(Options):
-    """Where the model comes from."""
+    """Says where the model comes from."""
 
     model: str
     """A Hub name, or the folder of a model, an adapter or a run."""
     trust_remote_code: bool = False
-    """Run code that comes with a model or its tokenizer."""
+    """Allow a model or its tokenizer to run its own code."""
 
     @model_validator(mode="before")
     @classmethod
     def _take_template_options_of_model(cls, options: dict[str, Any]) -> dict[str, Any]:
-        """Those that a result was trained with apply again, unless its template is replaced by one without them."""
+        """Default to the template options that the model was trained with, if its template still reads them."""
         takes_them = "template_options" in cls.model_fields and "template_options" not in options
         if not takes_them or not isinstance(options.get("model"), str):
             return options
         trained_with = record_of(options["model"]).template_options
         if isinstance(file := options.get("chat_template"), str):
-            with suppress(OSError, ValueError):  # its own reader says what is wrong with it
+            with suppress(OSError, ValueError):  # the error is reported when the template is loaded
                 trained_with = options_read_by(Path(file).expanduser().read_text(encoding="utf-8"), trained_with)
         elif options.get("tokenizer"):
-            return options  # its template gets those that it reads as its defaults, when it is loaded
+            return options  # that tokenizer's template gets its defaults when it is loaded
         return options | {"template_options": trained_with} if trained_with else options
 
 
 class TokenizerOptions(SourceOptions):
-    """How text becomes tokens."""
+    """Says how text becomes tokens."""
 
     tokenizer: str | None = None
-    """A Hub name or a folder. Default: that of --model."""
+    """The tokenizer's Hub name or folder. Default: that of --model."""
     chat_template: Annotated[str, Field(min_length=1)] | None = None
-    """A Jinja file, in place of the tokenizer's chat template. The export gets it too."""
+    """A Jinja file that replaces the tokenizer's chat template, in exports too."""
     template_options: TemplateOptions | None = None
-    """Keywords for the chat template, as in: enable_thinking=false reasoning_effort=low. Default: those of --model."""
+    """Keywords for the chat template, such as enable_thinking=false. Default: those of --model."""
 
 
 class RecordOptions(TokenizerOptions):
-    """What to read."""
+    """Says which records to read, and how."""
 
     data: Annotated[Names, Field(min_length=1)]
-    """Files, folders or patterns of JSONL, JSON, Parquet, CSV or TSV; or Hub sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
+    """JSONL, JSON, Parquet, CSV or TSV files, folders or patterns; or Hub data sets, as OWNER/NAME[:SUBSET[:SPLIT]]."""
     columns: Annotated[dict[str, str], BeforeValidator(_column_mapping)] | None = None
-    """Which column holds what, as in: question=query answer=extra.reply."""
+    """Map isograd's keys to your columns, as in: question=query answer=extra.reply."""
     ignore_keys: Names | None = None
-    """Train without these keys of a record, which would otherwise be refused."""
+    """Ignore these keys of a record, which would otherwise be an error."""
     data_encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
-    """Of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
+    """The encoding of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
     max_length: Annotated[int, Field(ge=2)] | None = None
-    """Longest sequence, in tokens. Default: the model's own limit."""
+    """The longest sequence, in tokens. Default: the model's own limit."""
 
 
 class DataOptions(RecordOptions):
-    """What a run reads."""
+    """Adds held-out data to the records that a run reads."""
 
     eval_data: Names | None = None
     """Held-out data, evaluated before the first step and after the last."""

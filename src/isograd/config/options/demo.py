@@ -1,4 +1,4 @@
-"""The options of `isograd demo`."""
+"""This module declares the options of `isograd demo`."""
 
 from typing import Literal
 
@@ -8,17 +8,20 @@ from isograd.config.base import Options
 
 
 class DemoConfig(Options):
-    """Show that the cut does not matter, then teach a small model to add, or to use tools, by GRPO."""
+    """Show that micro-batches do not change the gradient, then train a small model by GRPO."""
+
+    common_options = "task steps output"
+    help_example = "isograd demo"
 
     task: Literal["sums", "tools"] = "sums"
-    """sums: add two numbers. tools: answer questions about an office by calling two tools, after a short SFT."""
+    """sums: learn to add two numbers. tools: after a short SFT, learn to answer questions by calling two tools."""
     output: str | None = None
     """The run folder. Default: runs/demo-DATE-TIME."""
     overwrite: bool = False
-    """Replace the run that the folder already holds."""
+    """Replace the run in --output."""
     seed: NonNegativeInt = 0
-    """Decides the held-out questions, the data order and every sample."""
-    steps: PositiveInt = 120
-    """Steps of GRPO to take. The task tools takes 50 unless this is given."""
+    """Seeds the held-out questions, the data order and all sampling."""
+    steps: PositiveInt | None = None
+    """Steps of GRPO to take. Default: 120 for sums, 50 for tools."""
     device: str | None = None
     """cpu, cuda or cuda:N. Default: a GPU if there is one."""

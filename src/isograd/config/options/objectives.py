@@ -1,9 +1,10 @@
-"""Options that shape the loss."""
+"""This module declares the options that shape the loss."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
+from typing_extensions import override
 
 from isograd.config.base import Options
 
@@ -32,112 +33,112 @@ LOSS_DEFAULTS: dict[str, Any] = {
 
 
 class LossOptions(Options):
-    """What applies to the loss of every method."""
+    """Holds the loss options that every method has."""
 
     loss: str | None = None
     """Your own loss, as FILE.py:FUNCTION, in place of the method's."""
     aggregation: Mode | None = None
-    """What is averaged over what. Default: token_mean, but seq_mean_token_mean for gspo, sapo and gmpo."""
+    """How the loss is averaged. Default: token_mean, but seq_mean_token_mean for gspo, sapo and gmpo."""
     aggregation_length: PositiveFloat | None = None
-    """The constant of seq_mean_token_const. Default: --max-new-tokens (times --max-turns), or else the length limit."""
+    """The length that seq_mean_token_const divides by. Default: --max-new-tokens x --max-turns, or the length limit."""
     aggregation_denominator: PositiveFloat | None = None
-    """The constant of token_const."""
+    """The number that token_const divides by."""
     count_empty: bool = True
-    """Sequences with no scored token count in a mean over sequences."""
+    """Count sequences with no scored token in a mean over sequences."""
     moe_aux_coef: NonNegativeFloat | None = None
-    """Add the load-balancing loss of a mixture-of-experts model, times this."""
+    """The weight of a mixture-of-experts model's load-balancing loss."""
 
 
 class TokenParameters(Options):
-    """Terms that any per-token loss can add."""
+    """Holds the weights of the terms that any per-token loss can add."""
 
     entropy_coef: float | None = None
-    """Subtract the entropy, times this. 0 only reports it."""
+    """The weight of the entropy bonus. 0 only reports the entropy."""
     entropy_aggregation: Mode | None = None
-    """Another aggregation for the entropy alone."""
+    """A separate aggregation for the entropy."""
     z_coef: NonNegativeFloat | None = None
-    """Add the squared log-sum-exp of the logits, times this."""
+    """The weight of the z-loss, the squared log-sum-exp of the logits."""
 
 
 class PolicyParameters(TokenParameters):
-    """Of the policy losses, and of the KL term."""
+    """Holds the parameters of the policy losses and of the KL term."""
 
     clip_low: NonNegativeFloat | None = None
-    """ppo and gspo clip the ratio at 1 - this. Default: 0.2. gmpo clips its logarithm, at 0.4 by default."""
+    """ppo and gspo clip the ratio at 1 - X, and gmpo its logarithm at -X. Default: 0.2, or 0.4 for gmpo."""
     clip_high: NonNegativeFloat | None = None
-    """Likewise, at 1 + this."""
+    """The upper clip, at 1 + X (gmpo: X). Its default is the same."""
     dual_clip: float | None = None
-    """Cap the ratio at this where the advantage is negative."""
+    """Cap the ratio at X where the advantage is negative."""
     gspo_grad: Literal["pooled", "local"] | None = None
-    """Whether gspo differentiates the sequence's ratio (the default), or each token's own."""
+    """gspo differentiates the sequence's ratio (pooled, the default) or each token's own."""
     ratio_min: float | None = None
-    """cispo's lower bound on the ratio itself."""
+    """cispo's lower bound on the ratio."""
     ratio_max: float | None = None
-    """cispo's upper bound on the ratio itself."""
+    """cispo's upper bound on the ratio."""
     tau_pos: float | None = None
     """sapo's temperature for positive advantages. Default: 1."""
     tau_neg: float | None = None
-    """sapo's temperature for the others. Default: 1.05."""
+    """sapo's temperature for other advantages. Default: 1.05."""
     dro_beta: float | None = None
     """The weight of dro's quadratic penalty."""
     k_pos: float | None = None
     """vespo's exponent for advantages of 0 and above. Default: 2."""
     lambda_pos: float | None = None
-    """vespo's rate for those. Default: 3."""
+    """vespo's rate for advantages of 0 and above. Default: 3."""
     k_neg: float | None = None
     """vespo's exponent for negative advantages. Default: 3."""
     lambda_neg: float | None = None
-    """vespo's rate for those. Default: 2."""
+    """vespo's rate for negative advantages. Default: 2."""
     kl_coef: NonNegativeFloat | None = None
-    """Add the KL divergence from the reference, times this. Default: 0, and no reference is run."""
+    """The weight of the KL divergence from the reference. Default: 0, which runs no reference."""
     kl_estimator: Literal["k1", "k2", "k3", "abs"] | None = None
-    """Default: k3. As a loss term, k1 needs --kl-weight or --kl-grad."""
+    """The KL estimator. Default: k3. As a loss term, k1 needs --kl-weight or --kl-grad."""
     kl_weight: Literal["ratio", "seq_ratio", "sampler_ratio", "score"] | None = None
-    """Multiply the estimate by this ratio, with its gradient."""
+    """Multiply the KL estimate by this ratio, which keeps its gradient."""
     kl_input_clamp: PositiveFloat | None = None
-    """Bound on the size of the log-ratio that enters the estimator."""
+    """Clamp the log-ratio that enters the estimator to +-X."""
     kl_output_clamp: PositiveFloat | None = None
-    """Bound on the size of the estimate."""
+    """Clamp the KL estimate to +-X."""
     kl_grad: Literal["k2"] | None = None
     """Keep the estimator's value, but take the gradient of k2."""
     ratio_keep: Bounds | None = None
-    """Zero the loss of tokens whose policy ratio is outside LOW HIGH. Either may be null."""
+    """Zero the loss of tokens whose policy ratio is outside these bounds. Either may be null."""
     negative_drift_limit: float | None = None
-    """Zero negative-advantage sequences whose mean log(sampler / policy) is above this."""
+    """Zero the loss of negative-advantage sequences whose mean log(sampler / policy) is above X."""
     track_mismatch: bool = False
     """Report the sampler mismatch metrics even with no correction."""
 
 
 class CorrectionOptions(Options):
-    """Corrections for the mismatch between the sampler and the trainer."""
+    """Holds the corrections for the mismatch between the sampler's and the trainer's probabilities."""
 
     correction: Level | None = None
-    """Weigh each token by trainer / sampler probability, at this level."""
+    """Weight each token by the ratio of trainer to sampler probability, taken at this level."""
     correction_clip: Bounds | None = None
-    """Truncate the weights to LOW HIGH. Either may be null."""
+    """Clamp the correction weights to these bounds. Either may be null."""
     correction_keep: Bounds | None = None
-    """Zero the weights outside LOW HIGH. The tokens still count."""
+    """Zero the correction weights outside these bounds. The tokens still count."""
     correction_keep_level: Level | None = None
-    """Test --correction-keep on the weight of this level."""
+    """The level at which --correction-keep tests the weights."""
     correction_normalize: bool = False
-    """Divide the weights by their mean over the step."""
+    """Divide the correction weights by their mean over the step."""
     correction_numerator: Literal["old", "current"] | None = None
-    """The trainer's probability is from before the rollout's updates (the default), or from now."""
+    """Use the trainer's probability from before the rollout's updates (old, the default) or the current one."""
     reject_bounds: Bounds | None = None
-    """Remove tokens whose mismatch statistic is outside LOW HIGH, from the counts too."""
+    """Remove tokens whose mismatch statistic is outside these bounds, from the counts too."""
     reject_stat: Literal["k1", "k2", "k3"] | None = None
-    """That statistic. k1, the default, is tested as the ratio sampler / trainer."""
+    """The statistic for --reject-bounds. k1, the default, is tested as the ratio of sampler to trainer."""
     reject_pool: Literal["token", "sum", "mean", "max"] | None = None
     """Test each token (the default), or its sequence's sum, mean or maximum."""
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         yield from self.only_with(self.correction, "correction", *_names_with("correction_"))
         yield from self.only_with(self.reject_bounds, "reject_bounds", *_names_with("reject_"))
 
     def correction_parameters(self) -> dict[str, Any]:
-        """The two nested keywords of `losses.named`, where they are on."""
+        """Return the keywords `correction` and `reject` of `losses.named`, each only if it is switched on."""
         parameters: dict[str, Any] = {}
         if self.correction:
             parameters["correction"] = {"level": self.correction} | self._nested("correction_")
@@ -154,52 +155,52 @@ def _names_with(prefix: str) -> list[str]:
 
 
 class BetaParameter(Options):
-    """Of DPO and KTO."""
+    """Holds the parameter that DPO and KTO share."""
 
     beta: PositiveFloat | None = None
-    """How closely to keep to the reference. Default: 0.1."""
+    """How closely the model keeps to the reference. Default: 0.1."""
 
 
 class KTOParameters(BetaParameter):
-    """Of KTO."""
+    """Holds the parameters of the KTO loss."""
 
     desirable_weight: NonNegativeFloat | None = None
-    """Multiplies the loss of replies whose label is true. Default: 1."""
+    """The weight of replies labelled true. Default: 1."""
     undesirable_weight: NonNegativeFloat | None = None
-    """Multiplies the loss of the others. Raise the weight of the rarer kind. Default: 1."""
+    """The weight of replies labelled false. Raise the weight of the rarer kind. Default: 1."""
 
 
 class PreferenceParameters(BetaParameter):
-    """Of DPO and its variants."""
+    """Holds the parameters of the DPO loss and its variants."""
 
     variant: Literal["sigmoid", "robust", "hinge", "ipo"] | None = None
-    """The pair loss. Default: sigmoid."""
+    """The loss of a pair. Default: sigmoid."""
     label_smoothing: float | None = None
-    """The share of pairs taken to be labelled the wrong way round."""
+    """The share of pairs assumed to be labelled the wrong way round."""
     margin_shift: float | None = None
-    """Subtracted from the chosen reply's lead, before --beta."""
+    """Subtract X from the chosen reply's margin, before --beta multiplies it."""
     reference_free: bool = False
     """Use no reference model."""
     length_normalize: bool = False
     """Compare the replies' mean log-probabilities, not their sums."""
     sft_coef: NonNegativeFloat | None = None
-    """Add the chosen reply's negative log-likelihood, times this."""
+    """The weight of an added SFT loss on the chosen reply."""
     sft_length_normalize: bool = False
-    """Divide that by the reply's length."""
+    """Divide that SFT loss by the reply's length."""
 
 
 class DistillParameters(Options):
-    """Of the distillation losses."""
+    """Holds the parameters of the distillation losses."""
 
     divergence: Literal["reverse_kl", "forward_kl", "mixed_kl", "jsd"] | None = None
-    """For distill_full. Default: reverse_kl."""
+    """The divergence that distill_full minimises. Default: reverse_kl."""
     mix: float | None = None
     """The teacher's share in mixed_kl and jsd. Default: 0.5."""
     divergence_temperature: PositiveFloat | None = None
-    """Both distributions are compared at this temperature. Default: 1."""
+    """The temperature at which the two distributions are compared. Default: 1."""
     student_logprob_floor: float | None = None
-    """For forward_kl: the student's log-probabilities count as at least this."""
+    """In forward_kl, raise the student's log-probabilities to at least X."""
     loss_clamp: PositiveFloat | None = None
-    """Bound on the size of each token's distance from the teacher."""
+    """Clamp each token's divergence from the teacher to +-X."""
     as_advantage: bool = False
-    """Use minus that distance as the advantage of a ppo loss, rather than differentiating it."""
+    """Use the negated divergence as the advantage of a ppo loss, rather than differentiating it."""

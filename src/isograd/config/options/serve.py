@@ -1,31 +1,35 @@
-"""The options of `isograd serve`."""
+"""This module declares the options of `isograd serve`."""
 
 import os
 from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from typing_extensions import override
 
-from isograd.config.base import Names
+from isograd.config.base import EXAMPLE_MODEL, Names
 from isograd.config.options.data import TemplateOptions
 from isograd.config.options.training import ModelOptions
 
 
 class ServeConfig(ModelOptions):
-    """A training server for the Tinker SDK and xorl-client."""
+    """Start a training server for the Tinker SDK and xorl-client."""
+
+    common_options = "model host port api_key state_dir"
+    help_example = f"isograd serve --model {EXAMPLE_MODEL}"
 
     alias: Names | None = None
     """Other names by which clients may ask for --model."""
     teacher: str | None = None
-    """The model that opd_loss distils from, over the whole vocabulary."""
+    """The teacher model for opd_loss, which distils over the whole vocabulary."""
     chat_template: Annotated[str, Field(min_length=1)] | None = None
-    """For the OpenAI and Anthropic routes: a Jinja file, in place of the chat template. Exports get it too."""
+    """A Jinja file that replaces the chat template, in the OpenAI and Anthropic routes and in exports."""
     template_options: TemplateOptions | None = None
-    """For those routes: keywords for the chat template, as in: enable_thinking=false. Default: those of --model."""
+    """Keywords for the chat template in the OpenAI and Anthropic routes. Default: those of --model."""
     response_template: Annotated[str, Field(min_length=1)] | None = None
-    """For those routes: a JSON file that says how to parse tool calls, in place of what the tokenizer says."""
+    """A JSON file that tells the OpenAI and Anthropic routes how to parse tool calls. Default: the tokenizer's."""
     state_dir: str = "isograd-state"
-    """Where checkpoints are kept, and the key if the server makes one."""
+    """The folder for checkpoints, and for the API key if the server makes one."""
     host: str = "127.0.0.1"
     """The address to listen on."""
     port: int = Field(8000, ge=0, le=65535)
@@ -33,9 +37,9 @@ class ServeConfig(ModelOptions):
     api_key: str | None = Field(default=None, repr=False)
     """The key that clients must send. Default: $ISOGRAD_API_KEY, or else a random one, kept in STATE_DIR/api-key."""
     sampler_rows: PositiveInt = 160
-    """Samples decoded at once. One request takes at most four fifths of them, so that others need not wait."""
+    """Replies that are decoded at once. One request takes at most four fifths, so that others need not wait."""
     sampler_cache_gib: PositiveFloat | None = None
-    """Limit on the sampler's cache of keys and values. Default: half of the free memory (GPU: three quarters)."""
+    """Limit on the sampler's cache. Default: half of the free memory, or three quarters on a GPU."""
     max_body_mib: PositiveInt = 256
     """Limit on one request's size."""
     max_tokens: PositiveInt = 2**24
@@ -47,19 +51,19 @@ class ServeConfig(ModelOptions):
     max_lora_rank: PositiveInt = 256
     """Limit on a client's LoRA rank."""
     max_samplers: PositiveInt = 256
-    """Limit on a session's sampling clients. The one unused for longest is dropped."""
+    """Limit on a session's sampling clients. The least recently used is dropped."""
     max_results: PositiveInt = 16384
     """Limit on results kept for polls and retries. Together they may hold 4 times --max-body-mib."""
     idle_seconds: PositiveFloat = 1800
-    """A client with no request or heartbeat for this long is saved and freed."""
+    """Save and unload a client after this long with no request or heartbeat."""
 
     @property
     def names(self) -> list[str]:
-        """All names by which clients may ask for the model."""
+        """Return all names by which clients may ask for the model."""
         return [self.model, *(self.alias or ())]
 
+    @override
     def defaults(self) -> dict[str, Any]:
-        """See `Options.defaults`."""
         return {"api_key": os.environ.get("ISOGRAD_API_KEY") or None}
 
     @field_validator("api_key")
@@ -67,8 +71,8 @@ class ServeConfig(ModelOptions):
     def _empty_key_is_not_given(cls, key: str | None) -> str | None:
         return key or None
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         key = self.api_key or self.defaults()["api_key"]
         if key and not (key.isascii() and key.isprintable() and key == key.strip()):

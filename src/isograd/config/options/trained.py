@@ -1,11 +1,12 @@
-"""The options of the commands that use a trained model: `isograd eval`, `export` and `chat`."""
+"""This module declares the options of the commands that use a trained model: `isograd eval`, `export` and `chat`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from typing_extensions import override
 
-from isograd.config.base import Names, Options
+from isograd.config.base import EXAMPLE_MODEL, Names, Options
 from isograd.config.options.data import RecordOptions, SourceOptions, TokenizerOptions
 from isograd.config.options.rewards import RewardOptions
 from isograd.config.options.training import (
@@ -18,62 +19,68 @@ from isograd.config.options.training import (
 
 
 class InferenceOptions(ModelOptions):
-    """How a model runs where nothing trains."""
+    """Says how a model runs in the commands that do not train."""
 
+    rejected_options = ("activation_checkpointing",)
     activation_checkpointing: bool = False
-    """Refused, since nothing trains."""
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         if self.activation_checkpointing:
             yield "activation_checkpointing saves memory only in training: remove it"
 
 
 class DrawOptions(Options):
-    """How replies are sampled."""
+    """Says how replies are sampled in the commands that do not train."""
 
     max_new_tokens: PositiveInt | None = None
-    """Longest reply. In an episode, that of each model call. Default: 256."""
+    """The longest reply, in tokens. In an episode, it limits each model call. Default: 256."""
     temperature: NonNegativeFloat | None = None
-    """0 is greedy. Default: 0, but 1 for several --samples."""
+    """The temperature of sampling. Default: 0, which is greedy, but 1 for several --samples."""
     top_k: PositiveInt | None = None
-    """Sample from this many likeliest tokens only."""
+    """Sample only from the N likeliest tokens."""
     top_p: float | None = Field(None, gt=0, le=1)
-    """Sample from the likeliest tokens that add up to this."""
+    """Sample only from the likeliest tokens whose probabilities sum to X."""
     stop: Names | None = None
     """Strings that end a reply."""
     seed: NonNegativeInt = 0
-    """Decides every sample."""
+    """Seeds all sampling."""
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         yield from self.only_with(self.resolved().temperature, "a temperature above 0", "top_k", "top_p")
 
+    @override
     def defaults(self) -> dict[str, Any]:
-        """See `Options.defaults`."""
         return super().defaults() | {"max_new_tokens": 256, "temperature": 0.0, "top_p": 1.0}
 
 
 class EvalConfig(RewardOptions, DrawOptions, QuantizeOthersOptions, InferenceOptions, RecordOptions):
-    """Measure a model on held-out data: its loss or, with a reward, the mean reward and pass@k."""
+    """Measure a model's loss on held-out data or, given a reward, its mean reward and pass@k."""
+
+    common_options = "model data reward samples max_new_tokens json"
+    help_example = f"""
+        echo '{{"question": "What is 2 + 2? Give only the number.", "answer": "4"}}' > example.jsonl
+        isograd eval --model {EXAMPLE_MODEL} --data example.jsonl --reward exact_match --max-new-tokens 16
+    """
 
     samples: PositiveInt | None = None
-    """Replies to each prompt, from which pass@k is estimated for k up to this. Default: 1."""
+    """Replies sampled for each prompt. pass@k is estimated for k up to N. Default: 1."""
     pass_reward: float | None = None
-    """A reply passes if its reward is at least this. Default: 1."""
+    """A reply passes if its reward is at least X. Default: 1."""
     method: Literal["sft", "dpo", "kto", "reward"] | None = None
-    """Whose loss to give. Default: reward for a reward model, dpo with --reference, and otherwise sft."""
+    """The loss to measure. Default: reward for a reward model, dpo with --reference, and otherwise sft."""
     reference: str | None = None
-    """The model that the loss of dpo or kto measures from."""
+    """The reference model of the dpo or kto loss."""
     beta: PositiveFloat | None = None
-    """Of that loss. Default: 0.1."""
+    """How closely the model keeps to the reference. Default: 0.1."""
     json_output: bool = Field(False, alias="json")
-    """Print one JSON object."""
+    """Print the result as JSON."""
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         sampling = ("samples", "pass_reward", "max_new_tokens", "temperature", "stop", "tools", "reward_timeout")
         yield from self.only_with(self.has_reward, "reward, env or agent", *sampling)
@@ -88,26 +95,33 @@ class EvalConfig(RewardOptions, DrawOptions, QuantizeOthersOptions, InferenceOpt
         if self.temperature == 0 and (self.samples or 1) > 1:
             yield "at temperature 0 all samples of a prompt are the same: raise it, or remove samples"
 
+    @override
     def defaults(self) -> dict[str, Any]:
-        """See `Options.defaults`."""
-        return super().defaults() | {"samples": 1, "pass_reward": 1.0, "temperature": float((self.samples or 1) > 1)}
+        temperature = 1.0 if (self.samples or 1) > 1 else 0.0
+        return super().defaults() | {"samples": 1, "pass_reward": 1.0, "temperature": temperature}
 
 
 class ExportConfig(QuantizeOptions, SourceOptions):
-    """Write a whole model that transformers or vLLM can serve: an adapter is folded in, and the weights are cast."""
+    """Write a whole model, with any adapter merged in, that transformers or vLLM can serve."""
+
+    common_options = "model output dtype"
+    help_example = "isograd export --model runs/my-run --output my-model"
 
     model: str
     """A run folder, one of its checkpoints, an adapter or a whole model."""
     output: str
-    """A folder that is new or empty."""
+    """The folder to write, which must be new or empty."""
     dtype: StoredType = "published"
-    """Of the weights. published is the type that the model had before any run."""
+    """The precision of the exported weights. published is the original model's."""
     quantize: Quantization | None = None
-    """First round the base as training with this flag does. Default: as it was trained. The export is not quantised."""
+    """Round the base as quantised training does, before merging. Default: as trained. The export is not quantised."""
 
 
 class ChatConfig(DrawOptions, QuantizeOptions, InferenceOptions, TokenizerOptions):
-    """Talk to a model: each line is a message. /reset starts again, and Ctrl-D ends."""
+    """Talk to a model. Each line is a message, /reset starts again, and Ctrl-D ends the chat."""
+
+    common_options = "model system temperature max_new_tokens"
+    help_example = f"isograd chat --model {EXAMPLE_MODEL}"
 
     system: str | None = None
-    """A system message."""
+    """The system message."""

@@ -1,4 +1,4 @@
-"""The options that all training methods share."""
+"""This module declares the options that all training methods share."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -12,6 +12,7 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from typing_extensions import override
 
 from isograd.config.base import ONE_OR_MORE, Names, Options
 from isograd.config.options.data import DataOptions, SourceOptions
@@ -25,43 +26,44 @@ StoredType = Literal["published", "float32", "bfloat16", "float16"]
 
 
 class ModelOptions(SourceOptions):
-    """How a model runs, in the trainer and in the server."""
+    """Says how a model runs, in the trainer and in the server."""
 
     device: str | None = None
     """cpu, cuda or cuda:N. Default: a GPU if there is one."""
     dtype: Literal["float32", "bfloat16", "float64"] | None = None
-    """What the layers compute in. Gradients are float32 or wider. Default: bfloat16 on a GPU, else float32."""
+    """The precision of the layers. Gradients are float32 or wider. Default: bfloat16 on a GPU, else float32."""
     micro_batch_tokens: PositiveInt | None = None
-    """Tokens in one micro-batch. Changes speed and memory only. Default: what fits, up to 1024 (GPU: 8192)."""
+    """Tokens in one micro-batch. Default: what fits, up to 1024 on a CPU and 8192 on a GPU."""
     share_prefixes: bool = True
-    """Compute a prefix that several sequences have in common only once. Changes speed and memory only."""
+    """Compute a prefix that several sequences share only once."""
     activation_checkpointing: bool | None = None
-    """Recompute layers in the backward pass: less memory, a third more time. Left out: if needed. Off: never."""
+    """Recompute layers in the backward pass: less memory, a third more time. Default: only if memory is short."""
     compile: bool | None = None
-    """Run the layers under torch.compile. Changes speed only. Left out: on a CPU, if a run is long enough to gain."""
+    """Run the layers under torch.compile. Default: on a CPU, if the run is long enough to gain."""
     rank_timeout: PositiveFloat = 1800
-    """Under torchrun: seconds that a rank waits for the others before it ends the job."""
+    """Seconds that a rank waits for the others before it ends the job."""
 
 
 class QuantizeOptions(Options):
-    """For the commands that leave the base model's weights as they are."""
+    """Adds quantisation, for the commands that can leave the base model's weights frozen."""
 
     quantize: Quantization | None = None
-    """Hold the frozen linear layers in 4 or 8 bits. Default: as the adapter in --model was trained."""
+    """Store the frozen linear layers in 4 or 8 bits. Default: as the adapter in --model was trained."""
 
     @model_validator(mode="before")
     @classmethod
     def _take_quantize_of_adapter(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """Default to the quantisation that the adapter in --model was trained with."""
         trained_with = record_of(options["model"]).quantize if isinstance(options.get("model"), str) else None
         if not trained_with:
             return options
-        folds_it_in = str(options.get("lora_rank")) == "0"
+        merges_adapter = str(options.get("lora_rank")) == "0"
         require(
-            not (folds_it_in and options.get("quantize") == "none"),
-            f"lora_rank 0 folds the adapter into its base as {trained_with} rounded it. For the base as it is, first "
-            "run isograd export --quantize none",
+            not (merges_adapter and options.get("quantize") == "none"),
+            f"lora_rank 0 merges the adapter into a base that is rounded to {trained_with}. To keep the base "
+            "unrounded, first run isograd export --quantize none",
         )
-        if folds_it_in or "quantize" in options:
+        if merges_adapter or "quantize" in options:
             return options
         for_others = {"quantize_others": False} if "quantize_others" in cls.model_fields else {}
         return {"quantize": trained_with} | for_others | options
@@ -71,97 +73,97 @@ class QuantizeOptions(Options):
     def _none_is_off(cls, kind: Quantization | None) -> Quantization | None:
         return None if kind == "none" else kind
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         if self.quantize and getattr(self, "compile", False):
             yield "compile does not cover quantize, since it may keep every layer's expanded weights: remove it"
 
 
 class QuantizeOthersOptions(QuantizeOptions):
-    """For the commands that may load further models."""
+    """Extends quantisation to the further models that a command may load."""
 
     quantize_others: bool = True
-    """--quantize also holds for a reference, a teacher and a reward model. Off if it was taken from --model."""
+    """Apply --quantize to a reference, teacher or reward model too. Off if --quantize came from --model."""
 
 
 class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
-    """The run folder, the schedule, the optimiser and LoRA."""
+    """Holds the options for the run folder, the schedule, the optimiser and LoRA."""
 
     data_weights: list[PositiveFloat] | None = None
-    """One for each entry of --data: its share of the records that are drawn. Default: each record equally often."""
+    """For each entry of --data, its share of the records drawn. Default: each record equally often."""
     eval_split: PositiveFloat | None = None
-    """Hold out this share of --data or, if 1 or more, so many records, in place of --eval-data."""
+    """Hold out this share of --data (or, from 1 up, this many records), in place of --eval-data."""
     eval_every: PositiveInt | None = None
-    """Also evaluate every so many steps. With --keep-best, the default is a tenth of the run."""
+    """Also evaluate every N steps. With --keep-best, the default is a tenth of the run."""
     keep_best: str | None = None
-    """Also write best/, the model at the best value of this held-out metric: eval_loss, eval_reward, max:NAME, ..."""
+    """Also save the best model in best/, by this held-out metric: eval_loss, eval_reward, max:NAME or min:NAME."""
     output: str | None = None
     """The run folder. Default: runs/METHOD-DATE-TIME."""
     overwrite: bool = False
-    """Replace the run that the folder already holds, once the new one has taken a step."""
+    """Replace the run in --output, once the new run has taken a step."""
     dry_run: bool = False
     """Check the data, print the memory plan, and stop. Loads no weights and writes nothing."""
     save_every: PositiveInt | None = None
-    """Save a checkpoint every so many steps, and keep one at the end. One is saved about every ten minutes anyway."""
+    """Save a checkpoint every N steps and at the end. One is saved about every ten minutes anyway."""
     keep_checkpoints: PositiveInt = 1
     """Keep this many of the latest checkpoints."""
     save_dtype: StoredType | None = None
-    """Of the whole models that are written. published is the type before any run. Default: float32, as trained."""
+    """The precision of saved whole models. published is the original model's. Default: float32, as trained."""
     resume: bool = False
     """Continue the run in --output from its checkpoint. Options default to that run's own."""
     shard: bool = True
-    """Under torchrun: shard weights, gradients and optimiser with FSDP2. Otherwise each rank holds them whole."""
+    """Shard weights, gradients and optimiser over the ranks with FSDP2. If off, each rank holds them whole."""
     context_parallel: PositiveInt = 1
-    """Under torchrun: ranks that share each micro-batch's tokens."""
+    """The number of ranks that share each micro-batch's tokens."""
     bitwise: bool = False
-    """The very same weights whatever --micro-batch-tokens and the number of ranks. Slower, and not sharded."""
+    """Get bit-identical weights for any --micro-batch-tokens and number of ranks. Slower, and not sharded."""
     threads: PositiveInt | None = None
-    """CPU threads for each rank. Default: torch's own choice, or 1 with --bitwise, whose bits depend on it."""
+    """CPU threads for each rank. Default: torch's choice, or 1 with --bitwise, whose results depend on it."""
     steps: PositiveInt | None = None
     """Optimiser steps to take."""
     epochs: PositiveInt | None = None
     """Passes over the data, in place of --steps. Default: 1."""
     batch_size: PositiveInt = 16
-    """Records (examples, pairs or prompts) in one step."""
+    """Records (examples or pairs) in one step, over all ranks."""
     shuffle: bool = True
     """Shuffle the data for each epoch."""
     seed: NonNegativeInt = 0
-    """Decides the data order, LoRA's first weights and every sample."""
+    """Seeds the data order, LoRA's initial weights and all sampling."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], ONE_OR_MORE] | None = None
-    """Also send the metrics to these."""
+    """Also send the metrics to these trackers."""
 
     optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
-    """The optimiser. muon updates the layers' matrices, and leaves all else to adamw."""
+    """The optimiser. muon updates the layers' matrices, and leaves the rest to adamw."""
     lr: NonNegativeFloat | None = None
     """Learning rate. Default: 1e-5 for sft and reward, 1e-6 for the others, and ten times that with LoRA."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate rises to --lr."""
+    """Steps over which the learning rate rises to --lr."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the rate falls towards 0 after the warm-up."""
+    """How the learning rate falls towards 0 after the warm-up."""
     weight_decay: NonNegativeFloat = 0.0
-    """Applied to matrices, not to norms and biases."""
+    """Weight decay for matrices. Norms and biases get none."""
     adam_betas: tuple[Fraction, Fraction] | None = None
-    """Default: 0.9 0.999."""
+    """Adam's two betas. Default: 0.9 0.999."""
     adam_eps: PositiveFloat | None = None
-    """Default: 1e-8."""
+    """Adam's epsilon. Default: 1e-8."""
     momentum: Fraction | None = None
-    """For sgd, by default none, and for muon, by default 0.95."""
+    """Momentum. Default: 0 for sgd, 0.95 for muon."""
     max_grad_norm: NonNegativeFloat = 1.0
-    """Clip the step's gradient to this norm, after the division. 0: never."""
+    """Clip the whole step's gradient to this norm. 0 switches clipping off."""
 
     lora_rank: NonNegativeInt = 0
-    """Train a LoRA adapter of this rank. 0: train all weights. An adapter as --model trains on unless 0 is given."""
+    """Train a LoRA adapter of this rank, or all weights if 0. An adapter in --model trains on unless 0 is given."""
     lora_alpha: PositiveFloat | None = None
     """The adapter is scaled by alpha / rank. Default: 32."""
     lora_targets: Names | None = None
-    """Names of the layers to adapt. Default: all-linear, which is every linear layer but the head, and any experts."""
+    """The layers to adapt. Default: all-linear, meaning any experts and every linear layer but the head."""
     lora_tokens: Names | None = None
-    """Tokens whose embeddings train too. Default: the added tokens in the data that the base lacks or never trained."""
+    """Also train these tokens' embeddings. Default: the data's added tokens that the base lacks or never trained."""
     lora_dropout: Fraction | None = None
-    """Dropout before the adapter. The gradient then ignores the cut on average only."""
+    """Dropout before the adapter. The gradient is then independent of the micro-batches only on average."""
     merge_lora: bool = False
-    """Also write merged/, a whole model with the adapter folded in."""
+    """Also save merged/, a whole model with the adapter merged in."""
 
     @model_validator(mode="before")
     @classmethod
@@ -173,17 +175,17 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
 
     @property
     def adapter(self) -> dict[str, Any] | None:
-        """What adapter_config.json holds, if training goes on in the adapter that --model names."""
+        """Return the contents of adapter_config.json, if the run continues to train the adapter in --model."""
         return adapter_options(self.model) if self.lora_rank else None
 
     @property
     def has_held_out(self) -> bool:
-        """Whether there is data to evaluate on."""
+        """Return whether there is data to evaluate on."""
         return bool(self.eval_data or self.eval_split)
 
     @property
     def best_metric(self) -> tuple[str, int]:
-        """Of --keep-best: the held-out metric's name without `eval_`, and 1 if more is better, -1 if less, else 0."""
+        """Return --keep-best's metric without `eval_`, and 1 if more is better, -1 if less is, or 0 if unknown."""
         direction, _, name = (self.keep_best or "").rpartition(":")
         name = name.removeprefix("eval_")
         if direction:
@@ -192,8 +194,8 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
             return name, 1
         return name, -1 if name.endswith("loss") else 0
 
+    @override
     def mistakes(self) -> Iterator[str]:
-        """See `Options.mistakes`."""
         yield from super().mistakes()
         yield from self._mistakes_in_data()
         yield from self._mistakes_in_lora()
@@ -205,13 +207,13 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
         yield from self.only_with(self.optimizer != "sgd", "optimizer adamw", "adam_betas", "adam_eps")
         yield from self.only_with(self.optimizer in ("sgd", "muon"), "optimizer sgd or muon", "momentum")
         if self.optimizer == "adamw8bit" and self.dtype == "float64":
-            yield "optimizer adamw8bit does not cover dtype float64"
+            yield "optimizer adamw8bit does not cover dtype float64: change one of them"
         if self.bitwise and self.context_parallel > 1:
-            yield "bitwise does not cover context_parallel"
+            yield "bitwise does not cover context_parallel: remove one of them"
         if self.bitwise and self.compile:
-            yield "bitwise does not cover compile, whose kernels depend on the first sizes seen"
+            yield "bitwise does not cover compile, whose kernels depend on the first sizes seen: remove one of them"
         if self.bitwise and self.resolved().lora_dropout:
-            yield "bitwise does not cover lora_dropout"
+            yield "bitwise does not cover lora_dropout: remove one of them"
 
     def _mistakes_in_data(self) -> Iterator[str]:
         yield from self.only_with(self.has_held_out, "eval_data or eval_split", "eval_every", "keep_best")
@@ -232,19 +234,20 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
                 if getattr(self, name) not in (None, adapter.get(key)):
                     yield (
                         f"training goes on in the adapter, whose {name} is {adapter.get(key)}: remove {name}. "
-                        "For a new adapter, first fold that one in with isograd export"
+                        "For a new adapter, first merge that one with isograd export"
                     )
 
+    @override
     def defaults(self) -> dict[str, Any]:
-        """See `Options.defaults`."""
         defaults = super().defaults()
         if not self.steps:
             defaults["epochs"] = 1
         if self.bitwise:
             defaults["threads"] = 1
         if self.lora_rank:
-            lora = {"lora_alpha": 32.0, "lora_dropout": 0.0}
-            defaults |= {name: float((self.adapter or {}).get(name, usual)) for name, usual in lora.items()}
+            adapter = self.adapter or {}
+            defaults["lora_alpha"] = float(adapter.get("lora_alpha", 32))
+            defaults["lora_dropout"] = float(adapter.get("lora_dropout", 0))
         if self.optimizer != "sgd":
             defaults |= {"adam_betas": (0.9, 0.999), "adam_eps": 1e-8}
         if self.optimizer in ("sgd", "muon"):
