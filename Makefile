@@ -32,12 +32,9 @@ lint: .venv/dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
 
-# After a change to the options.
+# After a change to an option, or to the signature or docstring of a public name.
 generated: .venv/dev
-	$(BIN)/python -m isograd.config.reference > docs/flags.md
-	$(BIN)/python -m isograd.api.write_keywords > src/isograd/api/keywords.py
-	$(BIN)/ruff check -q --fix-only src/isograd/api/keywords.py
-	$(BIN)/ruff format -q src/isograd/api/keywords.py
+	$(BIN)/python -m tools.generate
 
 # For example: make bench OPTIONS="--device cuda --gsm8k train.jsonl"
 bench: .venv/dev

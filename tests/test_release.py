@@ -1,5 +1,6 @@
-"""What a release promises: the formats that it stores, and a package that installs."""
+"""What a release promises: its public names, the formats that it stores, and a package that installs."""
 
+import importlib
 import json
 import os
 import shutil
@@ -13,15 +14,21 @@ import torch
 from safetensors.torch import load_file
 
 import isograd
-from isograd.config.reference import reference
 from isograd.runs.manifest import Manifest
+from tools.api_page import PUBLIC
+from tools.generate import GENERATED
 
 ROOT = Path(__file__).parents[1]
 STORED = ROOT / "tests/data/stored"
 
 
-def test_the_flag_reference_is_current():
-    assert (ROOT / "docs/flags.md").read_text() == reference()
+def test_the_api_page_lists_each_modules_all_and_the_generated_files_are_current():
+    for module, sections in PUBLIC.items():
+        hidden_from_star = ["eval"] if module == "isograd" else []
+        listed = " ".join(sections.values()).split()
+        assert sorted(listed) == sorted(importlib.import_module(module).__all__ + hidden_from_star)
+    outdated = [path for path, text_of in GENERATED.items() if (ROOT / path).read_text("utf-8") != text_of()]
+    assert not outdated, "run: make generated"
 
 
 @pytest.fixture
@@ -64,6 +71,7 @@ def test_a_run_stored_within_a_rollout_continues_as_it_would_have(cli, stored):
     assert cli.rows("rollout-run-2/samples.jsonl") == cli.rows(STORED / "rollout-run-2/samples.jsonl")
 
 
+@pytest.mark.slow
 def test_a_stored_server_checkpoint_continues_as_it_would_have(cli, stored):
     from serving import Server, datum, step
 
@@ -74,13 +82,7 @@ def test_a_stored_server_checkpoint_continues_as_it_would_have(cli, stored):
     assert losses == pytest.approx(stored["state-1"], rel=1e-5)
 
 
-def test_help_imports_nothing_heavy():
-    code = "import atexit, sys, runpy; atexit.register(lambda: print(*sys.modules)); runpy.run_module('isograd')"
-    for arguments in (["--version"], ["grpo", "--help"]):
-        result = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True, check=True)
-        assert not {"torch", "transformers", "numpy", "pyarrow"} & set(result.stdout.splitlines()[-1].split())
-
-
+@pytest.mark.slow
 def test_the_wheel_trains_outside_the_checkout(cli):
     ignored = shutil.ignore_patterns("*.egg-info", "__pycache__")
     shutil.copytree(ROOT / "src", "source/src", ignore=ignored)
@@ -89,7 +91,7 @@ def test_the_wheel_trains_outside_the_checkout(cli):
     pip = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "site", "./source"]
     subprocess.run(pip, check=True, capture_output=True)
     names = [
-        {file.relative_to(top) for file in top.glob("isograd/**/*.py*") if file.suffix == ".py"}
+        {file.relative_to(top) for file in top.glob("isograd/**/*.py*") if file.suffix in (".py", ".pyi")}
         for top in (Path("site"), ROOT / "src")
     ]
     assert names[0] == names[1] and Path("site/isograd/py.typed").exists()

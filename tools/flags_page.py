@@ -1,42 +1,49 @@
-"""The manual's flag reference: python -m isograd.config.reference > docs/flags.md"""
+"""Generate docs/flags.md from the options' docstrings, grouped by the topics that the help uses."""
 
 from collections import defaultdict
 
 from pydantic.fields import FieldInfo
 
 from isograd.config.commands import COMMANDS
-from isograd.config.fields import POSITIONAL, fields_of, flag
+from isograd.config.fields import POSITIONAL, flag, offered_fields
 from isograd.config.flags import describe, metavar
+from isograd.config.options.methods import METHODS
+from isograd.config.topics import TOPICS
 
-_HEAD = """# Flags
+_HEAD = f"""# Flags
 
-Each flag is also a key of `--config FILE.yaml`, and flags win. A training command's flags are the keywords of its
-[Python call](python.md). A switch has a `--no-` form. A flag shown with `...` takes several values.
-`python -m isograd.config.reference` writes this page.
+`isograd COMMAND --help` shows one command's flags, with an example and the common ones first. This page lists all
+flags by topic. A bold line names the commands that take the flags below it, and **training** stands for
+{", ".join(METHODS)}.
+
+Each flag is also a key in `--config FILE.yaml`, which flags override, and a keyword of the command's
+[Python call](api.md). A switch has a `--no-` form. A flag shown with `...` takes several values.
+`make generated` writes this page.
 """
 
 
-def reference() -> str:
-    """Each flag stands once, under the commands for which it means the same."""
-    commands_by_row = defaultdict(list)
-    for command, (kind, _) in COMMANDS.items():
-        for name, field in fields_of(kind).items():
-            commands_by_row[_row(name, field)].append(command)
-    rows_by_commands = defaultdict(list)
-    for row, commands in commands_by_row.items():
-        rows_by_commands[tuple(commands)].append(row)
-
+def flags_page() -> str:
     page = _HEAD
-    for group in sorted(rows_by_commands, key=len, reverse=True):
-        page += f"\n## {', '.join(group)}\n\n| Flag | Meaning |\n|---|---|\n" + "".join(rows_by_commands[group])
+    for title, names in TOPICS.items():
+        page += f"\n## {title}\n"
+        for commands, entries in _entries_by_commands(names.split()).items():
+            page += f"\n**{commands}**\n\n" + "".join(entries)
     return page
 
 
-def _row(name: str, field: FieldInfo) -> str:
+def _entries_by_commands(names: list[str]) -> dict[str, list[str]]:
+    """Return the entries of these options, each under all the commands for which it means the same."""
+    commands_by_entry = defaultdict(list)
+    for name in names:
+        for command, (kind, _) in COMMANDS.items():
+            if field := offered_fields(kind).get(name):
+                commands_by_entry[_entry(name, field)].append(command)
+    entries_by_commands = defaultdict(list)
+    for entry, commands in commands_by_entry.items():
+        entries_by_commands[", ".join(commands).replace(", ".join(METHODS), "training")].append(entry)
+    return entries_by_commands
+
+
+def _entry(name: str, field: FieldInfo) -> str:
     usage = flag(name) if name == POSITIONAL else f"{flag(name)} {metavar(field, repeated=True)}".strip()
-    cells = [cell.replace("|", r"\|") for cell in (f"`{usage}`", describe(field))]
-    return f"| {' | '.join(cells)} |\n"
-
-
-if __name__ == "__main__":
-    print(reference(), end="")
+    return f"- `{usage}`: {describe(field)}\n"

@@ -1,15 +1,17 @@
 """isograd.sft and its siblings: the same runs as the commands, from any place that Python runs in."""
 
-import ast
 import asyncio
 import functools
 import inspect
 import os
+import pydoc
 import random
 import signal
 import subprocess
 import sys
+import typing
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from pathlib import Path
 
 import datasets
@@ -25,7 +27,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 import isograd
 from isograd import InputError, losses
-from isograd.api import keywords, write_keywords
+from isograd.config.commands import COMMANDS
 from isograd.config.options.methods import METHODS
 
 pytestmark = pytest.mark.filterwarnings("ignore::isograd.Notice")
@@ -61,11 +63,11 @@ CASES = {
     "ppo": ("--data prompts.jsonl --reward rewards.py:trl_style", {"data": PROMPTS, "reward": [trl_style]}),
     "distill": ("--data prompts.jsonl --teacher teacher", {"data": PROMPTS}),
 }
+QUICK = [("sft", 0), ("grpo", 2)]
+SLOW = [pytest.param(*case, marks=pytest.mark.slow) for case in product(CASES, [0, 2]) if case not in QUICK]
 
 
-@pytest.mark.every(3)
-@pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize("method", CASES)
+@pytest.mark.parametrize(("method", "lora_rank"), QUICK + SLOW)
 def test_the_call_and_the_command_write_the_same_bits(cli, method, lora_rank):
     flags, objects = CASES[method]
     options = {"steps": 3, "batch_size": 2, "lr": 0.01, "lora_rank": lora_rank}
@@ -84,19 +86,17 @@ def test_the_call_and_the_command_write_the_same_bits(cli, method, lora_rank):
     assert rows[0]["grad_norm"] > 0 and digest(cli, "by_name") == digest(cli, "run") and by_name.model is None
 
 
-def test_every_flag_is_a_typed_keyword():
-    assert ast.dump(class_definitions(write_keywords.source())) == ast.dump(
-        class_definitions(inspect.getsource(keywords))
-    )
-    for name, config in METHODS.items():
-        parameters = inspect.signature(getattr(isograd, name)).parameters
-        assert parameters.keys() == {*config.model_fields, "config", "callbacks"}
-        assert parameters["batch_size"].default == config.model_fields["batch_size"].default
+@pytest.mark.parametrize("name", [*METHODS, "eval", "export", "chat"])
+def test_every_flag_is_a_typed_keyword(name):
+    call, fields = getattr(isograd, name), COMMANDS[name][0].model_fields
+    parameters = inspect.signature(call).parameters
+    extra = {"config", "callbacks"} if name in METHODS else {"config"}
+    assert parameters.keys() == fields.keys() - {"json_output"} | extra
+    assert "trust_remote_code: bool = False" in pydoc.render_doc(call)
+    assert typing.get_type_hints(call).keys() == {"return"}
+    if name in METHODS:
+        assert parameters["batch_size"].default == fields["batch_size"].default
         assert parameters["lr"].annotation == float | None
-
-
-def class_definitions(source):
-    return ast.Module([node for node in ast.parse(source).body if isinstance(node, ast.ClassDef)], [])
 
 
 def test_data_in_any_form(cli):
@@ -250,9 +250,9 @@ def test_an_error_leaves_the_loaded_model_as_it_was_and_a_fixed_function_resumes
         (lambda: {"data": [{"text": "a"}, "b"]}, "record 1.* must be a dict"),
         (lambda: {"data": [{"text": "a"}, {"text": 5}]}, "data, record 1: text must be text"),
         (lambda: {"data": {"text": ["a"]}}, "not a dict"),
-        (lambda: {"data": iter(TEXTS)}, "Of a stream, pass a list"),
+        (lambda: {"data": iter(TEXTS)}, "Read a stream into a list"),
         (lambda: {"data": datasets.Dataset.from_list(TEXTS).to_pandas()}, "to_dict"),
-        (lambda: {"data": datasets.Dataset.from_list(TEXTS).to_iterable_dataset()}, "Of a stream"),
+        (lambda: {"data": datasets.Dataset.from_list(TEXTS).to_iterable_dataset()}, "Read a stream"),
         (lambda: {"model": torch.nn.Linear(1, 1)}, "not a Linear"),
         (lambda: {"model": AutoModel.from_config(tiny.model().config)}, "not a LlamaModel"),
         (lambda: {"model": tiny.model()}, "pass tokenizer="),
@@ -285,6 +285,7 @@ def process_state():
     }
 
 
+@pytest.mark.slow
 def test_a_call_leaves_the_process_as_it_found_it_even_when_stopped(cli):
     options = {"model": cli.model, "data": PROMPTS, "reward": trl_style, "lora_rank": 2, "steps": 2} | SAMPLING
 

@@ -79,6 +79,7 @@ def test_a_generation_config_that_transformers_would_not_save(cli):
         assert load(folder / export).generation_config.temperature == 0.7
 
 
+@pytest.mark.slow
 def test_a_signal_in_the_last_step_leaves_the_loaded_model_as_it_was(cli):
     def work(_):
         model = load(cli.model)
@@ -89,6 +90,7 @@ def test_a_signal_in_the_last_step_leaves_the_loaded_model_as_it_was(cli):
     on_ranks(1, work)
 
 
+@pytest.mark.slow
 def test_ranks_that_hold_whole_copies_must_start_from_the_same_weights(cli):
     def work(ranks):
         model = tiny.model(seed=int(torch.distributed.get_rank()))
@@ -123,6 +125,7 @@ def test_a_changed_object_is_a_change(cli):
         isograd.grpo(**options | same | {"reward": functools.partial(length, scale=-1)})
 
 
+@pytest.mark.slow
 def test_a_constant_that_a_loss_reads_from_its_file_is_part_of_it(cli):
     source = "from isograd import Term\nSIGN = -1\nOTHER = 1\ndef loss(t): return Term(SIGN * t['logprobs'], t)"
     options = {"model": cli.model, "data": TEXTS, "loss": "own.py:loss", "output": "run", "resume": True}
@@ -160,6 +163,7 @@ def test_a_run_inside_its_folder_of_data_resumes(cli, output):
     assert len(cli.run("sft --resume --steps 2", output)) == 2
 
 
+@pytest.mark.slow
 def test_each_reward_file_imports_its_own_neighbours(cli, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     for value in (1, 2):

@@ -1,1 +1,1 @@
-"""The training commands as Python calls."""
+"""This package offers the commands as Python calls."""

@@ -1,4 +1,4 @@
-"""A Python call's keywords, split into options that a command could have been given, and objects that it could not."""
+"""This module splits a call's keywords into plain options, which a command could take too, and Python objects."""
 
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -19,12 +19,12 @@ Tokenizer = Path | PreTrainedTokenizerBase
 Data = Path | Collection[Any]
 Function = str | Callable[..., Any]
 
-_FOR_A_DICT = "Put a single record in a list, take rows of a Dataset with .select, and of several splits pass one"
+_FOR_A_DICT = "Put a single record in a list. From a Dataset, take rows with .select, and pass only one split"
 
 
 @dataclass
 class Arguments:
-    """`options` holds a placeholder for each of the `objects`."""
+    """Holds a call's keywords. In `options`, a placeholder stands for each of the `objects`."""
 
     options: dict[str, Any] = field(default_factory=dict)
     objects: dict[str, Any] = field(default_factory=dict)
@@ -32,7 +32,7 @@ class Arguments:
     config_file: str | None = None
 
     def set_aside(self, name: str, thing: Any) -> str:
-        """Keep an object, and return its placeholder. Objects of one name are numbered: lambda, lambda_2."""
+        """Keep an object, and return its placeholder. Objects with the same name are numbered: lambda, lambda_2."""
         key, number = placeholder(name), 1
         while key in self.objects:
             number += 1
@@ -42,7 +42,7 @@ class Arguments:
 
 
 def split_arguments(keywords: Mapping[str, Any]) -> Arguments:
-    """What is left for the config to check is plain: text, numbers, and lists of them."""
+    """Set the Python objects aside, so that the config has only text, numbers and lists of them to check."""
     arguments = Arguments()
     for name, given in keywords.items():
         value = _as_text(given)
@@ -74,7 +74,7 @@ def _option(name: str, value: Any, set_aside: Callable[[str, Any], str]) -> Any:
 
 
 def _data_entries(name: str, value: Any) -> list[Any]:
-    """Each entry is a path or a collection of records. A list of records is one entry."""
+    """Return the data as a list of entries, each a path or a collection of records."""
     is_records = not isinstance(value, list | tuple) or not value or isinstance(value[0], Mapping)
     entries = [value] if is_records else [_as_text(entry) for entry in value]
     for entry in entries:
@@ -85,7 +85,7 @@ def _data_entries(name: str, value: Any) -> list[Any]:
             raise InputError(f'{name} must be a list of records, not a {kind}. Pass its .to_dict("records")')
         require(
             isinstance(entry, Collection) or (hasattr(entry, "__len__") and hasattr(entry, "__getitem__")),
-            f"{name} must be a path, a list of records or a Dataset, not a {kind}. Of a stream, pass a list",
+            f"{name} must be a path, a list of records or a Dataset, not a {kind}. Read a stream into a list first",
         )
     return entries
 
@@ -95,7 +95,7 @@ def _one_or_more(value: Any) -> list[Any]:
 
 
 def _as_text(value: Any) -> Any:
-    """Paths, devices and dtypes, as their flags spell them."""
+    """Return a path, device or dtype as its flag spells it, and any other value unchanged."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, torch.device | torch.dtype):

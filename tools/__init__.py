@@ -1,0 +1,1 @@
+"""These modules write the generated files. Run them with `make generated`."""
