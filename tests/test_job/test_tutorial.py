@@ -1,23 +1,20 @@
-"""The tutorial's commands as they are written, on a tiny model."""
+"""The tutorial's commands and its program run as they are written, on a tiny model."""
 
 import io
-import re
 import runpy
 import shlex
-from pathlib import Path
 
 import tiny
 import torch
 from job import adapted, logits, stock
+from manual import ROOT, blocks
 
 from isograd.cli import main
-
-ROOT = Path(__file__).parents[2]
 
 
 def test_the_tutorial(cli, monkeypatch, capsys):
     text = (ROOT / "docs/tutorial.md").read_text()
-    lines = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.MULTILINE | re.DOTALL)).splitlines()
+    lines = "".join(blocks(text, "sh")).splitlines()
     assert len(lines) == 7
     for line in lines:
         piped, _, command = line.replace(tiny.SMOL, str(cli.model)).rpartition(" | ")
@@ -35,3 +32,7 @@ def test_the_tutorial(cli, monkeypatch, capsys):
     exported = logits(stock("tutorial/adder"))
     torch.testing.assert_close(exported, logits(adapted(cli.model, "tutorial/grpo/best")), atol=1e-4, rtol=0)
     assert not torch.allclose(exported, logits(stock(cli.model)), atol=1e-2)
+
+    (program,) = blocks(text, "python")
+    exec(program, names := {})
+    torch.testing.assert_close(logits(names["adder"].model), exported)
