@@ -1,7 +1,7 @@
 """The docs' programs and opening commands run on a tiny model, their other commands parse, and their links are right.
 
 A Python block whose first line is a comment such as `# agent.py` is a file, and a command on its page must use it.
-tests/test_job/test_tutorial.py runs the tutorial, and tests/test_train/test_new_method.py the examples for contributors.
+test_job/test_tutorial.py runs the tutorial, and test_train/test_new_method.py the examples of CONTRIBUTING.md.
 """
 
 import os
@@ -35,7 +35,7 @@ from transformers import AutoModelForCausalLM
 
 model = AutoModelForCausalLM.from_pretrained({model!r})
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-batches = [torch.arange(3, 15).view(2, 6), torch.arange(20, 60).view(2, 20)]
+batches = [torch.arange(3, 15).view(2, 6), torch.arange(20, 80).view(3, 20)]
 for ids in batches:
     (model(input_ids=ids, labels=ids).loss / len(batches)).backward()
 optimizer.step()

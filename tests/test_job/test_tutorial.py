@@ -4,6 +4,7 @@ import io
 import runpy
 import shlex
 
+import pytest
 import tiny
 import torch
 from job import adapted, logits, stock
@@ -12,6 +13,7 @@ from manual import ROOT, blocks
 from isograd.cli import main
 
 
+@pytest.mark.slow
 def test_the_tutorial(cli, monkeypatch, capsys):
     text = (ROOT / "docs/tutorial.md").read_text()
     lines = "".join(blocks(text, "sh")).splitlines()
