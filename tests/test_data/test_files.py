@@ -16,7 +16,7 @@ import tiny
 
 from isograd import InputError
 from isograd.config.options.data import DataOptions
-from isograd.data import sets, store
+from isograd.data import base
 from isograd.data.read import json_text, lines
 from isograd.data.read.files import read
 from isograd.data.read.sources import HubSet, expand
@@ -243,7 +243,7 @@ def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):
         save(tmp_path / "hub/data" / name, jsonl(QA))
     save(tmp_path / "hub/data/train-2.csv", table(QA))
     save(tmp_path / "hub/README.md", "About")
-    monkeypatch.setattr(sets, "expand", lambda entries, *_: [HubSet(str(tmp_path / "hub"), None, *entries)])
+    monkeypatch.setattr(base, "expand", lambda entries, *_: [HubSet(str(tmp_path / "hub"), None, *entries)])
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)
     assert "would not be read: 1, such as data/train-2.csv" in cli.error("sft --data train")
@@ -254,7 +254,7 @@ def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):
 
 
 def test_a_pipe(check, monkeypatch):
-    monkeypatch.setattr(sets, "_EAGER_CHARACTERS", 1)
+    monkeypatch.setattr(base, "_EAGER_CHARACTERS", 1)
     reader, writer = os.pipe()
     with open(reader), open(writer, "wb") as pipe:
         pipe.write(gzip.compress(jsonl(CHATS).encode()))
@@ -317,8 +317,8 @@ def test_of_large_data_only_the_records_in_use_are_tokenised(cli, monkeypatch):
     rows = [{"text": "ab" * (1 + index % 9)} for index in range(40)]
     line = f"sft --data {cli.write('d.jsonl', rows)} --steps 3 --batch-size 2"
     eager = cli.run(line, "eager")
-    monkeypatch.setattr(sets, "_EAGER_CHARACTERS", 1)
-    monkeypatch.setattr(store, "_BYTES_IN_MEMORY", 100)
+    monkeypatch.setattr(base, "_EAGER_CHARACTERS", 1)
+    monkeypatch.setattr(base, "_BYTES_IN_MEMORY", 100)
     assert [row["loss"] for row in cli.run(line)] == [row["loss"] for row in eager]
     assert "tokenising 6 more of its 40 records" in cli.stderr
     cli.write("d.jsonl", [*rows, {"text": None}])

@@ -63,7 +63,7 @@ def test_what_the_template_would_lose_is_refused(cli, template, record, words):
 
 
 def test_a_record_that_is_tokenised_late_is_refused_before_the_first_step(cli, monkeypatch):
-    monkeypatch.setattr("isograd.data.sets._EAGER_CHARACTERS", 1)
+    monkeypatch.setattr("isograd.data.base._EAGER_CHARACTERS", 1)
     call = {"messages": [QUESTION, ANSWER | {"tool_calls": [{"name": "add"}]}]}
     cli.write("d.jsonl", [{"messages": [QUESTION, ANSWER]}] * 3 + [call])
     assert "line 4: the chat template leaves out" in cli.error("sft --data d.jsonl --batch-size 1 --no-shuffle")

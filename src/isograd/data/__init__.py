@@ -1,1 +1,1 @@
-"""From files to tokenised examples."""
+"""Turn data into tokenised examples: `read` yields records, `records` checks them, and `tokenize` encodes them."""

@@ -1,4 +1,4 @@
-"""Telling which records share a prompt, so that no prompt is both trained on and held out."""
+"""Find the records that share a prompt, so that no prompt is both trained on and held out."""
 
 import hashlib
 import re
@@ -12,7 +12,7 @@ from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.tracking import is_filled
 from isograd.data.spelling import normal_name
 
-# Keys that say where a record comes from or how it is counted. An id that picks a part of a world is none of them.
+# Bookkeeping keys say where a record comes from or how it is counted. Ids such as level_id pick a task instead.
 _BOOKKEEPING = re.compile(
     r"(?!(env|environment|game|level|map|scenario|target|goal|user)_)"
     r"(.*_|task|sample|example|record|row|prompt|question|problem|instance)?(id|idx|index|uid|uuid)"
@@ -22,28 +22,30 @@ _GREETING = re.compile(r"\W*(hi|hello|hey|good (morning|afternoon|evening))( the
 
 
 def prompt_hash(contents: Sequence[Content], has_reply: bool = True) -> int:
-    """A hash of what comes before a record's first scored reply or, if nothing does, of all that it holds.
+    """Hash what comes before a record's first scored reply, or the whole record if nothing comes before it.
 
-    Only the words count. So a question has the same hash in any format, and with any white space.
+    Only the words count, so a question has the same hash in any format and with any white space.
     """
     prompt = _prompt_texts(contents[0]) if has_reply else []
-    return _hash(prompt if any(prompt) else [text for content in contents for text in _all_texts(content)])
+    if any(prompt):
+        return _hash(prompt)
+    return _hash(text for content in contents for text in _all_texts(content))
 
 
 def task_hash(fields: Fields) -> int:
-    """The same for a record of an environment or an agent, whose task any key but bookkeeping may decide.
+    """Hash the record of an environment or an agent. Any key may decide its task, so all but bookkeeping keys count.
 
-    A record that holds nothing else, such as a task_id alone, names its task by that.
+    A record that holds only bookkeeping, such as a task_id alone, is hashed by that.
     """
     task = {normal_name(key): value for key, value in fields.items()}
     return _hash(list(_task_texts(task)) or [f"{key} {task[key]}" for key in sorted(task) if task[key] is not None])
 
 
 def whole_prompts(prompts: np.ndarray, count: int) -> np.ndarray:
-    """A mask that marks at most `count` records, with all or none of the records of each prompt.
+    """Return a mask of at most `count` records that takes all or none of the records of each prompt.
 
     Prompts are taken in the order of their hashes, which is as good as random and does not depend on the records'
-    order. One with more records than are still wanted is passed over. If all have more, the rarest is taken.
+    order. A prompt with more records than are still wanted is skipped. If all have more, the rarest is taken.
     """
     hashes, sizes = np.unique(prompts, return_counts=True)
     taken, wanted = [], count
@@ -57,7 +59,7 @@ def whole_prompts(prompts: np.ndarray, count: int) -> np.ndarray:
 
 
 def _task_texts(value: Any, path: str = "") -> Iterator[str]:
-    """Each value with its path, without bookkeeping at any depth."""
+    """Yield each value with its path, and leave out bookkeeping keys at any depth."""
     if isinstance(value, dict):
         for key in sorted(value, key=normal_name):
             if not _BOOKKEEPING.fullmatch(normal_name(key)):
@@ -79,13 +81,14 @@ def _prompt_texts(content: Content) -> list[str]:
 
 
 def _first_reply(chat: Chat) -> int:
-    """The index of the first scored reply to a question. Greetings are passed over, unless nothing follows them."""
+    """Return the index of the first scored reply to a question. A greeting counts only if nothing follows it."""
     is_asked = False
     for index, message in enumerate(chat.messages):
         is_scored = index >= chat.start and message["role"] == "assistant" and message.get("weight", 1)
         if is_scored and is_asked:
             return index
-        is_asked |= message["role"] == "user" and not _GREETING.fullmatch(message["content"])
+        if message["role"] == "user" and not _GREETING.fullmatch(message["content"]):
+            is_asked = True
     return len(chat.messages) - 1
 
 

@@ -1,4 +1,4 @@
-"""How large one record may be. Past these limits, tokenising it would take minutes or gigabytes."""
+"""Limit the size of one record. Beyond these limits, tokenising it would take minutes or gigabytes."""
 
 from typing import Any
 
@@ -7,26 +7,28 @@ from isograd.core.errors import InputError
 MAX_CHARACTERS = 2**22
 MAX_DEPTH = 32
 MAX_MESSAGES = 1024
-# The most that a record within the limit takes in a file: JSON writes an emoji as two escapes of six characters.
+# A record within the limit takes at most this much in a file: JSON writes an emoji as two six-character escapes.
 MAX_WRITTEN_CHARACTERS = 12 * MAX_CHARACTERS
 
 TOO_LARGE = f"the record is above the limit of {MAX_CHARACTERS:,} characters. Split it"
-TOO_DEEP = f"the record is nested beyond the limit of {MAX_DEPTH} levels"
+TOO_DEEP = f"the record is nested beyond the limit of {MAX_DEPTH} levels. Flatten it"
 _LONG_TEXT = MAX_CHARACTERS // 8
 
 
 def checked_size(record: Any) -> int:
-    """The characters of its text, plus one for each value. A record that is too large or too deep is refused."""
+    """Return a record's size: its characters plus one for each value. Reject one that is too large or too deep."""
     size = 0
     level = [record]
     for _ in range(MAX_DEPTH + 1):
         size += len(level)
         next_level: list[Any] = []
         for value in level:
-            if type(value) is int:  # first, since token ids come by the million
+            if type(value) is int:  # tested first for speed, since token ids come by the million
                 continue
-            if isinstance(value, (str, bytes)):
-                size += len(value) if len(value) < _LONG_TEXT else _text_length(value)
+            if isinstance(value, str) and len(value) >= _LONG_TEXT and value.startswith(("[", "{")):
+                size += _unescaped_length(value)  # a table holds a list or an object as JSON text
+            elif isinstance(value, (str, bytes)):
+                size += len(value)
             elif isinstance(value, dict):
                 next_level.extend(value.values())
             elif isinstance(value, list):
@@ -40,23 +42,17 @@ def checked_size(record: Any) -> int:
 
 
 def is_surely_too_large(written: str) -> bool:
-    """Whether JSON that starts like this need not be read to its end. It leaves room for indentation."""
+    """Return whether the start of a JSON record is already too large, even allowing for indentation."""
     return len(written) > MAX_WRITTEN_CHARACTERS or _unescaped_length(written) > 2 * MAX_CHARACTERS
 
 
-def _text_length(text: str | bytes) -> int:
-    """Tables hold lists and objects as JSON text, in which an escape counts as the character that it stands for."""
-    if isinstance(text, str) and text.startswith(("[", "{")):
-        return _unescaped_length(text)
-    return len(text)
-
-
 def _unescaped_length(written: str) -> int:
+    """Return the length of JSON text, counting each escape as the one character that it stands for."""
     escapes = min(written.count("\\u"), len(written) // 6)
     return len(written) - 5 * escapes
 
 
 def check_message_count(count: int) -> None:
-    """Refuse a conversation of too many messages."""
+    """Raise an error if a conversation has too many messages."""
     if count > MAX_MESSAGES:
         raise InputError(f"its {count:,} messages are above the limit of {MAX_MESSAGES:,}. Split the conversation")

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""Define the raw record that every reader yields."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,7 @@ Fields = dict[str, Any]
 
 
 class Record(NamedTuple):
-    """One record's keys and values, and its place for messages, such as "train.jsonl, line 7"."""
+    """Holds one record's keys and values, and the place that messages name for it, such as "train.jsonl, line 7"."""
 
     place: str
     fields: Fields

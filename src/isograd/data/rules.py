@@ -8,7 +8,7 @@ from isograd.runs.migrate import RunRules
 
 
 class DataRules:
-    """Decides what happens to faulty records, and which records are held out. See `RunRules`."""
+    """Decides what happens to faulty records and which records are held out, according to a run's `RunRules`."""
 
     def __init__(self, rules: RunRules | None = None) -> None:
         self._rules = rules or RunRules()

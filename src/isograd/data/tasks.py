@@ -1,4 +1,4 @@
-"""The records of `--agent`. The agent writes its own prompts, so a record may hold anything."""
+"""Hold the records of `--agent`. The agent writes its own prompts, so a record may contain anything."""
 
 from dataclasses import replace
 
@@ -10,9 +10,9 @@ from isograd.data.tokenize.encoder import Prompt
 
 
 class Tasks(Prompts):
-    """A record in a known format keeps its prompt, for the reward functions and the logs. Any other has none.
+    """Holds an agent's tasks. Only a record in a known format has a prompt, which the rewards and the logs use.
 
-    The agent gets every key, and the model sees only what the agent sends. So no key and no template is at fault here.
+    The agent gets every key, and the model sees only what the agent sends, so no key or template causes a refusal.
     """
 
     def _recognise(self, fields: Fields) -> Recognised:

@@ -1,1 +1,1 @@
-"""What a chat template does, found by rendering small conversations with it. Nothing here knows a model by name."""
+"""Find out what a chat template does by rendering small probe conversations. No code here knows a model by name."""

@@ -1,6 +1,6 @@
-"""The common ways to write a tool call, as response templates for transformers' parser.
+"""Describe the common ways to write a tool call, as response templates for transformers' parser.
 
-They serve tokenizers that bring none. A model gets the one that reads back what its chat template renders.
+They serve tokenizers that have no response template. A model gets the one that parses what its chat template renders.
 """
 
 # ruff: noqa: RUF001 (DeepSeek's tokens hold fullwidth bars)
@@ -15,7 +15,7 @@ _Field = dict[str, Any]
 
 
 def _json_arguments(opening: str, closing: str, **dialect: Any) -> _Field:
-    """The pattern `opening` captures the name, and a JSON object follows."""
+    """Describe a call whose name is captured by the pattern `opening`, and whose arguments follow as a JSON object."""
     return {
         "open_pattern": opening,
         "close_pattern": closing,
@@ -26,12 +26,12 @@ def _json_arguments(opening: str, closing: str, **dialect: Any) -> _Field:
 
 
 def _tagged_arguments(opening: str, closing: str, argument: str) -> _Field:
-    """Each argument has tags of its own. Its value is text, until the tool's schema gives it a type."""
+    """Describe a call that tags each argument. A value is text until the tool's schema gives it a type."""
     return _json_arguments(opening, closing, tag_pattern=argument) | {"content": "xml-inline"}
 
 
 def _whole_calls(opening: str, closing: str, content: str = "json") -> _Field:
-    """The name is inside the region: one call, or a list of them."""
+    """Describe a region that holds one call or a list of calls, including their names."""
     return {"open_pattern": opening, "close_pattern": closing, "content": content}
 
 
@@ -77,7 +77,7 @@ _CALLS = (
     ),
 )
 
-# gpt-oss reasons, speaks and calls in messages of their own. Whatever is outside those is a header.
+# gpt-oss puts reasoning, text and tool calls in separate messages. Whatever is outside those is a header.
 _CHANNELS = {
     "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>"},
     "content": {"open_pattern": r"<\|channel\|>(?:final|commentary)<\|message\|>", "close": "<|end|>"},
@@ -86,7 +86,7 @@ _CHANNELS = {
 
 
 def known_formats(markers: Markers | None) -> Iterator[ResponseTemplate]:
-    """For a reply without its stop token. With no markers, any reasoning stays in the content."""
+    """Yield each known format, for a reply without its stop token. With no `markers`, reasoning stays in the text."""
     shared: dict[str, _Field] = {"content": {"repeats": True, "join": "", "content_args": {"strip": False}}}
     if markers:
         shared["reasoning_content"] = {"open": markers.start, "close": markers.end}

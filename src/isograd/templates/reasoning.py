@@ -1,4 +1,4 @@
-"""How a model marks its reasoning, and the text of a sampled reply as a user would see it."""
+"""Find how a model marks its reasoning, and turn a sampled reply into the text that a user would see."""
 
 import re
 from collections.abc import Collection, Sequence
@@ -19,32 +19,32 @@ from isograd.templates.template import (
 
 
 class Markers(NamedTuple):
-    """What comes before and after reasoning, with the white space that goes with it."""
+    """Holds the texts that open and close a model's reasoning, with the white space that goes with them."""
 
     opening: str
     closing: str
 
     @property
     def start(self) -> str:
-        """The opening, less its white space."""
+        """Return the opening marker without its white space."""
         return self.opening.strip()
 
     @property
     def end(self) -> str:
-        """The closing, less its white space."""
+        """Return the closing marker without its white space."""
         return self.closing.strip()
 
     def is_open(self, text: str) -> bool:
-        """Whether a prompt ends by opening the reasoning, so that the model is inside it from its first token."""
+        """Return whether a prompt ends in the opening marker, so that the model reasons from its first token."""
         return text.rstrip().endswith(self.start)
 
     def is_closed(self, text: str) -> bool:
-        """Whether a prompt ends by closing the reasoning, which leaves the model no room for any."""
+        """Return whether a prompt ends in the closing marker, which leaves the model no room to reason."""
         return text.rstrip().endswith(self.end)
 
 
 THINK = Markers("<think>\n", "\n</think>\n\n")
-# For a template that renders no reasoning, and so does not show its markers.
+# These common markers serve for a template that renders no reasoning, and so does not show its own.
 _CONVENTIONS = (
     THINK,
     Markers("[THINK]", "[/THINK]"),
@@ -59,7 +59,7 @@ _CONVENTIONS = (
 
 
 def find_markers(template: Template) -> Markers:
-    """Those that the template renders; else a pair that its source or the vocabulary names; else `<think>`."""
+    """Return the markers that a template renders, or else a pair from its code or vocabulary, or else `<think>`."""
     if rendered := _rendered_markers(template):
         return rendered
     for names in (template.source, template.tokenizer.get_added_vocab()):
@@ -89,13 +89,13 @@ def _rendered_markers(template: Template) -> Markers | None:
 
 
 def _closes_a_tag(stop_string: str, text: str) -> bool:
-    """With `--stop "</answer>"`, that is part of the answer, and a reward looks for it."""
+    """Return whether a stop string such as "</answer>" closes a tag in the text, where a reward will look for it."""
     closing = re.fullmatch(r"\s*</(\w+)>\s*", stop_string)
     return closing is not None and f"<{closing[1]}" in text
 
 
 class ReplyText(NamedTuple):
-    """A sampled reply: all of it, with any reasoning between its markers, and the answer alone."""
+    """Holds a sampled reply's whole text, with any reasoning between its markers, and also its answer alone."""
 
     text: str
     answer: str
@@ -107,18 +107,18 @@ class ReplyReader:
     def __init__(self, template: Template) -> None:
         self._template, self._tokenizer = template, template.tokenizer
         self.markers = find_markers(template)
-        # Some models reason in a message of its own. Its headers are no text that a user would see.
+        # Some models put their reasoning in a separate message, whose headers a user would not see.
         self._reasons_in_own_message = len(template.added_tokens_in(self.markers.closing)) > 2
         self._pairs = [*_CONVENTIONS, self.markers]
 
     def ends_in_reasoning(self, prompt: str, prefill: str = "") -> bool:
-        """Whether the model is reasoning from its first token after this prompt, which ends in this prefill."""
+        """Return whether the model's first token after a prompt is reasoning. The prompt may end in a `prefill`."""
         return any(pair.is_open(prompt) or prefill.rfind(pair.start) > prefill.rfind(pair.end) for pair in self._pairs)
 
     def read(
         self, ids: Sequence[int], stop_ids: Collection[int], stop_strings: Sequence[str], in_reasoning: bool
     ) -> ReplyText:
-        """The reply without whatever stopped it. Reasoning that is never closed leaves no answer."""
+        """Decode a reply without the token or string that stopped it. Unclosed reasoning leaves an empty answer."""
         if ids and ids[-1] in stop_ids:
             ids = ids[:-1]
         text = self._tokenizer.decode(ids)
@@ -132,7 +132,7 @@ class ReplyReader:
         return ReplyText(text, self._answer(text, in_reasoning))
 
     def reasoning(self, reply: ReplyText) -> str:
-        """What a reply holds beside its answer, without the markers."""
+        """Return all of a reply that is not its answer, without the reasoning markers."""
         before, _, after = reply.text.rpartition(reply.answer) if reply.answer else (reply.text, "", "")
         markers = any_of([marker for pair in self._pairs for marker in (pair.start, pair.end)])
         return markers.sub("", before + after).strip()
@@ -155,7 +155,7 @@ class ReplyReader:
 
     @cached_property
     def _framing(self) -> re.Pattern[str]:
-        """The special tokens that frame a text or a turn. Any other stays, since it may be all that parts two texts."""
+        """Return a pattern for the special tokens that frame a text or a turn. Others stay: they may separate texts."""
         template, tokenizer = self._template, self._tokenizer
         turns = template.probe(assistant(ANSWER), user(FOLLOW_UP), add_generation_prompt=True)
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}

@@ -1,4 +1,4 @@
-"""The tokens that end a reply. Training, the sampler and the export all take them from here."""
+"""Find the tokens that end a reply. Training, the sampler and the export all take them from here."""
 
 import copy
 from dataclasses import dataclass
@@ -30,10 +30,10 @@ _CALL = probe_calls({"key": ARGUMENT})
 
 @dataclass(frozen=True)
 class Stops:
-    """Where sampling stops.
+    """Says where sampling stops.
 
     ids: every token that ends a reply.
-    after_text, after_call: what to append to a reply, or to a tool call, that the template leaves with no such token.
+    after_text, after_call: what to append to a plain reply or a tool call that the template ends in no such token.
     """
 
     ids: tuple[int, ...]
@@ -42,9 +42,9 @@ class Stops:
 
 
 def find_stops(tokenizer: Any, *configs: Any) -> Stops:
-    """The end tokens that the configs and the tokenizer name, and those with which the chat template ends a reply.
+    """Return the end tokens that the configs and the tokenizer name, and those with which the template ends a reply.
 
-    A token that the template puts in the middle of a reply is left out. The tokenizer may be None.
+    A token that the template also puts in the middle of a reply is left out. The tokenizer may be None.
     """
     named = [getattr(source, "eos_token_id", None) for source in (*configs, tokenizer)]
     declared = list(dict.fromkeys(int(token) for ids in named if ids is not None for token in np.atleast_1d(ids)))
@@ -66,30 +66,26 @@ def find_stops(tokenizer: Any, *configs: Any) -> Stops:
     return Stops(tuple(dict.fromkeys(ids)), after_text, after_call)
 
 
-def with_stops(model: Any, tokenizer: Any) -> Any:
-    """A copy of a transformers model's generation config, under which `generate` stops where `find_stops` says."""
+def save_generation_config(model: Any, tokenizer: Any, folder: Path) -> None:
+    """Save a model's generation config beside its export, so that `generate` stops at the tokens of `find_stops`."""
+    if getattr(model, "generation_config", None) is None:
+        return
     config = copy.deepcopy(model.generation_config)
     ids = list(find_stops(tokenizer, config, model.config.get_text_config()).ids)
     if ids and [config.eos_token_id] != ids:
         config.eos_token_id = ids
-    return config
-
-
-def save_generation_config(model: Any, tokenizer: Any, folder: Path) -> None:
-    """Write `with_stops` beside an exported model or adapter."""
-    if getattr(model, "generation_config", None) is not None:
-        with_stops(model, tokenizer).to_json_file(folder / "generation_config.json")
+    config.to_json_file(folder / "generation_config.json")
 
 
 def _text_ending(template: Template, stops: list[str], inside: list[str]) -> str:
-    """The token that ends a plain reply. If it comes only with the next turn, what comes before it too."""
+    """Return the token that ends a plain reply. If only the next turn brings that token, include the text before it."""
     trailer = after(template.probe(assistant(ANSWER)), ANSWER)
     gap = between(template.probe(assistant(ANSWER), user(FOLLOW_UP), add_generation_prompt=True), ANSWER, FOLLOW_UP)
 
-    # What ends a turn in the middle of a conversation too comes first: a token after that closes the whole text.
+    # Prefer the tokens that also end a turn in mid-conversation. Any token after those closes the whole text.
     closers = template.added_tokens_in(shared_start(trailer, gap)) or template.added_tokens_in(trailer)
     if closers:
-        # Of several, the best is one that the model names, and then one that ends other kinds of turn too.
+        # Among several, prefer a token that the model's config names, and then one that ends other kinds of turn too.
         user_closers = template.added_tokens_in(after(template.probe(), QUESTION))
         call_closers = template.added_tokens_in(after(template.probe(_CALL, tools=PROBE_TOOLS), ARGUMENT))
         return min(
@@ -105,7 +101,7 @@ def _text_ending(template: Template, stops: list[str], inside: list[str]) -> str
 
 
 def _call_ending(template: Template, stops: list[str], inside: list[str]) -> str:
-    """The same for a tool call. Nothing, if it ends as a plain reply does."""
+    """Return the text that ends a tool call, or "" if a call ends as a plain reply does."""
     trailer = after(template.probe(_CALL, tools=PROBE_TOOLS), ARGUMENT)
     closers = template.added_tokens_in(trailer)
     if not trailer or any(token in stops for token in closers):

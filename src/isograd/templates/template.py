@@ -1,4 +1,4 @@
-"""A tokenizer's chat template: rendering with it, and the form in which it needs messages."""
+"""Render messages with a tokenizer's chat template, after adapting them to the form that the template needs."""
 
 import inspect
 import json
@@ -18,10 +18,10 @@ Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]] | None
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-# The options by which templates let a model reason, each with the value that switches that on.
+# Templates switch reasoning on and off by these options. Each maps to the value that switches it on.
 THINKING_ON = {"enable_thinking": True, "thinking": True, "thinking_mode": "thinking", "reasoning_effort": "high"}
 
-# The texts of probe conversations. Where they land in a rendering shows what the template puts around them.
+# Probe conversations hold these texts. Where they land in a rendering shows what the template puts around them.
 SYSTEM, QUESTION, FOLLOW_UP = "isogradsystem", "isogradquestion", "isogradfollowup"
 REASONING, ANSWER = "isogradreasoning", "isogradanswer"
 ARGUMENT, RESULT = "isogradargument", "isogradresult"
@@ -32,30 +32,30 @@ PROBE_RESULT = {"role": "tool", "name": "find", "tool_call_id": "call00001", "co
 
 
 def user(content: str) -> Message:
-    """A user's message."""
+    """Return a user's message with the given content."""
     return {"role": "user", "content": content}
 
 
 def assistant(content: str, reasoning: str = "") -> Message:
-    """An assistant's message."""
+    """Return an assistant's message with the given content and reasoning."""
     return with_reasoning({"role": "assistant", "content": content}, reasoning)
 
 
 def with_reasoning(message: Message, reasoning: str) -> Message:
-    """The message with this reasoning under every key that a template might read, or with none."""
+    """Return a copy of a message with `reasoning` under every key that a template might read. "" removes it."""
     bare = {key: value for key, value in message.items() if key not in REASONING_KEYS}
     return bare | dict.fromkeys(REASONING_KEYS, reasoning) if reasoning else bare
 
 
 def reasoning_of(message: Message) -> str:
-    """The reasoning that a message holds under a key."""
+    """Return the reasoning that a message holds under one of `REASONING_KEYS`, or "" if it has none."""
     reasoning = next((message[key] for key in REASONING_KEYS if message.get(key)), "")
     require(isinstance(reasoning, str), f"a message's reasoning must be text, not {type(reasoning).__name__}")
     return reasoning
 
 
 def probe_calls(*arguments: Any) -> Message:
-    """An assistant's message that calls the probe's tool once with each of these."""
+    """Return an assistant's message that calls the probe tool once with each of the given arguments."""
     calls = [
         {"id": f"call{number:05}", "type": "function", "function": {"name": "find", "arguments": value}}
         for number, value in enumerate(arguments, 1)
@@ -64,29 +64,29 @@ def probe_calls(*arguments: Any) -> Message:
 
 
 def thinking_switched_off(options: Mapping[str, Any]) -> list[str]:
-    """Those of these template options that say that the model is not to reason."""
+    """List the names of the template options that tell the model not to reason."""
     return [name for name in THINKING_ON if name in options and options[name] in (False, "chat", "none")]
 
 
 def after(text: str, mark: str) -> str:
-    """What follows the last `mark`. Nothing, if there is none."""
+    """Return what follows the last `mark` in a text, or "" if the mark is missing."""
     _, found, rest = text.rpartition(mark)
     return rest if found else ""
 
 
 def between(text: str, first: str, second: str) -> str:
-    """What lies between two marks. Nothing, if either is missing."""
+    """Return what lies between two marks in a text, or "" if either is missing."""
     inside, found, _ = after(text, first).partition(second)
     return inside if found else ""
 
 
 def shared_start(one: str, other: str) -> str:
-    """The characters with which both texts begin."""
-    return os.path.commonprefix([one, other])  # noqa: RUF071 (these are no paths)
+    """Return the longest common prefix of two texts."""
+    return os.path.commonprefix([one, other])  # noqa: RUF071 (these are not paths)
 
 
 class Template:
-    """All text comes from the tokenizer's own `apply_chat_template`. `options` are the template's keywords."""
+    """Wraps a tokenizer's `apply_chat_template`, which renders all text. `options` are the template's keywords."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
         self.tokenizer, self.options = tokenizer, dict(options or {})
@@ -94,7 +94,7 @@ class Template:
         self.source: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
 
     def render(self, messages: Sequence[Message], tools: Tools = None, **keywords: Any) -> str:
-        """The text of adapted messages. `keywords` go to `apply_chat_template`, and win over `options`."""
+        """Render messages that `adapt` has prepared. `keywords` go to `apply_chat_template`, and override `options`."""
         require(
             self.source,
             "the tokenizer has no chat template: give one with --chat-template, use a chat model, or give text",
@@ -102,7 +102,7 @@ class Template:
         return self._apply(_in_parts(messages) if self._needs_parts else messages, tools, **keywords)
 
     def adapt(self, message: Message) -> Message:
-        """A record's message, with its reasoning, tool arguments and role as this template reads them."""
+        """Return a message with its reasoning, tool arguments and role in the form that this template reads."""
         if reasoning := reasoning_of(message):
             message = with_reasoning(message, reasoning)
         if message.get("tool_calls"):
@@ -112,7 +112,7 @@ class Template:
         return message
 
     def probe(self, *messages: Message, tools: Tools = None, **keywords: Any) -> str:
-        """The text of a question and then these messages. Nothing, if the template refuses them.
+        """Render the probe question followed by the given messages. Return "" if the template rejects them.
 
         Some templates insist on tools, and some on reasoning in every reply, so both are tried too.
         """
@@ -124,11 +124,11 @@ class Template:
         return ""
 
     def added_tokens_in(self, text: str) -> list[str]:
-        """The tokenizer's added tokens, in the order in which a text holds them."""
+        """List the tokenizer's added tokens that a text holds, in order."""
         return self.added_tokens.findall(text)
 
     def unread(self, options: Mapping[str, Any]) -> list[str]:
-        """Those of these keywords that the template never reads. One that isograd sets itself is an error."""
+        """List the options that the template never reads. Raise an error for an option that isograd sets itself."""
         reserved = {"self", "messages", *inspect.signature(self.tokenizer.apply_chat_template).parameters}
         reserved.discard("documents")
         for name in options:
@@ -137,7 +137,7 @@ class Template:
 
     @cached_property
     def variables(self) -> set[str]:
-        """Every name in the template's code."""
+        """Return every name that appears in the template's code."""
         try:
             return {text for _, kind, text in jinja2.Environment().lex(self.source) if kind == "name"}
         except jinja2.TemplateSyntaxError as error:
@@ -145,30 +145,31 @@ class Template:
 
     @cached_property
     def keys(self) -> set[str]:
-        """What the template's code may look up in an object: each name after a dot, and each quoted text."""
+        """Return the keys that the template may look up in an object: each name after a dot, and each quoted text."""
         code = [(kind, text) for _, kind, text in jinja2.Environment().lex(self.source) if kind != "whitespace"]
         attributes = {text for (_, before), (_, text) in pairwise(code) if before == "."}
         return attributes | {text[1:-1] for kind, text in code if kind == "string"}
 
     @cached_property
     def commands(self) -> re.Pattern[str]:
-        """Matches the words that the template looks for in a message and may take out of it, such as /no_think."""
+        """Return a pattern for the words, such as /no_think, that the template may remove from a message."""
         return any_of([text for text in self.keys if re.fullmatch(r"/\w+|<\S+>", text)])
 
     @cached_property
     def added_tokens(self) -> re.Pattern[str]:
-        """Matches the tokens that are split off before any other, and so never merge with their neighbours."""
+        """Return a pattern for the added tokens, which are split off first and never merge with their neighbours."""
         return any_of([token for token in self.tokenizer.get_added_vocab() if token.strip()])
 
     @cached_property
     def lead_in(self) -> str:
-        """What the model writes between the generation prompt and the text of a plain reply, such as a space."""
-        prompt, header = self.probe(add_generation_prompt=True), self.probe(assistant(ANSWER)).partition(ANSWER)[0]
+        """Return what the model writes between the generation prompt and a plain reply's text, such as a space."""
+        prompt = self.probe(add_generation_prompt=True)
+        header = self.probe(assistant(ANSWER)).partition(ANSWER)[0]
         return header.removeprefix(prompt) if header.startswith(prompt) and REASONING not in header else ""
 
     @cached_property
     def probe_question(self) -> list[Message]:
-        """The shortest conversation that the template takes."""
+        """Return the shortest conversation that the template accepts: a question, perhaps after a system prompt."""
         alone = [user(QUESTION)]
         if self._attempt(alone) or self._attempt(_in_parts(alone)):
             return alone
@@ -176,7 +177,7 @@ class Template:
 
     @cached_property
     def _needs_parts(self) -> bool:
-        """Templates of models that also take images may read content only as a list of parts."""
+        """Return whether the template reads content only as a list of parts, as some for image models do."""
         messages = [*self.probe_question, assistant(ANSWER)]
         as_text, in_parts = self._attempt(messages), self._attempt(_in_parts(messages))
         return not (QUESTION in as_text and ANSWER in as_text) and QUESTION in in_parts and ANSWER in in_parts
@@ -226,7 +227,7 @@ class Template:
 
 
 def any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    """Matches the longest of these texts that fits."""
+    """Return a pattern that matches any of the given texts, and prefers the longest."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 

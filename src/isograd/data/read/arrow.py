@@ -16,11 +16,6 @@ MAGIC_BYTES = (_PARQUET, _ARROW_FILE, _ARROW_STREAM)
 _BATCH_ROWS = 64
 
 
-def arrow_records(name: str, stream: Any, head: bytes) -> Iterator[Record]:
-    """Yield the rows of a Parquet or Arrow file, whose first bytes are `head`."""
-    return _rows(name, _file_batches(stream, head))
-
-
 def hub_records(source: HubSet) -> Iterator[Record]:
     """Download a Hub data set with `datasets`, and yield its rows."""
     with located(f"{source.name}: no file has that name, and to look on the Hub"), needing_extra("hub"):
@@ -33,7 +28,7 @@ def hub_records(source: HubSet) -> Iterator[Record]:
             f"{source.name}: no file has that name, and it does not load from the Hub: {cause}. "
             "Give a path, or OWNER/NAME[:SUBSET[:SPLIT]]"
         ) from None
-    return _rows(source.name, table.with_format("arrow").iter(_BATCH_ROWS))
+    return arrow_records(source.name, table.with_format("arrow").iter(_BATCH_ROWS))
 
 
 def unread_hub_files(source: HubSet) -> list[str]:
@@ -60,7 +55,8 @@ def unread_hub_files(source: HubSet) -> list[str]:
     return sorted(file.removeprefix(f"{root}/") for file in unread if looks_like_data(file))
 
 
-def _file_batches(stream: Any, head: bytes) -> Iterator[Any]:
+def file_batches(stream: Any, head: bytes) -> Iterator[Any]:
+    """Yield the record batches of a Parquet or Arrow file, whose first bytes are `head`."""
     from pyarrow import ipc, parquet  # slow to import
 
     if head.startswith(_ARROW_FILE):
@@ -75,7 +71,8 @@ def _file_batches(stream: Any, head: bytes) -> Iterator[Any]:
         yield from table.iter_batches(_BATCH_ROWS, use_threads=False)
 
 
-def _rows(name: str, batches: Iterable[Any]) -> Iterator[Record]:
+def arrow_records(name: str, batches: Iterable[Any]) -> Iterator[Record]:
+    """Yield a record for each row of Arrow record batches. `name` is what messages call their source."""
     import pyarrow
 
     count = 0

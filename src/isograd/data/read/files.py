@@ -8,7 +8,7 @@ from typing import Any
 from isograd.core.errors import InputError, notify, require
 from isograd.data.limits import MAX_WRITTEN_CHARACTERS
 from isograd.data.raw_record import Record
-from isograd.data.read.arrow import MAGIC_BYTES, arrow_records, hub_records
+from isograd.data.read.arrow import MAGIC_BYTES, arrow_records, file_batches, hub_records
 from isograd.data.read.headers import HeaderFinder, KnownColumns
 from isograd.data.read.in_memory import InMemory, memory_records
 from isograd.data.read.json_text import json_opening, json_records
@@ -55,10 +55,9 @@ def _file_records(path: str, encoding: str | None, known_columns: KnownColumns) 
             require(not head.startswith(magic), f"{path}: this is {description}")
         suffix = suffix_of(path)
         if head.startswith(MAGIC_BYTES) or suffix in (".parquet", ".arrow"):
-            yield from arrow_records(path, stream, head)
+            yield from arrow_records(path, file_batches(stream, head))
         else:
-            lines = Lines(path, stream, encoding)
-            yield from _text_records(lines, suffix, known_columns)
+            yield from _text_records(Lines(path, stream, encoding), suffix, known_columns)
 
 
 def _text_records(lines: Lines, suffix: str, known_columns: KnownColumns) -> Iterator[Record]:

@@ -74,7 +74,7 @@ class HeaderFinder:
         rows = self._rows_below(header)
         if _count_filled(header.names) == 1 and header.title_lines:
             return False
-        return _are_names(header.names) and bool(rows) and all(_fits(cells, header) for cells in rows)
+        return _are_names(header.names) and bool(rows) and all(len(cells) == len(header.names) for cells in rows)
 
     def _candidates(self) -> Iterator[Header]:
         """Yield each line that names the columns of a known format, split by the delimiter that gives most cells."""
@@ -114,7 +114,7 @@ class HeaderFinder:
             return False
         is_own_row = any(row.lines.start == candidate.line_index for row in self._rows[title.delimiter])
         rows = self._rows_below(candidate)
-        return is_own_row and bool(rows) and _fits(rows[0], candidate)
+        return is_own_row and bool(rows) and len(rows[0]) == len(candidate.names)
 
     def _rows_below(self, header: Header) -> list[list[str]]:
         rows = [row for row in self._rows[header.delimiter] if row.lines.start > header.line_index]
@@ -161,7 +161,3 @@ def _count_filled(cells: Sequence[str]) -> int:
 def _are_names(cells: Sequence[str]) -> bool:
     """Return whether the cells look like names of columns, and not like sentences or numbers."""
     return all(_COLUMN_NAME.fullmatch(cell.strip()) for cell in cells if cell.strip())
-
-
-def _fits(cells: Sequence[str], header: Header) -> bool:
-    return len(cells) == len(header.names)

@@ -81,16 +81,11 @@ def expand(
         elif os.path.exists(entry):
             sources.extend(_files_at(entry, rules))
         elif on_hub(entry):
-            sources.append(_hub_set(entry, default_split))
+            name, subset, split = _HUB_ENTRY.findall(entry)[0]
+            sources.append(HubSet(name, subset or None, split or default_split))
         else:
             sources.extend(_files_matching(entry, rules))
     return sources
-
-
-def _hub_set(entry: str, default_split: str) -> HubSet:
-    match = _HUB_ENTRY.fullmatch(entry)
-    assert match
-    return HubSet(match["name"], match["subset"] or None, match["split"] or default_split)
 
 
 def _files_matching(pattern: str, rules: DataRules) -> list[str]:
@@ -136,10 +131,12 @@ def _files_at(path: str, rules: DataRules) -> list[str]:
     require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, with or without .gz")
     others = sorted(set(entries).difference(data))
     if unread := [name for name in others if _may_hide_records(os.path.join(path, name))]:
+        first = data[0]
+        ending = first[first.lower().rindex(suffix_of(first)) :]  # as it is spelt, and with any .gz
         rules.refuse(
             f"{path} has files that may hold records and would not be read: {len(unread):,}, such as {unread[0]}. A "
             f"folder's data must end in {', '.join(_SUFFIXES)}, with or without .gz. Convert or move the others, or "
-            f"name the files to read with a pattern: --data '{os.path.join(path, '**', '*' + _ending(data[0]))}'"
+            f"name the files to read with a pattern: --data '{os.path.join(path, '**', '*' + ending)}'"
         )
     _notify_of_skipped(path, names, data)
     _check_one_split(path, data)
@@ -152,10 +149,6 @@ def _may_hide_records(path: str) -> bool:
         return not os.access(path, os.R_OK | os.X_OK)
     is_empty = os.path.isfile(path) and not os.path.getsize(path)
     return not (is_empty or _is_not_data(path))
-
-
-def _ending(name: str) -> str:
-    return name[name.lower().rindex(suffix_of(name)) :]
 
 
 def _without_runs(folder: str, names: list[str]) -> list[str]:

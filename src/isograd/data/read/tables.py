@@ -26,7 +26,7 @@ def table_records(lines: Lines, header: Header) -> Iterator[Record]:
     unnamed = [index for index in range(width) if index not in columns]
     unnamed_with_text: set[int] = set()
     repeated_headers = 0
-    for line, cells in _Rows(lines, header):
+    for line, cells in _rows(lines, header):
         if cells == header.names:
             repeated_headers += 1
         elif _has_text(cells):
@@ -44,38 +44,27 @@ def table_records(lines: Lines, header: Header) -> Iterator[Record]:
         notify(f"{lines.name}: skipping the columns that have no name in the header: {numbers}")
 
 
-class _Rows:
-    """Yields the first line's number and the cells of each row, and stops at a row that is far too large."""
+def _rows(lines: Lines, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """Yield the number of each row's first line, and its cells. Stop reading a row once it is far too large."""
+    row_line, row_size = lines.number, 0
 
-    def __init__(self, lines: Lines, header: Header) -> None:
-        self._lines = lines
-        self._header = header
-        self._row_line = lines.number
-        self._row_size = 0
-
-    def __iter__(self) -> Iterator[tuple[int, list[str]]]:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_WRITTEN_CHARACTERS))
-        reader = csv.reader(
-            iter(self._next_line, ""),
-            delimiter=self._header.delimiter,
-            skipinitialspace=self._header.spaced,
-            strict=True,
-        )
-        try:
-            for cells in reader:
-                yield self._row_line, cells
-                self._row_line = self._lines.number
-                self._row_size = 0
-        except csv.Error as error:
-            cause = f'not valid CSV ({error}). Put the cell in quotes, with "" for each " in it'
-            raise self._lines.error(self._row_line, cause) from None
-
-    def _next_line(self) -> str:
-        line = self._lines.read(MAX_WRITTEN_CHARACTERS + 2)  # a line that is cut here is rejected below
-        self._row_size += len(line)
-        if self._row_size > MAX_WRITTEN_CHARACTERS:
-            raise self._lines.error(self._row_line, TOO_LARGE)
+    def next_line() -> str:
+        nonlocal row_size
+        line = lines.read(MAX_WRITTEN_CHARACTERS + 2)  # a line that is cut here is rejected below
+        row_size += len(line)
+        if row_size > MAX_WRITTEN_CHARACTERS:
+            raise lines.error(row_line, TOO_LARGE)
         return line
+
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_WRITTEN_CHARACTERS))
+    reader = csv.reader(iter(next_line, ""), delimiter=header.delimiter, skipinitialspace=header.spaced, strict=True)
+    try:
+        for cells in reader:
+            yield row_line, cells
+            row_line, row_size = lines.number, 0
+    except csv.Error as error:
+        cause = f'not valid CSV ({error}). Put the cell in quotes, with "" for each " in it'
+        raise lines.error(row_line, cause) from None
 
 
 def _has_text(cells: list[str]) -> bool:

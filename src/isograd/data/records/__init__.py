@@ -1,1 +1,1 @@
-"""Recognising the format of a record and checking it, without a tokenizer."""
+"""Recognise the format of a record and check the record, without a tokenizer."""

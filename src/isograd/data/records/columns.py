@@ -1,4 +1,4 @@
-"""A record's own names for its keys: other spellings of ours, and whatever --columns maps."""
+"""Translate a record's own names for its keys, both other spellings and those that --columns maps, into known keys."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -16,7 +16,7 @@ _VERL_OBJECTS = ("reward_model", "extra_info")
 
 
 class Columns:
-    """`mapping` goes from our keys to the record's own, which may be nested, as in extra_info.answer."""
+    """Applies --columns. `mapping` goes from a known key to the record's own key or path, such as extra_info.answer."""
 
     def __init__(self, mapping: Mapping[str, str]) -> None:
         self.mapping = {normal_name(key): column for key, column in mapping.items()}
@@ -25,7 +25,7 @@ class Columns:
         self._mapped_paths = set(map(normal_path, self.mapping.values()))
 
     def keys_in_header(self, cells: Sequence[str]) -> set[str]:
-        """Those of our keys that a table with this header would have."""
+        """Return the known keys that a table with the given header would have."""
         names = set(map(normal_name, cells))
         keys = names & _KNOWN
         for key, column in self.mapping.items():
@@ -34,7 +34,7 @@ class Columns:
         return keys
 
     def named(self, record: Fields) -> Fields:
-        """The record under our keys. Its other keys are there both as they were and in their normal spelling."""
+        """Return a record under the known keys. Any other key is there both as it was and in its normal spelling."""
         fields = {normal_name(key): value for key, value in record.items()}
         if len(fields) < len(record):
             for key, count in Counter(map(normal_name, record)).items():
@@ -52,7 +52,7 @@ class Columns:
         return fields
 
     def without_sources(self, named: Fields, keys: Collection[str]) -> Fields:
-        """Without the columns that are mapped to these keys. With answer=label, the label is an answer and no more."""
+        """Drop the columns that are mapped to `keys`. With answer=label, `label` is an answer and not a verdict."""
         if not self.mapping:
             return named
         sources = {normal_name(column) for key, column in self.mapping.items() if key in keys}
@@ -60,7 +60,7 @@ class Columns:
         return {key: value for key, value in named.items() if key not in sources}
 
     def unused(self, record: Fields, named: Fields, taken: Collection[str]) -> Fields:
-        """The record's filled keys that were not used, with their values, given which keys of `named` were."""
+        """Return the record's unused keys that hold a value. `taken` are the keys of `named` that were used."""
         if not self.mapping:
             return {key: value for key, value in record.items() if normal_name(key) not in taken and is_filled(value)}
         unused = {key: named[key] for key in self.mapping if key not in taken and is_filled(named[key])}
@@ -73,7 +73,7 @@ class Columns:
         return unused
 
     def _unmapped(self, path: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """This key, unless a mapping reads it. Of an object that a mapping reaches into, the keys that it leaves."""
+        """Yield a key and its value unless a mapping reads it. If a mapping reads part of it, yield the rest."""
         normal = normal_path(path)
         if normal in self._mapped_paths or not is_filled(value):
             return
@@ -85,7 +85,7 @@ class Columns:
 
 
 def _look_up(fields: Fields, column: str) -> Any:
-    """A dot in `column` leads into an object, unless a key has that very name."""
+    """Return the value of a mapped column. A dot in `column` leads into an object, unless a key has that very name."""
     names = [column] if normal_name(column) in fields else column.split(".")
     value: Any = fields
     for name in names:

@@ -1,4 +1,4 @@
-"""What a record gives the model to read and to write: plain text, a chat, or token ids."""
+"""Extract what a record gives the model to read and to write: plain text, a chat, or token ids."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -9,31 +9,31 @@ import numpy as np
 from isograd.core.errors import notify, require
 from isograd.data.limits import check_message_count
 from isograd.data.records.keys import CHAT_KEYS, CONTEXT_KEYS, MASK_KEYS
-from isograd.data.records.messages import Message, continued, is_blank, messages_of
+from isograd.data.records.messages import continued, is_blank, messages_of
 from isograd.data.records.tool_calls import tools_of
 from isograd.data.records.tracking import TrackedFields, how_to_ignore, is_filled
 from isograd.data.spelling import structure_of, text_of
 from isograd.sequences.example import UNSCORED, Example, integers
+from isograd.templates.template import Message
 
 
 class Text(NamedTuple):
-    """Text to which no chat template applies. The completion is scored."""
+    """Holds text to which no chat template applies. Only the completion is scored."""
 
     prompt: str
     completion: str = ""
 
 
 class Chat(NamedTuple):
-    """A conversation, for the model's chat template.
+    """Holds a conversation, to be rendered with the model's chat template.
 
-    `prefill` is the text of a partial assistant turn at the end of the prompt. In a prompt alone, that turn is the
-    last message, and the model continues it. With a reply, `messages[start]` holds both, and the prefill that its
-    content starts with is not scored.
+    `prefill` is the text of a partial assistant turn that ends the prompt. Without a reply, it is the last message, and
+    the model continues it. With a reply, `messages[start]` holds the prefill, which is not scored, and then the reply.
     """
 
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
-    start: int = 0  # the assistant turns from here on are scored
+    start: int = 0  # the assistant turns from this index on are scored
     or_text: bool = False  # a model with no chat template gets the turns as paragraphs
     template_options: Mapping[str, Any] = MappingProxyType({})  # the record's chat_template_kwargs
     prefill: str = ""
@@ -43,7 +43,7 @@ Content = Text | Chat | Example
 
 
 def content_of(fields: TrackedFields, key: str) -> Content:
-    """What a format's first key holds: the whole record, or all that comes before its reply."""
+    """Read a format's first key, which holds either the whole record or all that comes before its reply."""
     if key == "input_ids":
         return token_ids_of(fields)
     value = fields.take(key)
@@ -60,8 +60,8 @@ def content_of(fields: TrackedFields, key: str) -> Content:
 
 
 def chat_of(fields: TrackedFields, messages: list[Message]) -> Chat:
-    """These messages, with the record's system prompt, tools and template options."""
-    for key in ("system", "system_prompt"):  # one that differs from the chat's own stays unused
+    """Build a chat from messages, with the record's system prompt, tools and template options."""
+    for key in ("system", "system_prompt"):  # a system prompt that differs from the chat's own stays unused
         system = fields.peek(key)
         if system and is_filled(system) and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": text_of("system", system)}, *messages]
@@ -74,7 +74,7 @@ def chat_of(fields: TrackedFields, messages: list[Message]) -> Chat:
 
 
 def with_reply(fields: TrackedFields, prompt: Content, key: str) -> Content:
-    """The prompt, followed by the reply under `key`, which alone is scored."""
+    """Return the prompt followed by the reply under `key`. Only that reply is scored."""
     reply = fields.take(key)
     if type(reply) is int:
         reply = str(reply)
@@ -98,7 +98,7 @@ def with_reply(fields: TrackedFields, prompt: Content, key: str) -> Content:
 
 
 def split_off_answer(content: Content) -> tuple[Content, Message | None]:
-    """A chat without the finished assistant turn that it ends in, and that turn. A prefill is not finished."""
+    """Split a chat into its prompt and its final assistant turn, if it has one. A prefill stays in the prompt."""
     if not isinstance(content, Chat) or content.prefill or content.messages[-1]["role"] != "assistant":
         return content, None
     *earlier, answer = content.messages
@@ -107,7 +107,7 @@ def split_off_answer(content: Content) -> tuple[Content, Message | None]:
 
 
 def token_ids_of(fields: TrackedFields) -> Example:
-    """A token is scored if it has a label and every mask allows it. Padding is removed."""
+    """Read a tokenised record, without its padding. A token is scored if it has a label and every mask allows it."""
     ids = integers("input_ids", structure_of("input_ids", fields.take("input_ids")))
     labels = _per_token(fields, "labels", default=ids)
     ones = np.ones_like(ids)
@@ -139,7 +139,7 @@ def _per_token(fields: TrackedFields, key: str, default: np.ndarray) -> np.ndarr
 
 
 def _prompt_chat(fields: TrackedFields, value: list[Any]) -> Chat:
-    """As in TRL, an assistant turn at the end of `prompt` is a partial one, unless it calls a tool."""
+    """Read `prompt` as messages. As in TRL, a final assistant turn is a prefill, unless it calls a tool."""
     chat = chat_of(fields, messages_of(fields, "prompt", value))
     *earlier, last = chat.messages
     if last["role"] != "assistant" or "tool_calls" in last:
@@ -150,7 +150,7 @@ def _prompt_chat(fields: TrackedFields, value: list[Any]) -> Chat:
 
 
 def _question_chat(fields: TrackedFields, key: str) -> Chat:
-    """Alpaca's layout: earlier turns under `history`, then the question, with its input as a further paragraph."""
+    """Build a chat as Alpaca does: the turns under `history`, then the question with its input as a paragraph."""
     history = structure_of("history", fields.take("history") or [])
     is_pairs = isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)
     require(is_pairs, "history must be a list of [instruction, output] pairs")

@@ -1,4 +1,4 @@
-"""Recognising a record by its keys, and checking it, with no tokenizer."""
+"""Recognise a record's format by its keys, and check its values."""
 
 import math
 import re
@@ -12,13 +12,14 @@ from isograd.data.raw_record import Fields
 from isograd.data.records.columns import Columns
 from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
 from isograd.data.records.keys import FORMATS, MASK_KEYS, VERDICT_KEYS, Use
-from isograd.data.records.meanings import Reading, lost_meanings, unseen_inputs
+from isograd.data.records.meaning_checks import Parsed
+from isograd.data.records.meanings import lost_meanings, unseen_inputs
 from isograd.data.records.messages import is_blank
 from isograd.data.records.pairs import pair_of
 from isograd.data.records.tracking import IgnoredKeys, TrackedFields, how_to_ignore, is_filled
 from isograd.data.spelling import normal_name
 
-# By a format's first key. The other formats are named by their keys.
+# Maps a format's first key to the format's name. Any other format is named after its keys.
 _FORMAT_NAMES = {
     "input_ids": "token ids",
     "messages": "chat",
@@ -37,26 +38,26 @@ _BOOLEANS = {"true": True, "false": False}
 
 @dataclass(frozen=True)
 class Recognised:
-    """A record whose format is known, and whose values have been checked."""
+    """Holds a record whose format is known and whose values have been checked."""
 
     format: str
-    contents: list[Content]  # one, or chosen and rejected
+    contents: list[Content]  # one content, or the chosen and the rejected side of a pair
     weight: float
     fields: Fields  # all the record's keys, both as they were and in their normal spelling
     desirable: bool = True  # false for a reply that KTO's label marks as one to avoid
     unused: Sequence[str] = ()  # the record's keys that play no part in the above
-    unused_inside: Sequence[str] = ()  # the same for content parts, tool calls and other inner objects
+    unused_inside: Sequence[str] = ()  # the unused keys of content parts, tool calls and other inner objects
     notices: Sequence[str] = ()  # each worded to follow "3 of 10 records"
-    faults: Sequence[str] = ()  # why it would not be trained on as it is meant. A data set refuses it for any
-    margin: float = 0.0  # by which a reward model must prefer the chosen side
+    faults: Sequence[str] = ()  # why it would not be trained on as it is meant. A data set rejects it for any
+    margin: float = 0.0  # by how much a reward model must prefer the chosen side
 
 
 class Formats:
-    """The formats for one use of records.
+    """Recognises records in the formats that suit one use, such as supervised training or preference pairs.
 
-    columns, ignore_keys: the options of those names.
-    reads_margin: whether the loss reads a pair's `margin`. If not, a pair that has one is at fault.
-    is_passed_on: whether the user's own code gets this key of a prompt's record. By default, it gets none.
+    columns, ignore_keys: the values of --columns and --ignore-keys.
+    reads_margin: whether the loss reads a pair's `margin`. If it does not, a pair that has one is rejected.
+    is_passed_on: says whether the user's own code gets a key of a prompt's record. By default, it gets none.
     """
 
     def __init__(
@@ -70,33 +71,33 @@ class Formats:
         self.use, self._reads_margin, self._is_passed_on = use, reads_margin, is_passed_on
         self.ignored = IgnoredKeys(ignore_keys or ())
         self._columns = Columns(columns or {})
-        # What the user has mapped wins over what the record holds anyway.
+        # Formats whose keys the user has mapped come first, so that they win over others that the record also fits.
         self._formats = sorted(FORMATS[use], key=lambda keys: -len(self._columns.mapping.keys() & keys))
 
     def known_columns(self, cells: Sequence[str]) -> int:
-        """How many known keys a table with this header has, or 0 if they make up no format.
+        """Return how many known keys a table with this header has, or 0 if they make up no format.
 
-        The formats of any use count, so that a table of the wrong kind gets the error of its first record.
+        The formats of every use count, so that a table of the wrong kind gets the clearer error of its first record.
         """
         present = self._columns.keys_in_header(cells)
         has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
         return len(present) if has_format else 0
 
     def without_ignored(self, record: Fields) -> Fields:
-        """The record without the keys that --ignore-keys names. `recognise` drops those of its messages."""
+        """Return a record without the keys that --ignore-keys names. `recognise` drops them from its messages."""
         return {key: value for key, value in record.items() if not self.ignored.match(key)}
 
     def named(self, record: Fields) -> Fields:
-        """The record, with our names for its keys."""
+        """Return a record with its keys under the names that the formats use."""
         return self._columns.named(record)
 
     def fitting(self, fields: Fields) -> list[tuple[str, ...]]:
-        """The keys of each format that a record from `named` has, the preferred format first."""
+        """List the keys of each format that a record from `named` fits, with the preferred format first."""
         present = {key for key, value in fields.items() if value is not None}
         return list(filter(present.issuperset, self._formats))
 
     def recognise(self, record: Fields) -> Recognised:
-        """What the record holds for this use, and which of its keys that leaves unused."""
+        """Work out what a record holds for this use, and which of its keys are left unused."""
         named = self.named(record)
         keys = self._best_format(record, named)
         fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
@@ -110,7 +111,8 @@ class Formats:
             contents = [_prompt(fields, keys[0])]
         elif self.use == "labelled":
             name = f"{_format_name(keys)}, with labels"
-            contents, desirable = [_last_reply(_supervised(fields, *keys))], _label(fields)
+            contents = [_last_reply(_supervised(fields, *keys))]
+            desirable = _label(fields)
         else:
             name = _format_name(keys)
             contents = [_supervised(fields, *keys)]
@@ -123,20 +125,21 @@ class Formats:
         unused = self._not_ignored(self._columns.unused(record, named, fields.taken))
         inside = self._not_ignored(fields.unused_inside())
 
-        is_mapped, has_label = not self._columns.mapping.keys().isdisjoint(keys), bool(fields.taken & {*VERDICT_KEYS})
-        reading = Reading(self.use, name, contents, desirable, has_label, is_mapped)
-        lost = lost_meanings(unused | inside, reading)
+        is_mapped = any(key in self._columns.mapping for key in keys)
+        has_label = any(key in fields.taken for key in VERDICT_KEYS)
+        parsed = Parsed(self.use, name, contents, desirable, has_label, is_mapped)
+        lost = lost_meanings(unused | inside, parsed)
         if self.use == "prompt":
-            lost |= self._inputs_that_reach_nobody(fields, unused, reading)
-        faults = [*fields.faults, *_key_faults(lost, unused | inside, reading)]
+            lost |= self._inputs_that_reach_nobody(fields, unused, parsed)
+        faults = [*fields.faults, *_key_faults(lost, unused | inside, parsed)]
         return Recognised(
             name, contents, weight, named, desirable, [*unused], [*inside], fields.notices, faults, margin
         )
 
-    def _inputs_that_reach_nobody(self, fields: TrackedFields, unused: Fields, reading: Reading) -> dict[str, str]:
-        """What a prompt lacks may be meant for the user's own code. If that gets it, a notice is enough."""
+    def _inputs_that_reach_nobody(self, fields: TrackedFields, unused: Fields, parsed: Parsed) -> dict[str, str]:
+        """Return the inputs that the prompt lacks. If the user's own code gets such an input, only add a notice."""
         lost = {}
-        for key, cause in unseen_inputs(unused, reading).items():
+        for key, cause in unseen_inputs(unused, parsed).items():
             if self._is_passed_on and self._is_passed_on(key.partition(".")[0]):
                 fields.notices.append(
                     f"have the key {key[:80]}, which is no part of the prompt. Only a reward function or an "
@@ -147,7 +150,7 @@ class Formats:
         return lost
 
     def _not_ignored(self, unused: Fields) -> Fields:
-        """Those of these keys, which may be paths, that --ignore-keys names neither in full nor by their last part."""
+        """Drop the unused keys that --ignore-keys names, either by their whole path or by its last part."""
         return {path: value for path, value in unused.items() if not self.ignored.match(path, path.rpartition(".")[2])}
 
     def _best_format(self, record: Fields, named: Fields) -> tuple[str, ...]:
@@ -168,9 +171,9 @@ class Formats:
         return fitting[0]
 
 
-def _key_faults(lost: dict[str, str], unused: Fields, reading: Reading) -> list[str]:
-    """At most one. It explains the first key whose meaning would be lost, and its fix names them all."""
-    if reading.use == "preference" and isinstance(reading.contents[0], Text) and not reading.contents[0].prompt:
+def _key_faults(lost: dict[str, str], unused: Fields, parsed: Parsed) -> list[str]:
+    """Return at most one fault. It explains the first key whose meaning would be lost, and its fix names them all."""
+    if parsed.use == "preference" and isinstance(parsed.contents[0], Text) and not parsed.contents[0].prompt:
         cause = "may hold the prompt, which this pair lacks. If so, name it with --columns question=COLUMN"
         lost = {key: cause for key, value in unused.items() if _may_be_a_prompt(key, value)} | lost
     if not lost:
@@ -184,7 +187,7 @@ def _may_be_a_prompt(key: str, value: Any) -> bool:
 
 
 def _with_filled_reply(keys: tuple[str, ...], fitting: list[tuple[str, ...]], named: Fields) -> tuple[str, ...]:
-    """An empty `solution` gives way to the `answer` beside it."""
+    """Prefer a format with the same prompt key and a reply that is not empty: `answer` over an empty `solution`."""
     return next((other for other in fitting if other[0] == keys[0] and named[other[-1]] != ""), keys)
 
 
@@ -206,7 +209,7 @@ def _supervised(fields: TrackedFields, first_key: str, reply_key: str | None = N
 
 
 def _prompt(fields: TrackedFields, key: str) -> Content:
-    """The last assistant turn of a supervised chat is its reference answer, which the model must not see."""
+    """Return a record's prompt. A chat's last assistant turn is its reference answer, which the model must not see."""
     prompt, answer = split_off_answer(content_of(fields, key))
     if answer and key == "prompt":
         fields.faults.append(
@@ -224,7 +227,7 @@ def _prompt(fields: TrackedFields, key: str) -> Content:
 
 
 def _last_reply(content: Content) -> Content:
-    """A label judges a chat's last reply. The earlier ones are part of its prompt."""
+    """Score only the last reply of a chat, which is what a label judges. Earlier replies are part of its prompt."""
     if not isinstance(content, Chat) or content.start:
         return content
     require(content.messages[-1]["role"] == "assistant", "the chat must end in the assistant's reply that is labelled")
@@ -232,7 +235,7 @@ def _last_reply(content: Content) -> Content:
 
 
 def _label(fields: TrackedFields) -> bool:
-    """KTO's records must have one, so here 1 and 0 can only be a verdict too."""
+    """Return the verdict of a KTO record. Such a record must have one, so here 1 and 0 are verdicts too."""
     verdict = next((fields.take(key) for key in VERDICT_KEYS if fields.peek(key) not in (None, "")), None)
     require(verdict is not None, "the record needs a label: true for a desirable reply, false for one to avoid")
     known = _BOOLEANS | {"1": True, "0": False, "1.0": True, "0.0": False}
@@ -242,7 +245,7 @@ def _label(fields: TrackedFields) -> bool:
 
 
 def _is_desirable(fields: TrackedFields) -> bool:
-    """Only true and false are a verdict. A label of 0 or 1 may as well be a class, and stays unused."""
+    """Return False if a label rejects the reply. Only true and false count: 0 or 1 may be a class, and stays unused."""
     for key in VERDICT_KEYS:
         verdict = fields.peek(key)
         if isinstance(verdict, str):  # from a table
@@ -259,7 +262,7 @@ def _is_desirable(fields: TrackedFields) -> bool:
 
 
 def weight_of(given: Any) -> float:
-    """A record's weight, from its key of that name."""
+    """Parse and check the value of a record's key `weight`, which defaults to 1."""
     weight = _number("weight", given, default=1.0)
     if not 0 <= weight < 1e300:
         raise InputError(f"weight must be a number, 0 or more, not {str(given)[:40]}. {how_to_ignore('weight')}")
@@ -274,7 +277,7 @@ def _margin_of(given: Any) -> float:
 
 
 def _number(key: str, given: Any, default: float) -> float:
-    """From a number or from a table's cell. Anything else gives NaN."""
+    """Return a float from a number or from a table's cell, and NaN for anything else."""
     if given in (None, ""):
         return default
     if isinstance(given, str):

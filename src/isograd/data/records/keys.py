@@ -1,4 +1,4 @@
-"""The keys by which a record's format is recognised."""
+"""List the keys by which a record's format is recognised."""
 
 from itertools import product
 from typing import Literal
@@ -10,7 +10,7 @@ Use = Literal["supervised", "labelled", "preference", "prompt"]
 CHAT_KEYS = ("messages", "conversations", "conversation")
 QUESTION_KEYS = ("instruction", "question", "problem")
 ANSWER_KEYS = ("output", "response", "solution", "answer")
-# These follow a question. In a pair that has none, they are the question.
+# The text of these keys follows the question. In a pair that has no question, it is the question.
 CONTEXT_KEYS = ("input", "context")
 PAIR_KEYS = (
     ("chosen", "rejected"),
@@ -20,14 +20,14 @@ PAIR_KEYS = (
 _PAIR_PROMPT_KEYS = ("prompt", *CHAT_KEYS, *QUESTION_KEYS, "query", *CONTEXT_KEYS)
 # Beside input_ids, these mark the tokens to score.
 MASK_KEYS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
-# KTO's verdict on a reply, as TRL and LlamaFactory name it.
+# TRL and LlamaFactory keep KTO's verdict on a reply under these keys.
 VERDICT_KEYS = ("label", "kto_tag")
-# The keys of a message that isograd itself knows. Any other goes to the chat template as it is.
+# isograd itself knows these keys of a message. Any other key goes to the chat template as it is.
 MESSAGE_KEYS = frozenset(
     ("role", "content", "tool_calls", "name", "weight", "tool_call_id", "id", "type", *REASONING_KEYS)
 )
 
-# The keys that each format needs: first that of its prompt, if it has one, then those of its replies.
+# A format is the keys that it needs: first the key of its prompt, if it has one, and then the keys of its replies.
 # Of several formats that fit a record, the first wins.
 _WITH_REPLY: list[tuple[str, ...]] = [
     ("input_ids",),
@@ -49,5 +49,5 @@ _OPTIONAL_KEYS = (
     *("weight", "group_id", "margin", *VERDICT_KEYS),
     *("ground_truth", "reward_model", "extra_info", "data_source"),  # for rewards
 )
-# All that --columns can map.
+# --columns can map any of these keys.
 KEYS = sorted({key for formats in FORMATS.values() for keys in formats for key in keys}.union(_OPTIONAL_KEYS))

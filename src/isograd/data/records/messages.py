@@ -1,4 +1,4 @@
-"""Messages as OpenAI, TRL, ShareGPT, LlamaFactory or axolotl spell them, brought to what chat templates expect."""
+"""Convert the messages of OpenAI, TRL, ShareGPT, LlamaFactory and axolotl into the form that chat templates expect."""
 
 from typing import Any
 
@@ -7,9 +7,7 @@ from isograd.data.limits import check_message_count
 from isograd.data.records.tool_calls import tool_call_of, tool_calls_of
 from isograd.data.records.tracking import TrackedFields, how_to_ignore
 from isograd.data.spelling import normal_name, structure_of, text_of
-from isograd.templates.template import REASONING_KEYS
-
-Message = dict[str, Any]
+from isograd.templates.template import REASONING_KEYS, Message
 
 _KEY_ALIASES = {
     "from": "role",
@@ -29,14 +27,14 @@ _ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
 }
-# The types of content parts.
+# These are the types that the parts of a message's content may have.
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("reasoning", "thinking", "reasoning_text")
 _TOOL_CALL_PARTS = ("tool_call", "tool_use")
 
 
 def messages_of(fields: TrackedFields, name: str, value: Any) -> list[Message]:
-    """The messages under the key `name`. Each has a role and a text, and keeps any other key for the template."""
+    """Read the messages under the key `name`. Each gets a role and a text, and keeps other keys for the template."""
     value = structure_of(name, value)
     if isinstance(value, dict):
         value = [value]
@@ -54,7 +52,7 @@ def messages_of(fields: TrackedFields, name: str, value: Any) -> list[Message]:
 
 
 def continued(partial: Message, reply: Message) -> Message:
-    """One assistant turn, from its opening in the prompt and its rest in the reply."""
+    """Join the partial assistant turn that ends a prompt with the reply that continues it."""
     require(
         not _has_reasoning(reply),
         "the reply has reasoning, which cannot follow the partial assistant turn that ends the prompt. Remove one",
@@ -64,7 +62,7 @@ def continued(partial: Message, reply: Message) -> Message:
 
 
 def is_blank(message: Message) -> bool:
-    """Whether it has no text, no reasoning and no tool call."""
+    """Return whether a message has no text, no reasoning and no tool call."""
     return not (message["content"] or message.get("tool_calls") or _has_reasoning(message))
 
 
@@ -75,15 +73,16 @@ def _has_reasoning(message: Message) -> bool:
 def _message(fields: TrackedFields, name: str, given: Any) -> Message:
     require(isinstance(given, dict), "it needs a role and a content")
     kept = fields.without_ignored(name, given)
-    message, has_lost_keys = _with_normal_keys(kept), len(kept) < len(given)
+    message = _with_normal_keys(kept)
+    has_ignored = len(kept) < len(given)  # whether --ignore-keys has removed something from the message
     role = normal_name(text_of("role", message.get("role", "")))
     has_substance = "content" in message or message.get("tool_calls") or message.get("function_call")
-    require(role and (has_substance or has_lost_keys or _has_reasoning(message)), "it needs a role and a content")
+    require(role and (has_substance or has_ignored or _has_reasoning(message)), "it needs a role and a content")
     if role not in _ROLES:
         raise InputError(f"it has the role {message['role']!r}: use system, user, assistant or tool")
     message["role"] = _ROLES[role]
     if message["role"] == "tool" and given.get("name"):
-        message["name"] = given["name"]  # the tool's own, which stays when the names of speakers are ignored
+        message["name"] = given["name"]  # a tool's name stays, even if the names of speakers are ignored
 
     calls = []
     if role == "function_call" and message.get("content"):  # ShareGPT
@@ -95,7 +94,7 @@ def _message(fields: TrackedFields, name: str, given: Any) -> Message:
     content = message.get("content", "")
     if isinstance(content, list):
         parts = [part for part in content if not _is_ignored_part(fields, f"{name}.content", part)]
-        has_lost_keys |= len(parts) < len(content)
+        has_ignored |= len(parts) < len(content)
         is_scored = message["role"] == "assistant" and bool(message.get("weight", 1))
         content, reasoning, calls_in_parts = _split_parts(fields, f"{name}.content", parts, is_scored)
         calls += calls_in_parts
@@ -107,20 +106,21 @@ def _message(fields: TrackedFields, name: str, given: Any) -> Message:
     if calls:
         message["tool_calls"] = calls
     if ignored := _ignored_in_any_spelling(fields, name) & message.keys():
-        message, has_lost_keys = {key: value for key, value in message.items() if key not in ignored}, True
+        message = {key: value for key, value in message.items() if key not in ignored}
+        has_ignored = True
     reasonings = [message[key] for key in REASONING_KEYS if message.get(key)]
     require(
         all(reasoning == reasonings[0] for reasoning in reasonings),
         f"it has different reasoning under two of the keys {', '.join(REASONING_KEYS)}. Remove one",
     )
     _check_weight(fields, message, kept)
-    if has_lost_keys and message["role"] == "assistant" and is_blank(message):
-        message["weight"] = 0  # or it would teach an empty reply in place of what was ignored
+    if has_ignored and message["role"] == "assistant" and is_blank(message):
+        message["weight"] = 0  # otherwise it would teach an empty reply in place of what was ignored
     return message
 
 
 def _with_normal_keys(given: Message) -> Message:
-    """A copy, without the null values."""
+    """Return a copy of a message with its keys under their usual names, and without its null values."""
     message: Message = {}
     for key, value in given.items():
         if value is None:
@@ -128,13 +128,13 @@ def _with_normal_keys(given: Message) -> Message:
         name = normal_name(key)
         name = _KEY_ALIASES.get(name, name)
         if name in message and message[name] != value:
-            raise InputError(f"two of its keys mean the same: {', '.join(map(str, given))}")
+            raise InputError(f"two of its keys mean the same: {', '.join(map(str, given))}. Remove one")
         message[name] = value
     return message
 
 
 def _check_weight(fields: TrackedFields, message: Message, given: Message) -> None:
-    """An assistant turn is scored whole, unless its weight is 0. No other message can be."""
+    """Check that a message's weight is 0 or 1, and 1 only on an assistant turn. No other turn can be scored."""
     if "weight" not in message:
         return
     keys = [key for key in given if _KEY_ALIASES.get(normal_name(key), normal_name(key)) == "weight"]
@@ -148,20 +148,20 @@ def _check_weight(fields: TrackedFields, message: Message, given: Message) -> No
 
 
 def _ignored_in_any_spelling(fields: TrackedFields, name: str) -> set[str]:
-    """Ignoring tool_calls or reasoning_content also drops what a message holds of those in another form."""
+    """Return the keys to drop because tool_calls or reasoning_content is ignored, in whatever form they came."""
     calls = {"tool_calls"} if fields.is_ignored(name, "tool_calls") else set()
     return calls.union(REASONING_KEYS) if fields.is_ignored(name, "reasoning_content") else calls
 
 
 def _is_ignored_part(fields: TrackedFields, name: str, part: Any) -> bool:
-    """--ignore-keys also drops a part by its type, such as image_url."""
+    """Return whether --ignore-keys names the type of a content part, such as image_url."""
     return isinstance(part, dict) and isinstance(part.get("type"), str) and fields.is_ignored(name, part["type"])
 
 
 def _split_parts(
     fields: TrackedFields, name: str, parts: list[Any], is_scored: bool
 ) -> tuple[str, str, list[dict[str, Any]]]:
-    """The text, the reasoning and the tool calls of a content that is a list of parts."""
+    """Return the text, the reasoning and the tool calls of a content that is a list of parts."""
     texts, reasoning, calls = [], [], []
     for given in parts:
         part = fields.inner(name, given if isinstance(given, dict) else {"text": given})

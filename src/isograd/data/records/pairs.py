@@ -1,4 +1,4 @@
-"""Preference pairs: finding the prompt that the chosen and the rejected reply share."""
+"""Read preference pairs, and find the prompt that the chosen and the rejected reply share."""
 
 import re
 from collections.abc import Sequence
@@ -15,14 +15,14 @@ from isograd.data.records.contents import (
     token_ids_of,
     with_reply,
 )
-from isograd.data.records.messages import Message, messages_of
+from isograd.data.records.messages import messages_of
 from isograd.data.records.tracking import TrackedFields, how_to_ignore
 from isograd.data.spelling import text_of
-from isograd.templates.template import shared_start
+from isograd.templates.template import Message, shared_start
 
-# How a reply opens in the transcripts of Anthropic's HH-RLHF.
+# A reply starts like this in the transcripts of Anthropic's HH-RLHF.
 _ASSISTANT_TURN = "\n\nAssistant:"
-# How any turn opens in a transcript: with its speaker's name, or with the tags of a common chat template.
+# A turn in a transcript starts with its speaker's name, or with the tags of a common chat template.
 _TURN = re.compile(
     r"^[# ]*(?i:human|user|system|instruction|assistant|response):|\b(USER|ASSISTANT):|\[/?INST\]"
     r"|(<\|im_start\|>|<\|start_header_id\|>|<start_of_turn>)(user|system|assistant|model)"
@@ -37,7 +37,7 @@ _TWO_PROMPTS = (
 
 
 def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> list[Content]:
-    """The chosen and the rejected side, each with its prompt, which is not scored."""
+    """Return the chosen and the rejected side of a pair. Each starts with the prompt, which is not scored."""
     sides = [fields.peek(key) for key in side_keys]
     if all(isinstance(side, dict) and "input_ids" in side for side in sides):
         return _token_ids(fields, side_keys)
@@ -45,7 +45,7 @@ def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[s
         return _conversations(fields, prompt_key, side_keys)
     if prompt_key:
         prompt = _prompt(fields, prompt_key)
-        if _repeat(prompt, sides):
+        if _replies_repeat_prompt(prompt, sides):
             fields.faults.append(
                 f"the replies repeat the text under {prompt_key}, so the model would see it twice, and learn to repeat "
                 f"it. Whole transcripts need no key {prompt_key}. {how_to_ignore(prompt_key)}"
@@ -53,7 +53,7 @@ def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[s
         return [with_reply(fields, prompt, key) for key in side_keys]
 
     opening = _shared_opening(*sides)
-    if _part_before_the_reply(*sides):
+    if _differ_before_the_reply(*sides):
         fields.faults.append(_TWO_PROMPTS)
     if opening:
         return [_transcript(fields, key, len(opening)) for key in side_keys]
@@ -65,7 +65,7 @@ def pair_of(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[s
 
 
 def _token_ids(fields: TrackedFields, side_keys: Sequence[str]) -> list[Content]:
-    """The prompt is what the labels of both sides leave unscored. A first token is unscored in any case."""
+    """Read a pair of token ids. Its prompt is what both sides leave unscored, which a first token always is."""
     sides = [token_ids_of(fields.inner(key, fields.without_ignored(key, fields.take(key)))) for key in side_keys]
     length = min(side.positions[0] + 1 if len(side.positions) else 0 for side in sides)
     if length > 1 and (sides[0].input_ids[:length] != sides[1].input_ids[:length]).any():
@@ -86,8 +86,8 @@ def _prompt(fields: TrackedFields, key: str) -> Content:
     return prompt
 
 
-def _repeat(prompt: Content, sides: Sequence[Any]) -> bool:
-    """Whether two texts are transcripts that hold the prompt, or both start with a prompt that is plain text."""
+def _replies_repeat_prompt(prompt: Content, sides: Sequence[Any]) -> bool:
+    """Return whether both sides are transcripts that hold the prompt, or both start with a plain-text prompt."""
     if not (isinstance(prompt, (Text, Chat)) and all(isinstance(side, str) for side in sides)):
         return False
     text = (prompt.prompt if isinstance(prompt, Text) else prompt.messages[-1]["content"]).strip()
@@ -98,14 +98,14 @@ def _repeat(prompt: Content, sides: Sequence[Any]) -> bool:
 
 
 def _is_transcript(text: str) -> bool:
-    """Whether it opens with a turn that the assistant goes on to answer. A start token may come first."""
+    """Return whether a text starts, perhaps after a start token, with a turn that the assistant later answers."""
     opening = re.match(r"\s*(<[^<>\s]+>(?=[<\[]))?", text)
     assert opening
     return _is_before_a_reply(text, opening.end())
 
 
 def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> bool:
-    """Whether the sides hold their prompt. A reply alone starts with the assistant, or with a tool's result."""
+    """Return whether the sides hold their own prompt. A mere reply starts with the assistant or a tool's result."""
     lists = {key: fields.peek(key) for key in side_keys if isinstance(fields.peek(key), list)}
     openings = [messages_of(fields, key, messages[:1])[0] for key, messages in lists.items()]
     if any(message["role"] not in ("assistant", "tool") for message in openings):
@@ -115,7 +115,7 @@ def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys:
 
 
 def _conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> list[Content]:
-    """The prompt is the turns that both share."""
+    """Read a pair of whole conversations. Its prompt is the turns that both share."""
     chosen, rejected = (chat_of(fields, messages_of(fields, key, fields.take(key))) for key in side_keys)
     if prompt_key and not _is_part_of(fields, prompt_key, chosen):
         fields.faults.append(
@@ -129,7 +129,7 @@ def _conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Seq
 
 
 def _shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
-    """How many turns open both. The last turn of each is its reply, even if the two are equal."""
+    """Count the turns with which both sides start. The last turn of each is its reply, even if the two are equal."""
     count = 0
     for one, other in zip(chosen[:-1], rejected[:-1], strict=False):
         if one != other:
@@ -139,7 +139,7 @@ def _shared_turns(chosen: list[Message], rejected: list[Message]) -> int:
 
 
 def _is_part_of(fields: TrackedFields, key: str, chat: Chat) -> bool:
-    """Whether the chat already has each text of the prompt under `key`."""
+    """Return whether the chat already holds each text of the prompt under `key`."""
     prompt = fields.take(key)
     texts = [prompt]
     if isinstance(prompt, (list, dict)):
@@ -152,29 +152,29 @@ def _is_part_of(fields: TrackedFields, key: str, chat: Chat) -> bool:
 
 
 def _shared_opening(chosen: Any, rejected: Any) -> str:
-    """Of two texts: up to the last assistant's turn that both reach, or else up to the last whole word."""
+    """Return the start that two texts share, up to its last assistant marker, or else up to its last whole word."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return ""
     shared = shared_start(chosen, rejected)
     earlier, marker, _ = shared.rpartition(_ASSISTANT_TURN)
     if marker:
         return earlier + marker
-    # A word that has begun goes to the replies, and so does the space before it, which tokenizers join to it.
+    # An unfinished word goes to the replies, and so does the space before it, which tokenizers join to the word.
     begun = re.match(r"\w* *", shared[::-1])
     assert begun
     return shared[: len(shared) - begun.end()]
 
 
-def _part_before_the_reply(chosen: Any, rejected: Any) -> bool:
-    """Whether two transcripts begin to differ in a question or a system prompt that both go on to answer."""
+def _differ_before_the_reply(chosen: Any, rejected: Any) -> bool:
+    """Return whether two transcripts first differ in a question or a system prompt that both go on to answer."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return False
-    parting = len(shared_start(chosen, rejected))
-    return _is_before_a_reply(chosen, parting) and _is_before_a_reply(rejected, parting)
+    first_difference = len(shared_start(chosen, rejected))
+    return _is_before_a_reply(chosen, first_difference) and _is_before_a_reply(rejected, first_difference)
 
 
 def _is_before_a_reply(transcript: str, position: int) -> bool:
-    """Whether this place lies in a turn that is not the assistant's, and one of the assistant's follows."""
+    """Return whether a position lies in a turn that is not the assistant's, and an assistant's turn comes later."""
     turns = [(turn.start(), bool(_REPLY_TURN.search(turn[0]))) for turn in _TURN.finditer(transcript)]
     begun = [is_reply for start, is_reply in turns if start <= position]
     return bool(begun) and not begun[-1] and any(is_reply for start, is_reply in turns if start > position)

@@ -1,4 +1,4 @@
-"""Tools and tool calls in their several spellings, brought to OpenAI's, which chat templates expect."""
+"""Convert tools and tool calls from their several spellings into OpenAI's, which chat templates expect."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def tools_of(value: Any) -> list[dict[str, Any]] | None:
-    """The tools that a record offers, each under "function", with all its keys. None if there are none."""
+    """Return the tools that a record offers, each with all its keys under "function", or None if it offers none."""
     tools = []
     for tool in _as_list(structure_of("tools", value or None) or []):
         if not (isinstance(tool, dict) and "function" in tool):
@@ -25,7 +25,7 @@ def tools_of(value: Any) -> list[dict[str, Any]] | None:
 
 
 def tool_calls_of(fields: TrackedFields, name: str, value: Any) -> list[dict[str, Any]]:
-    """One call or several, which lie at `name` in the record."""
+    """Read one tool call or a list of them. `name` is their path in the record."""
     calls = []
     for call in _as_list(structure_of("tool_calls", value)):
         require(isinstance(call, dict), "a tool call must be an object")
@@ -34,7 +34,7 @@ def tool_calls_of(fields: TrackedFields, name: str, value: Any) -> list[dict[str
 
 
 def tool_call_of(call: TrackedFields) -> dict[str, Any]:
-    """A call has its name and arguments under "function", or beside its id."""
+    """Read one tool call, which has its name and arguments either under "function" or beside its id."""
     function = call
     if call.peek("function") is not None:
         require(isinstance(call.peek("function"), dict), "a tool call needs a name")
@@ -50,7 +50,7 @@ def tool_call_of(call: TrackedFields) -> dict[str, Any]:
 
 
 def _arguments(given: Any) -> dict[str, Any]:
-    """`arguments`, as an object if they parse, and as `arguments_text` the JSON text that they came as, if any."""
+    """Return `arguments`, parsed if possible, and also `arguments_text` if they came as JSON text."""
     if not isinstance(given, str):
         return {"arguments": given}
     try:
@@ -61,7 +61,7 @@ def _arguments(given: Any) -> dict[str, Any]:
         return _arguments(value)
     try:
         json.loads(given)
-    except ValueError:  # as Python prints it
+    except ValueError:  # it is in Python's syntax, so a template must not show it as it came
         return {"arguments": value}
     return {"arguments": value, "arguments_text": given}
 

@@ -1,4 +1,4 @@
-"""Which of a record's keys have been used. Formats read a record only through this, so no key is dropped unseen."""
+"""Track which keys of a record are used. Formats read records only through this, so no key is dropped unnoticed."""
 
 import shlex
 from collections.abc import Iterable, Mapping
@@ -7,11 +7,11 @@ from typing import Any
 from isograd.core.errors import require
 from isograd.data.spelling import normal_name, normal_path
 
-_EMPTY_TEXTS = ("", "[]", "{}")  # as a table's cells have them
+_EMPTY_TEXTS = ("", "[]", "{}")  # how a table's cell holds an empty value
 
 
 def is_filled(value: Any) -> bool:
-    """False for null and for an empty text, list or object, which stand for a key that is not there."""
+    """Return False for null and for an empty text, list or object, all of which stand for a missing key."""
     if isinstance(value, str):
         return value not in _EMPTY_TEXTS
     if isinstance(value, (list, dict)):
@@ -20,23 +20,20 @@ def is_filled(value: Any) -> bool:
 
 
 def how_to_ignore(*keys: str) -> str:
-    """The sentence with which a refusal names the way to go on without these keys."""
+    """Return the sentence that ends an error by saying how to go on without the given keys."""
     words = " ".join(shlex.quote(key[:80]) for key in keys)
     return f"To go on without {'it' if len(keys) == 1 else 'these keys'}, add --ignore-keys {words}"
 
 
 class IgnoredKeys:
-    """What --ignore-keys names: keys, or paths such as messages.name.
-
-    unmatched: those that no record has had so far.
-    """
+    """Holds the keys or paths, such as messages.name, of --ignore-keys. No record has had the `unmatched` ones yet."""
 
     def __init__(self, names: Iterable[str] = ()) -> None:
         self._names = frozenset(map(normal_path, names))
         self.unmatched = set(self._names)
 
     def match(self, *paths: str) -> bool:
-        """Whether it names a key that goes by any of these paths."""
+        """Return whether --ignore-keys names any of the given paths, and note the names that matched."""
         if not self._names:
             return False
         named = self._names.intersection(map(normal_path, paths))
@@ -45,11 +42,11 @@ class IgnoredKeys:
 
 
 class TrackedFields:
-    """A record, or an object inside one. Every key that is not taken counts as unused.
+    """Wraps a record, or an object inside one. Every key that is not taken counts as unused.
 
     taken: the keys that have been used.
     notices: what else the user should hear about the record, each worded to follow "3 of 10 records".
-    faults: why the record cannot be trained on as it is meant, each with its fix.
+    faults: the reasons why the record cannot be trained on as it is meant, each with its fix.
     """
 
     def __init__(self, values: Mapping[str, Any], ignored: IgnoredKeys | None = None, path: str = "") -> None:
@@ -62,40 +59,40 @@ class TrackedFields:
         self._inner: list[TrackedFields] = []
 
     def is_ignored(self, name: str, key: object) -> bool:
-        """Whether --ignore-keys names this key of an object that lies under `name`."""
+        """Return whether --ignore-keys names `key` of the object that the record holds under `name`."""
         return self._ignored.match(str(key), f"{self._path}{name}.{key}")
 
     def without_ignored(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
-        """An object that lies under `name`, less the keys that --ignore-keys names."""
+        """Return a copy of the object under `name`, without the keys that --ignore-keys names."""
         return {key: value for key, value in values.items() if not self.is_ignored(name, key)}
 
     def peek(self, key: str) -> Any:
-        """The value, or None, without counting it as used."""
+        """Return a key's value, or None, without counting the key as used."""
         return self._values.get(key)
 
     def take(self, key: str) -> Any:
-        """The value, or None. The caller answers for all of it from here on."""
+        """Return a key's value, or None, and count the key as used. The caller must use the whole value."""
         self.taken.add(key)
         return self._values.get(key)
 
     def take_first(self, *keys: str) -> Any:
-        """The value of the first of these keys that is filled, or None. Any other stays unused."""
+        """Take the first of the given keys that has a value, or return None. The other keys stay unused."""
         for key in keys:
             if key in self._values and is_filled(self._values[key]):
                 return self.take(key)
         return None
 
     def inner(self, name: str, values: Mapping[str, Any]) -> "TrackedFields":
-        """Track an object inside a value that was taken. `name` says where it lies, as in messages.content."""
+        """Start to track an object inside a value that was taken. `name` is its path, such as messages.content."""
         normal = {normal_name(key): value for key, value in values.items()}
-        require(len(normal) == len(values), f"two of its keys mean the same: {', '.join(map(str, values))}")
+        require(len(normal) == len(values), f"two of its keys mean the same: {', '.join(map(str, values))}. Remove one")
         inner = TrackedFields(normal, self._ignored, f"{self._path}{name}.")
         inner.notices, inner.faults = self.notices, self.faults
         self._inner.append(inner)
         return inner
 
     def unused_inside(self) -> dict[str, Any]:
-        """The unused keys of the inner objects, at any depth, each by its path and with its value."""
+        """Map the path of each unused key of the inner objects, at any depth, to its value."""
         unused = {}
         for inner in self._inner:
             for key, value in inner._values.items():

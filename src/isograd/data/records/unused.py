@@ -1,4 +1,4 @@
-"""Telling the user, once for each data set, what its records hold that training does without."""
+"""Tell the user, once for each data set, what its records hold that training does not use."""
 
 from collections import Counter
 
@@ -7,11 +7,11 @@ from isograd.data.records.formats import Recognised
 from isograd.data.records.keys import Use
 
 _SHOWN_KEYS = 8
-_COUNTED_KEYS = 1000  # bounds the memory where the keys themselves are data
+_COUNTED_KEYS = 1000  # bounds the memory for records whose keys are themselves data
 
 
 class UnusedReport:
-    """One short notice names all unused keys. The records' own notices are counted, and each is given once."""
+    """Collects the unused keys for one short notice, and counts the records' own notices so as to give each once."""
 
     def __init__(self, use: Use) -> None:
         self._use = use
@@ -22,10 +22,10 @@ class UnusedReport:
         self._first_places: dict[str, str] = {}
 
     def add(self, place: str, record: Recognised) -> None:
-        """Count one record."""
+        """Count the unused keys and the notices of one record."""
         self._records += 1
         keys = list(record.unused_inside)
-        if record.unused and self._use != "prompt":  # there, a reward function may read them
+        if record.unused and self._use != "prompt":  # a reward function may read any key of a prompt
             keys += record.unused
             self._beside_text |= record.format == "text"
         if len(self._keys) < _COUNTED_KEYS:
@@ -35,7 +35,7 @@ class UnusedReport:
             self._first_places.setdefault(notice, place)
 
     def notify(self, name: str) -> None:
-        """Give the notices for the data set of this name."""
+        """Give the collected notices, calling the data set `name`."""
         for notice, count in self._notices.items():
             notify(f"{name}: {count:,} of {self._records:,} records {notice} (first at {self._first_places[notice]})")
         if not self._keys:

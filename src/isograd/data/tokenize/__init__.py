@@ -1,1 +1,1 @@
-"""Turning recognised records into the token ids that the model will see at inference."""
+"""Turn recognised records into the token ids that the model will see at inference."""

@@ -1,7 +1,7 @@
-"""A conversation's token ids under any chat template, with three rules checked for each record.
+"""Tokenise a conversation under any chat template, and check three rules for each record.
 
-1. A scored reply follows the very ids that it follows at inference (`turns`, `seams`).
-2. It ends in a token on which sampling stops, and not after it (`templates.stops`).
+1. A scored reply follows the same ids that it follows at inference (`turns`, `seams`).
+2. A scored reply ends in a token on which sampling stops, and holds no earlier one (`templates.stops`).
 3. Nothing that the model should read or learn is left out (`omissions`).
 """
 
@@ -24,18 +24,18 @@ from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Template,
 
 
 class Report(NamedTuple):
-    """Where to say what is found in a record. A fault breaks one of the three rules, and a notice does not."""
+    """Holds the callbacks for what is found in a record. A fault breaks one of the three rules; a notice does not."""
 
     notice: Callable[[str], None]
     fault: Callable[[str], None]
 
 
-# For text that no data set holds, such as a sampled episode. What a model has written cannot be refused.
+# Text from outside a data set, such as a sampled episode, gets only notices: what a model wrote cannot be rejected.
 NOTICES = Report(notify, notify)
 
 
 class ChatEncoder:
-    """Encodes conversations for one template, whose model stops at `stops`."""
+    """Tokenises conversations for one chat template, whose model stops sampling at `stops`."""
 
     def __init__(self, template: Template, stops: Stops) -> None:
         self._tokenizer, self._stop_ids = template.tokenizer, frozenset(stops.ids)
@@ -43,9 +43,9 @@ class ChatEncoder:
         self._omissions = Omissions()
 
     def thinking_options(self, chats: Sequence[Chat]) -> Mapping[str, Any]:
-        """The template option that these sides of a record need for their scored reasoning, if thinking is off.
+        """Return the template option that makes room for the scored reasoning of a record's chats, if they need one.
 
-        Nothing is switched on if the run or the record has switched it off, since the user has then chosen.
+        Return no option if the run or the record has switched thinking off, since the user has then chosen.
         """
         options = {**self._dialect.template.options, **chats[0].template_options}
         if not self._thinking_switch or thinking_switched_off(options):
@@ -56,10 +56,11 @@ class ChatEncoder:
 
     @cached_property
     def _thinking_switch(self) -> Mapping[str, Any]:
-        """Empty if the template has room for reasoning as it is, or under no option."""
+        """Return the option that makes room for reasoning. It is empty if none is needed, or if none works."""
         template = self._dialect.template
         message = assistant(ANSWER, REASONING)
-        for options in [{}, *({name: value} for name, value in THINKING_ON.items() if name in template.variables)]:
+        switches = [{name: value} for name, value in THINKING_ON.items() if name in template.variables]
+        for options in [{}, *switches]:
             probe = Chat([*template.probe_question, message], template_options=options)
             with suppress(InputError):
                 if REASONING in Conversation(probe, self._dialect).sequences()[0][0].reply:
@@ -67,9 +68,9 @@ class ChatEncoder:
         return {}
 
     def example(self, chat: Chat, report: Report) -> Example:
-        """Each assistant turn from `chat.start` on is scored once, unless its weight is 0.
+        """Return an example that scores each assistant turn from `chat.start` on once, unless its weight is 0.
 
-        That takes one sequence, unless the template rewrites earlier turns, as those that drop old reasoning do.
+        The example is one sequence, unless the template rewrites earlier turns, for example to drop old reasoning.
         """
         conversation = self._conversation(chat, report)
         if not conversation.scored:
@@ -78,7 +79,8 @@ class ChatEncoder:
 
         sequences = conversation.sequences()
         texts = [joined(turns) for turns in sequences]
-        replies = dict(zip(conversation.scored, (turn.reply for turns in sequences for turn in turns), strict=True))
+        reply_texts = [turn.reply for turns in sequences for turn in turns]
+        replies = dict(zip(conversation.scored, reply_texts, strict=True))
         if chat.prefill and chat.start in replies:
             replies[chat.start] = texts[0]  # part of that message is in the prompt
         encoded = [sequence for turns in sequences for sequence in encode_turns(self._tokenizer, turns)]
@@ -88,14 +90,14 @@ class ChatEncoder:
         return parts[0] if len(parts) == 1 else Example.join(parts)
 
     def prompt(self, chat: Chat, report: Report) -> str:
-        """The text after which the model writes its reply."""
+        """Return the text after which the model writes its reply."""
         conversation = self._conversation(chat, report)
         text = conversation.prompt()
         self._check_omissions(conversation, [text], {}, report)
         return text
 
     def whole(self, chat: Chat, report: Report) -> str:
-        """The text of the finished conversation, as a reward model reads it."""
+        """Return the text of the finished conversation, as a reward model reads it."""
         conversation = self._conversation(chat, report)
         text = conversation.render(conversation.messages)
         self._check_omissions(conversation, [text], {}, report)
@@ -125,10 +127,11 @@ class ChatEncoder:
             say(omission.text)
 
     def _check_stops(self, examples: list[Example], replies: int, report: Report) -> None:
-        """From the ids themselves: each reply must hold one stop token, as its last."""
+        """Check in the ids themselves that each reply holds exactly one stop token, at its end."""
         stops, unended = 0, False
         for example in examples:
             is_stop = [token in self._stop_ids for token in example.targets.tolist()]
+            # A reply ends where the next scored position is not adjacent.
             is_last = [after != before + 1 for before, after in pairwise([*example.positions.tolist(), -1])]
             stops += sum(is_stop)
             unended |= any(last and not stop for last, stop in zip(is_last, is_stop, strict=True))

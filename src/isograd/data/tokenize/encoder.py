@@ -1,4 +1,4 @@
-"""From recognised records to token ids."""
+"""Tokenise recognised records, as examples to train on or as prompts to sample from."""
 
 import difflib
 import json
@@ -28,11 +28,11 @@ from isograd.templates.template import THINKING_ON, Template
 
 @dataclass(frozen=True)
 class Prompt:
-    """A record for which the model writes the reply.
+    """Holds a tokenised record for which the model writes the reply.
 
-    shown: what a reward function sees, the text or the messages.
-    in_reasoning: the prompt ends inside the model's reasoning, as it does after `<think>`.
-    chat: the messages with their tools and template options, unless the prompt is text or ids.
+    shown: the text or the messages, as a reward function sees them.
+    in_reasoning: whether the prompt ends inside the model's reasoning, as it does after `<think>`.
+    chat: the messages with their tools and template options, or None if the prompt is text or ids.
     """
 
     ids: list[int]
@@ -46,10 +46,10 @@ class Prompt:
 class Encoder:
     """Tokenises records for one model, without loading its weights.
 
-    chat_template: a Jinja file, in place of the tokenizer's template.
-    template_options: the template's keywords. Those of a record win over them.
+    chat_template: a Jinja file to use in place of the tokenizer's template.
+    template_options: keyword arguments for the template. A record's own options override them.
     response_template: a JSON file that says how to parse tool calls, in place of what the tokenizer says.
-    used_ids: every token of the records so far. Some may be the tokenizer's alone, and lack a row in the model.
+    used_ids: every token id seen so far. The tokenizer may have some for which the model has no embedding.
     """
 
     def __init__(
@@ -68,13 +68,13 @@ class Encoder:
         require(not too_long, f"max_length {max_length} is above the model's own limit of {limit}")
         self.max_length: int = max_length or limit or 2**31
         self.used_ids: set[int] = set()
-        self.common_thinking: dict[str, Any] | None = None  # the options on thinking that all chats so far have had
+        self.common_thinking: dict[str, Any] | None = None  # the thinking options that all chats so far share
         if chat_template or template_options:
             self._check_template()
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The run's own copy, with the template that it trains on. Loaded on first use: token ids need none."""
+        """Return the run's own tokenizer, with the run's templates. It loads on first use, as token ids need none."""
         tokenizer = self._model.tokenizer()
         if self._template_file:
             replace_template(tokenizer, self._template_file)
@@ -84,7 +84,7 @@ class Encoder:
 
     @cached_property
     def tokenizer_if_any(self) -> Any:
-        """For an export. A model that trains on token ids may have none."""
+        """Return the tokenizer to export, or None: a model that trains on token ids may have no tokenizer."""
         try:
             return self.tokenizer
         except InputError:
@@ -92,16 +92,16 @@ class Encoder:
 
     @cached_property
     def stops(self) -> Stops:
-        """The tokens that end a reply."""
+        """Return the tokens that end a reply."""
         return find_stops(self.tokenizer, self._model.generation_config(), self.config)
 
     @cached_property
     def replies(self) -> ReplyReader:
-        """Turns the ids that the model samples into text."""
+        """Return the reader that turns sampled ids into text."""
         return ReplyReader(self.template)
 
     def with_thinking(self, record: Recognised, report: Report = NOTICES) -> Recognised:
-        """The record, with the template's thinking switched on if that is off by default and a reply has reasoning."""
+        """Switch the template's thinking on for a record, if it is off by default and a reply has reasoning."""
         chats = [content for content in record.contents if isinstance(content, Chat)]
         if not chats or self._model.as_scorer or not self.tokenizer.chat_template:
             return record
@@ -118,16 +118,16 @@ class Encoder:
         return replace(record, contents=[*contents])
 
     def examples(self, record: Recognised, report: Report = NOTICES) -> list[Example]:
-        """A record's one example, at its full length. A pair has two: the chosen and the rejected side."""
+        """Return a record's example, not truncated, or the chosen and the rejected example of a pair."""
         sides = [self._example(self._for_this_model(content), report) for content in record.contents]
         examples = [replace(side, weight=record.weight) for side in sides]
         for example in examples:
-            self._take_ids("input_ids", example.input_ids.tolist())
-            self._take_ids("labels", example.targets.tolist())
+            self._check_and_note_ids("input_ids", example.input_ids.tolist())
+            self._check_and_note_ids("labels", example.targets.tolist())
         return examples
 
     def prompt(self, record: Recognised, report: Report = NOTICES) -> Prompt:
-        """The ids after which the model writes its reply to a record."""
+        """Tokenise the prompt after which the model writes its reply to a record."""
         content = self._for_this_model(record.contents[0])
         shown: Any
         prefill = ""
@@ -142,17 +142,15 @@ class Encoder:
             shown, text, prefill = content.messages, self._chats.prompt(content, report), content.prefill
             ids = encode(self.tokenizer, text)
         require(ids, "the prompt is empty")
-        self._take_ids("the prompt", ids)
-        in_reasoning, chat = (
-            self.replies.ends_in_reasoning(text, prefill),
-            content if isinstance(content, Chat) else None,
-        )
+        self._check_and_note_ids("the prompt", ids)
+        in_reasoning = self.replies.ends_in_reasoning(text, prefill)
+        chat = content if isinstance(content, Chat) else None
         return Prompt(ids, shown, record.weight, record.fields, in_reasoning, chat)
 
     @cached_property
     def template(self) -> Template:
-        """The chat template, with the run's options."""
-        # A stored result has the options that it was trained with as its template's defaults. A loaded one has not.
+        """Return the chat template, with the run's options."""
+        # A saved result's template has its training options as defaults. A result still in memory must inherit them.
         earlier = {} if self._model.is_stored else self._model.record.template_options
         inherited = options_read_by(str(self.tokenizer.chat_template), earlier)
         return Template(self.tokenizer, inherited | dict(self._template_options))
@@ -166,18 +164,19 @@ class Encoder:
         so_far = own if self.common_thinking is None else self.common_thinking
         self.common_thinking = {name: value for name, value in own.items() if (name, value) in so_far.items()}
 
-    def _take_ids(self, name: str, ids: list[int]) -> None:
-        distinct, known = set(ids), self.config.vocab_size
-        if max(distinct, default=0) >= known:
+    def _check_and_note_ids(self, name: str, ids: list[int]) -> None:
+        distinct, vocab_size = set(ids), self.config.vocab_size
+        lowest, highest = min(distinct, default=0), max(distinct, default=0)
+        if highest >= vocab_size:
             with suppress(InputError):  # a model that trains on token ids may have no tokenizer
-                known = max(known, self.tokenizer_size)
-        if not 0 <= min(distinct, default=0) <= max(distinct, default=0) < known:
-            check_ids(name, ids, known)
+                vocab_size = max(vocab_size, self.tokenizer_size)
+        if lowest < 0 or highest >= vocab_size:
+            check_ids(name, ids, vocab_size)
         self.used_ids |= distinct
 
     @cached_property
     def tokenizer_size(self) -> int:
-        """The rows that its tokens need."""
+        """Return how many embedding rows the tokenizer's ids need."""
         return max(self.tokenizer.get_vocab().values()) + 1
 
     def _check_template(self) -> None:
@@ -191,15 +190,16 @@ class Encoder:
             raise InputError(f"the chat template never reads the option {name}. {fix}")
 
     def _for_this_model(self, content: Content) -> Content:
-        """A model with no chat template gets a question and its answer as paragraphs."""
+        """Turn a question and its answer into paragraphs of plain text, if the model has no chat template."""
         if not (isinstance(content, Chat) and content.or_text and not self.tokenizer.chat_template):
             return content
-        texts, start = [message["content"] for message in content.messages], content.start or len(content.messages)
+        texts = [message["content"] for message in content.messages]
+        start = content.start or len(texts)
         return Text("".join(f"{text}\n\n" for text in texts[:start]), "".join(texts[start:]))
 
     def _example(self, content: Content, report: Report) -> Example:
         if self._model.as_scorer:
-            return self._to_score(content, report)
+            return self._for_reward_model(content, report)
         if isinstance(content, Chat):
             self._note_thinking(content)
             return self._chats.example(content, report)
@@ -207,8 +207,8 @@ class Encoder:
             return self._plain(content)
         return content
 
-    def _to_score(self, content: Content, report: Report) -> Example:
-        """A reward model reads one sequence, to its very end. Every token counts, so a cut is reported as a loss."""
+    def _for_reward_model(self, content: Content, report: Report) -> Example:
+        """Return the one sequence that a reward model reads. All tokens are labelled, so any truncation is reported."""
         if isinstance(content, Chat):
             ids = encode(self.tokenizer, self._chats.whole(content, report))
         else:
@@ -216,7 +216,7 @@ class Encoder:
         return Example.from_labels(ids, ids)
 
     def _plain(self, text: Text) -> Example:
-        """No template: the tokenizer's own start token, the text, and an end token that is scored."""
+        """Tokenise text without a template: the tokenizer's own start token, the text, and a scored end token."""
         ids, labels = encode_turn(self.tokenizer, Turn(text.prompt, text.completion))
         started = self._with_start_token(ids)
         labels = [UNSCORED] * (len(started) - len(ids)) + labels

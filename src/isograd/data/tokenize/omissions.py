@@ -1,4 +1,4 @@
-"""Finding whatever a record holds and the model will neither see nor learn."""
+"""Find whatever a record holds that the chat template leaves out, so that the model would neither see nor learn it."""
 
 import json
 import re
@@ -22,7 +22,7 @@ from isograd.templates.template import (
 
 
 class Omission(NamedTuple):
-    """Something that is left out, in words. It is a fault unless the model learns the same without it."""
+    """Describes something that is left out. It is a fault, unless the model learns the same without it."""
 
     text: str
     is_fault: bool = True
@@ -56,17 +56,17 @@ _REMEMBERED_SHAPES = 1024
 
 
 class Omissions:
-    """Two checks, since either alone can be fooled.
+    """Finds omissions by two checks, since either alone can miss some.
 
-    The messages are rendered with a unique mark for each text, which shows what the template has no place for, however
-    short the text. And the real texts are looked for in the real rendering, which shows what it cuts from them.
+    The first renders the messages with a unique mark in place of each text, which shows what the template has no place
+    for, however short the text. The second looks for the real texts in the real rendering, which shows what it cuts.
     """
 
     def __init__(self) -> None:
-        self._by_shape: dict[str, list[Omission]] = {}
+        self._by_shape: dict[str, list[Omission]] = {}  # caches the first check, which ignores the texts
 
     def find(self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str]) -> list[Omission]:
-        """`texts` is all that the model reads or writes, and `replies` what it writes for each scored message."""
+        """List what is left out. `texts` is all that the model reads or writes, and `replies` its scored replies."""
         used = conversation.messages[: max(replies) + 1] if replies else conversation.messages
         shape = repr((conversation.options, len(conversation.tools or ()), list(replies), list(map(_shape, used))))
         if shape not in self._by_shape:
@@ -90,13 +90,14 @@ def _shape(message: Message) -> tuple[Any, ...]:
 
 
 def _filled_keys(message: Message) -> list[str]:
-    """False and 0 count, since they may well mean "do not train on this"."""
+    """List the keys of a message that hold a value. False and 0 count, since they may mean "do not train on this"."""
     return [key for key, value in message.items() if value or is_filled(value)]
 
 
 def _without_a_place(
     conversation: Conversation, messages: list[Message], replies: Mapping[int, str]
 ) -> Iterator[Omission]:
+    """Yield what the template has no place for: keys that it never reads, and marks that it does not render."""
     template = conversation.dialect.template
     for index, message in enumerate(messages):
         is_blank_reply = index in replies and is_blank(message)  # it would be learnt in place of what the key holds
@@ -104,7 +105,7 @@ def _without_a_place(
             if key not in MESSAGE_KEYS and key not in template.keys:
                 yield _key_omission(key, is_blank_reply or is_for_the_model(key, message))
 
-    omissions: dict[str, Omission] = {}  # by mark
+    omissions: dict[str, Omission] = {}  # what is left out if the rendering lacks a mark
 
     def mark(omission: Omission) -> str:
         text = f"isogradmark{len(omissions)}x"
@@ -132,7 +133,7 @@ def _without_a_place(
         text = template.render(marked[:last], tools, add_generation_prompt=True, **conversation.options) if last else ""
         text += template.render(marked, tools, **conversation.options)
     except InputError:
-        return  # it checks the texts themselves, and has taken the real ones
+        return  # the template checks the texts themselves, and it has accepted the real ones
     shown = set(re.findall(r"isogradmark\d+x", text))
     yield from (omission for text, omission in omissions.items() if text not in shown)
 
@@ -146,7 +147,7 @@ def _missing_from_reply(conversation: Conversation, message: Message, reply: str
         yield _reasoning_omission(template, template.options | dict(conversation.options))
     for call in message.get("tool_calls") or ():
         name, arguments = call["function"]["name"], call["function"]["arguments"]
-        if not all(_holds(reply, text) for text in _texts_in([name, arguments])):
+        if not all(_holds(reply, text) for text in _keys_and_strings([name, arguments])):
             yield _CALLS
 
 
@@ -165,7 +166,7 @@ def _missing_from_context(
 
 
 def _context_omission(message: Message, is_last: bool) -> Omission:
-    """A model need not see again all that it wrote. But it continues a last turn, or judges it as a reward model."""
+    """Describe text that a prompt loses. The model can spare its earlier turns, but continues or judges a last one."""
     return _EARLIER_TEXT if message["role"] == "assistant" and not is_last else _text_omission(message)
 
 
@@ -194,7 +195,7 @@ def _reasoning_omission(template: Template, options: Mapping[str, Any]) -> Omiss
 
 
 def _holds(rendering: str, text: str) -> bool:
-    """As it is, or else word for word, since a template may trim, escape or lay out what it shows."""
+    """Return whether a rendering holds a text, or else its words in order: a template may trim, escape or reformat."""
     if text.strip() in rendering:
         return True
     escaped = (json.dumps(text.strip(), ensure_ascii=only_ascii)[1:-1] for only_ascii in (False, True))
@@ -210,12 +211,12 @@ def _holds(rendering: str, text: str) -> bool:
     return bool(words)
 
 
-def _texts_in(value: Any) -> Iterator[str]:
-    """Keys and strings. Each template has its own spelling of the other values."""
+def _keys_and_strings(value: Any) -> Iterator[str]:
+    """Yield the keys and strings in a value. Each template has its own spelling for values of other types."""
     if isinstance(value, dict):
         value = [*value, *value.values()]
     if isinstance(value, list):
         for item in value:
-            yield from _texts_in(item)
+            yield from _keys_and_strings(item)
     elif isinstance(value, str):
         yield value
