@@ -1,1 +1,1 @@
-"""Per-token outputs from hidden states, without ever holding a whole micro-batch of logits."""
+"""Compute per-token outputs from hidden states, without ever holding the logits of a whole micro-batch."""

@@ -1,15 +1,14 @@
-"""The fused head: logits in chunks of tokens, with each chunk's gradient taken while its logits still exist.
+"""Run the fused head: compute logits in chunks of tokens, and take each chunk's gradient while its logits exist.
 
 The logits, the hidden states' gradient and the weights' gradient cost one matmul each. A head that keeps no logits
-usually pays a fourth, to recompute them in the backward pass. It need not, if the loss's gradient with respect to the
-outputs is known during the forward pass, and the caller may offer that as `output_grad_fn`. Backward compares what it
-gave with the real gradient and recomputes if they differ, so a wrong one costs time but never changes a result.
+usually pays for a fourth, to recompute them in the backward pass. That is avoidable if the loss's gradient with respect
+to the outputs is known during the forward pass, so the caller may predict it with `output_grad_fn`. The backward pass
+checks the prediction and recomputes if it was wrong, so a wrong prediction costs time but never changes a result.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +24,7 @@ from isograd.head.projection import AddMM, Projection, padded_on_cpu
 from isograd.head.rows import BackwardFn, from_logits, logprobs_in_place, outputs_by_autograd
 from isograd.head.triton_support import uses_triton
 
-# The outputs so far, [outputs, tokens], with zeros for the chunks still to come -> the loss's gradient for them.
+# Maps the outputs so far ([outputs, tokens], with zeros for the chunks still to come) to the loss's gradient for them.
 OutputGradFn = Callable[[Tensor], Tensor]
 
 _CPU_CHUNK_TOKENS = 256
@@ -36,7 +35,7 @@ _VOCABULARY_BLOCK = 512
 def token_outputs(
     head: Projection, targets: Tensor, options: HeadOptions, output_grad_fn: OutputGradFn | None = None
 ) -> Tensor:
-    """The outputs in `options.names`, as [outputs, tokens]. They are differentiable, for any loss."""
+    """Return the outputs that `options.names` lists, as [outputs, tokens]. Any loss can differentiate them."""
     if options.teacher is not None:
         options = replace(options, teacher=options.teacher.cast(options.dtype))
     with torch.autocast(targets.device.type, enabled=False):
@@ -48,16 +47,16 @@ def token_outputs(
 
 
 class _FusedHead(torch.autograd.Function):
-    """`operands` are a `Projection`'s features, then its weights."""
+    """Connects the chunked head to autograd. `operands` holds a `Projection`'s features, then its weights."""
 
     @staticmethod
     def forward(
         ctx: Any, chunked: "_ChunkedHead", output_grad_fn: OutputGradFn | None, grad_enabled: bool, *operands: Tensor
     ) -> Tensor:
         needs_grad = ctx.needs_input_grad[-len(operands) :]
-        weights_are_frozen = not any(needs_grad[len(operands) // 2 :])
+        weights_need_grad = needs_grad[len(operands) // 2 :]
         # With one output and frozen weights, any loss only scales each token's gradient, which backward can do.
-        ctx.scale_in_backward = weights_are_frozen and len(chunked.options.names) == 1
+        ctx.scale_in_backward = not any(weights_need_grad) and len(chunked.options.names) == 1
         if not (grad_enabled and any(needs_grad)):
             output_grad_fn = None
         elif ctx.scale_in_backward:
@@ -87,12 +86,12 @@ class _FusedHead(torch.autograd.Function):
 class _PassResult(NamedTuple):
     outputs: Tensor  # [outputs, tokens]
     output_grad: Tensor  # [outputs, tokens], as `output_grad_fn` gave it
-    operand_grads: list[Tensor | None]
+    operand_grads: list[Tensor | None]  # None for an operand that needs no gradient
 
 
 @dataclass(frozen=True)
 class _ChunkedHead:
-    """The loop over chunks, which forward runs, and backward too if it must recompute."""
+    """Loops over the chunks of tokens. The forward pass runs it, and the backward pass too if it must recompute."""
 
     targets: Tensor
     options: HeadOptions
@@ -115,8 +114,8 @@ class _ChunkedHead:
             for operand, needed in zip(operands, needs_grad, strict=True)
         ]
         chunks = self._chunks()
-        largest_chunk = chunks[0].stop if chunks else 0
-        logits_buffer = large_empty(self._rounded_up(largest_chunk) * head.vocabulary, matmul_dtype, outputs.device)
+        buffer_rows = self._padded(chunks[0].stop) if chunks else 0  # the first chunk is the largest
+        logits_buffer = large_empty(buffer_rows * head.vocabulary, matmul_dtype, outputs.device)
         is_tunable = matmul_dtype == torch.float32 and is_tuned(outputs.device) and is_worth_tuning(head.weights[0])
         addmm_: AddMM = fastest_addmm_ if is_tunable and not self.options.fixed_kernels else Tensor.addmm_
 
@@ -125,19 +124,23 @@ class _ChunkedHead:
             outputs[:, rows], backward_fn = self._chunk_outputs(head, raw_logits, rows, differentiate)
             if output_grad_fn is not None:
                 output_grad[:, rows] = output_grad_fn(outputs)[:, rows]
-                _add_operand_grads(head, rows, *backward_fn(output_grad[:, rows]), grads, addmm_)
+                logits_grad, row_scale = backward_fn(output_grad[:, rows])
+                _add_operand_grads(head, rows, logits_grad, row_scale, grads, addmm_)
+                del logits_grad  # free it before the next chunk makes its own
         return _PassResult(outputs, output_grad, grads)
 
     def _chunks(self) -> list[slice]:
-        """Of equal size, since a short last chunk would run its matmuls at a poor rate."""
+        """Split the tokens into chunks of about equal size, since a short last chunk would run its matmuls slowly."""
         tokens = len(self.targets)
         if not tokens:
             return []
         limit = self.options.chunk_tokens or self._default_chunk_tokens()
-        size = min(self._rounded_up(math.ceil(tokens / math.ceil(tokens / limit))), limit)
+        chunk_count = math.ceil(tokens / limit)
+        even_size = math.ceil(tokens / chunk_count)
+        size = min(self._padded(even_size), limit)
         return [slice(start, min(start + size, tokens)) for start in range(0, tokens, size)]
 
-    def _rounded_up(self, tokens: int) -> int:
+    def _padded(self, tokens: int) -> int:
         return padded_on_cpu(tokens) if self.targets.is_cpu else tokens
 
     def _default_chunk_tokens(self) -> int:
@@ -157,7 +160,7 @@ class _ChunkedHead:
     def _chunk_outputs(
         self, head: Projection, raw_logits: Tensor, rows: slice, differentiate: bool
     ) -> tuple[Tensor, BackwardFn]:
-        """One chunk's outputs, by the fastest of the three ways that applies."""
+        """Return one chunk's outputs and their backward function, by the fastest implementation that applies."""
         options, targets = self.options, self.targets[rows]
         if self._can_use_triton and raw_logits.dtype != torch.float64:
             from isograd.head.kernels import outputs_by_triton  # Triton may not be installed
@@ -173,7 +176,7 @@ class _ChunkedHead:
 
 
 def _outputs_from_logits(logits: Tensor, targets: Tensor, options: HeadOptions, rows: slice) -> Tensor:
-    """`logits` are those of `rows`, while `targets` and the teacher cover all tokens."""
+    """Return the outputs at `rows`. `logits` covers only those rows, but `targets` and the teacher cover all tokens."""
     outputs = {}
     if options.names != ("divergences",):
         entropies = "entropies" in options.names
@@ -186,9 +189,9 @@ def _outputs_from_logits(logits: Tensor, targets: Tensor, options: HeadOptions, 
 def _add_operand_grads(
     head: Projection, rows: slice, logits_grad: Tensor, row_scale: Tensor, grads: list[Tensor | None], addmm_: AddMM
 ) -> None:
-    """The two backward matmuls of one chunk, whose logits have the gradient row_scale[:, None] * logits_grad."""
-    logits_grad = logits_grad.to(head.weights[0].dtype)
-    row_scale = row_scale[:, None]
+    """Add one chunk's share to `grads`. The gradient of its logits is `row_scale[:, None] * logits_grad`."""
+    logits_grad = logits_grad.to(head.weights[0].dtype)  # [rows, vocabulary]
+    row_scale = row_scale[:, None]  # [rows, 1]
     for index, (features, weight) in enumerate(zip(head.features, head.weights, strict=True)):
         features_grad, weight_grad = grads[index], grads[len(head.features) + index]
         if features_grad is not None:
@@ -202,15 +205,21 @@ def _add_operand_grads(
 
 
 def _sum_over_vocabulary(logits_grad: Tensor, weight: Tensor, addmm_: AddMM) -> Tensor:
-    """logits_grad @ weight. On a CPU in float32, each block of the vocabulary is added up by itself.
+    """Return `logits_grad @ weight`. On a CPU in float32, each block of the vocabulary is summed separately.
 
-    For some shapes the CPU's kernels add all terms to one running sum. That loses those of the many unlikely tokens,
-    and on a trained model the gradient is then off by 1e-4.
+    For some shapes the CPU's kernels add all terms to one running sum. That loses the small terms of the many unlikely
+    tokens, and on a trained model the gradient is then off by 1e-4.
     """
-    size = _VOCABULARY_BLOCK if weight.is_cpu and weight.dtype == torch.float32 else len(weight)
-    shape = len(logits_grad), weight.shape[1]
-    blocks = zip(logits_grad.split(size, 1), weight.split(size), strict=True)
-    return reduce(Tensor.add_, (addmm_(weight.new_empty(shape), grad, rows, beta=0) for grad, rows in blocks))
+    block_size = _VOCABULARY_BLOCK if weight.is_cpu and weight.dtype == torch.float32 else len(weight)
+    shape = len(logits_grad), weight.shape[1]  # [rows, width]
+    blocks = zip(logits_grad.split(block_size, 1), weight.split(block_size), strict=True)
+    products = (
+        addmm_(weight.new_empty(shape), grad_block, weight_block, beta=0) for grad_block, weight_block in blocks
+    )
+    total = next(products)
+    for product in products:
+        total.add_(product)
+    return total
 
 
 def _large_zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:

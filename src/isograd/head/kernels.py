@@ -1,4 +1,4 @@
-"""The head's row work in Triton: one read of the logits for the outputs, and the gradient written over them."""
+"""Compute the head's outputs in Triton, with one read of the logits, and overwrite the logits with their gradient."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,7 +16,7 @@ _BLOCK = 4096
 
 @triton.jit
 def _tempered(raw: tl.tensor, cap: float, temperature: float, CAPPED: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A logit as the softmax sees it, and its derivative with respect to the raw one."""
+    """Return a logit after the soft cap and the temperature, and its derivative with respect to the raw logit."""
     value = raw.to(tl.float32)
     slope = value * 0 + 1 / temperature
     if CAPPED:
@@ -38,10 +38,10 @@ def forward(
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each row: write its log-probability, log-sum-exp and entropy to `outputs`, [3, rows]."""
+    """Write one row's log-probability, log-sum-exp and entropy to `outputs`, [3, rows]. Each row has a program."""
     row = tl.program_id(0).to(tl.int64)
     logits += row * VOCABULARY
-    # An online softmax. `sum_exp` sums exp(z - row_max), and `moment` sums (z - row_max) exp(z - row_max).
+    # This is an online softmax. `sum_exp` sums exp(z - row_max), and `moment` sums (z - row_max) exp(z - row_max).
     row_max, _ = _tempered(tl.load(logits), cap, temperature, CAPPED)
     sum_exp = row_max * 0
     moment = row_max * 0
@@ -75,7 +75,7 @@ def backward(
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program for each block of a row: overwrite its logits with their gradient."""
+    """Overwrite one block of a row's logits with their gradient. Each block of each row has a program."""
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     pointers = logits + row * VOCABULARY + columns
@@ -94,11 +94,15 @@ def backward(
 def outputs_by_triton(
     raw_logits: Tensor, targets: Tensor, names: tuple[str, ...], temperature: float, soft_cap: float | None
 ) -> tuple[Tensor, BackwardFn]:
-    """`raw_logits` is [rows, vocabulary] before the soft cap, in bfloat16 or float32. Backward overwrites it."""
+    """Return the outputs in `names`, and a backward function that overwrites `raw_logits` with their gradient.
+
+    raw_logits: [rows, vocabulary] before the soft cap, in bfloat16 or float32.
+    """
     raw_logits, targets = raw_logits.contiguous(), targets.contiguous()
     rows, vocabulary = raw_logits.shape
     outputs = raw_logits.new_empty(len(SOFTMAX_OUTPUTS), rows, dtype=torch.float32)
-    constants = rows, float(soft_cap or 1), float(temperature), vocabulary, soft_cap is not None, _BLOCK
+    is_capped = soft_cap is not None
+    constants = rows, float(soft_cap or 1), float(temperature), vocabulary, is_capped, _BLOCK
     with _on_device_of(raw_logits):
         forward[(rows,)](raw_logits, targets, outputs, *constants)
 
@@ -114,5 +118,5 @@ def outputs_by_triton(
 
 
 def _on_device_of(tensor: Tensor) -> AbstractContextManager[Any]:
-    """Triton launches on the current GPU, wherever its arguments are. Its interpreter takes CPU tensors."""
+    """Make the tensor's GPU the current one, where Triton launches. Triton's interpreter takes CPU tensors."""
     return torch.cuda.device(tensor.device) if tensor.is_cuda else nullcontext()

@@ -1,4 +1,4 @@
-"""The per-token outputs that the head can give, and how to ask for them."""
+"""Name the per-token outputs that the head can compute, and hold the options of one call to it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from isograd.head.projection import Projection
 
-# From the model's own softmax. The Triton kernels store them in this order.
+# These come from the model's own softmax. The Triton kernels store them in this order.
 SOFTMAX_OUTPUTS = ("logprobs", "logsumexp", "entropies")
 # `divergences` needs a teacher too.
 OUTPUTS = (*SOFTMAX_OUTPUTS, "divergences")
@@ -16,12 +16,12 @@ OUTPUTS = (*SOFTMAX_OUTPUTS, "divergences")
 
 @dataclass(frozen=True)
 class HeadOptions:
-    """Which of `OUTPUTS` to compute, and how.
+    """Says which of `OUTPUTS` to compute, and how.
 
-    teacher, divergence: for `divergences`, the teacher's head at the same tokens, and a function of both logits.
-    chunk_tokens: at most this many tokens' logits exist at once. By default it depends on the device.
-    dtype: that of the matmuls. Everything else is float32 or float64.
-    fixed_kernels: choose no matmul by timing it.
+    teacher, divergence: `divergences` needs the teacher's head at the same tokens, and a function of both logits.
+    chunk_tokens: at most this many tokens' logits exist at once. The default depends on the device.
+    dtype: the dtype of the matmuls. Everything else is float32 or float64.
+    fixed_kernels: always use torch's own matmul, instead of the one that is timed to be fastest.
     """
 
     names: tuple[str, ...] = ("logprobs",)

@@ -1,4 +1,4 @@
-"""Whether Triton works here. The head's kernels need it, and so does flex attention."""
+"""Find out whether Triton works on this machine. The head's kernels and flex attention both need it."""
 
 from functools import cache
 
@@ -10,7 +10,7 @@ from isograd.core.out_of_memory import is_out_of_memory
 
 @cache
 def uses_triton(device: torch.device) -> bool:
-    """Whether Triton's kernels run on this device. On a GPU where they do not, the first call gives a notice."""
+    """Return whether Triton's kernels run on this device. On a GPU where they do not, the first call warns."""
     if device.type != "cuda":
         return False
     try:
@@ -27,12 +27,13 @@ def uses_triton(device: torch.device) -> bool:
 
 
 def one_line(error: Exception) -> str:
-    """The start of a compiler's error, which may run to pages."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200].rstrip('.')}"
+    """Return an error's type and the start of its message on one line. A compiler's message may run to pages."""
+    message = " ".join(str(error).split())
+    return f"{type(error).__name__}: {message[:200].rstrip('.')}"
 
 
 def _launch_kernels(device: torch.device) -> None:
-    """Triton builds its launcher in C at the first launch, so only a launch tells."""
+    """Run both kernels once. Triton builds its launcher in C at the first launch, so only a launch shows a fault."""
     from isograd.head.kernels import outputs_by_triton  # Triton may not be installed
 
     logits = torch.zeros(2, 16, dtype=torch.float32, device=device)
