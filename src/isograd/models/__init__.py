@@ -1,1 +1,1 @@
-"""Running a stock transformers model on packed examples, with a check at load that this is exact."""
+"""Run an unmodified ("stock") transformers model on packed examples, and check at load that the result is exact."""

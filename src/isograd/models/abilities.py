@@ -1,4 +1,4 @@
-"""What a model can do of the fast path. It keeps each ability for itself, whichever others it lacks."""
+"""Record which optimisations ("abilities") a model supports. A model that lacks one still uses the others."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,10 +16,10 @@ _COSTS = {
 
 @dataclass(frozen=True)
 class Abilities:
-    """What the probe found.
+    """Holds what the probe found when the model was loaded.
 
-    lacks: the name of each ability that is missing -> why.
-    packed_sampling: batched sampling packs all rows into one pass. Else each prompt's rows use the model's own cache.
+    lacks: maps the name of each missing ability to the reason why it is missing.
+    packed_sampling: batched sampling packs all rows into one pass. If false, it uses the model's own cache.
     """
 
     lacks: Mapping[str, str] = field(default_factory=dict)
@@ -27,31 +27,31 @@ class Abilities:
 
     @property
     def packing(self) -> bool:
-        """Sequences run end to end in one pass, and a shared prefix is computed once."""
+        """Return whether sequences can run end to end in one pass, with a shared prefix computed once."""
         return "packing" not in self.lacks
 
     @property
     def state_handover(self) -> bool:
-        """In such a pass, recurrent layers too compute a shared prefix once."""
+        """Return whether recurrent layers also compute a shared prefix only once in a packed pass."""
         return "state_handover" not in self.lacks
 
     @property
     def fused_head(self) -> bool:
-        """The logits exist one chunk at a time."""
+        """Return whether the logits can be computed one chunk of tokens at a time."""
         return "fused_head" not in self.lacks
 
     @property
     def batched_sampling(self) -> bool:
-        """Samples are decoded together from a cache, and a repeated prompt is computed once."""
+        """Return whether samples can be decoded together from a cache, with a repeated prompt computed once."""
         return "batched_sampling" not in self.lacks
 
     @property
     def fast_path(self) -> bool:
-        """Return whether the model has all three abilities of the fast path."""
+        """Return whether the model is on the fast path: it has packing, the fused head and batched sampling."""
         return self.packing and self.fused_head and self.batched_sampling
 
     def notify_of(self, model_name: str, *abilities: str) -> None:
-        """Give a notice for each of these that is missing: what that costs, and why."""
+        """Give a notice for each named ability that the model lacks, saying what that costs and why it is missing."""
         for ability in abilities:
             if ability in self.lacks:
                 notify(f"{model_name} {_COSTS[ability]}: {self.lacks[ability]}")

@@ -1,4 +1,4 @@
-"""`torch.compile` for a model's layers.
+"""Run a model's layers under `torch.compile`.
 
 Each layer is compiled by itself, with its weights and its number of rows as inputs. So all layers of a kind share their
 graphs, and neither new weights nor new lengths compile again. Attention over a layout runs between two graphs.
@@ -19,22 +19,22 @@ from isograd.head.triton_support import one_line
 from isograd.models.attention.tree import Attention
 from isograd.models.dispatch import current_pass
 
-# For one function. Beyond it, that function runs eagerly.
+# A function that needs more graphs than this runs eagerly.
 _MAX_GRAPHS = 32
 _COMPILE_OPTIONS: dict[str, Any] = {"options": {"size_asserts": False}}
 
 
 class Compile(NamedTuple):
-    """Which steps run compiled."""
+    """Says whether training passes, and whether decoding steps, run compiled."""
 
     training: bool = False
     decoding: bool = False
 
 
 class CompiledLayers:
-    """Makes layers run compiled in a packed pass that asks for it, and as before in any other.
+    """Makes layers run compiled in a packed pass that asks for it, and eagerly in any other.
 
-    left_out: modules whose shapes depend on the data, such as mixers and experts. What surrounds them is compiled.
+    left_out: modules whose shapes depend on the data, such as mixers and experts. The modules around them are compiled.
     """
 
     def __init__(self, layers: list[nn.Module], left_out: Collection[nn.Module]) -> None:
@@ -45,15 +45,15 @@ class CompiledLayers:
                 vars(region)["forward"] = partial(self._forward, region.forward)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A compiled function is bound to its layer, so a copy of the model needs its own."""
+        """Leave out the compiled functions. Each is bound to its layer, so a copy of the model needs its own."""
         return vars(self) | {"_compiled": {}}
 
     def _forward(self, eager: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         packed = current_pass()
         if packed is None or not packed.is_compiled or self._has_failed:
             return eager(*args, **kwargs)
-        if before := getattr(packed.attention, "before_compiled_layer", None):
-            before()
+        if hasattr(packed.attention, "before_compiled_layer"):
+            packed.attention.before_compiled_layer()
         if eager not in self._compiled:
             self._compiled[eager] = torch.compile(eager, dynamic=True, **_COMPILE_OPTIONS)
         try:
@@ -70,7 +70,7 @@ class CompiledLayers:
 
 @contextmanager
 def compiler_settings() -> Iterator[None]:
-    """For a pass that may compile."""
+    """Configure `torch.compile`, within this block, for a pass that may have to compile its layers."""
     # With duck shapes, two sizes that happen to be equal in the first call would have to stay so.
     separate_sizes = shape_config.patch(use_duck_shape=False)  # type: ignore[attr-defined]
     with separate_sizes, torch._dynamo.config.patch(recompile_limit=_MAX_GRAPHS, specialize_float=True):
@@ -78,7 +78,7 @@ def compiler_settings() -> Iterator[None]:
 
 
 def outside_graphs(attention: Attention) -> Attention:
-    """For an attention whose calls depend on the layout."""
+    """Make an attention run eagerly between compiled graphs. It must, if its kernel calls depend on the layout."""
     return partial(_call_eagerly, attention)
 
 
@@ -88,7 +88,7 @@ def _call_eagerly(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def _regions(module: nn.Module, left_out: set[nn.Module]) -> Iterator[nn.Module]:
-    """The largest modules that hold none of those left out, and are more than a matmul."""
+    """Yield the modules to compile: the largest that contain nothing of `left_out` and are more than one matmul."""
     if left_out.isdisjoint(module.modules()):
         if not isinstance(module, nn.Linear | nn.ModuleList) and not hasattr(module, "base_layer"):
             yield module

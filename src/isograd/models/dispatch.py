@@ -1,6 +1,7 @@
-"""How a packed pass reaches a stock model: attention through transformers' AttentionInterface, mixers by wrapping.
+"""Route a stock model's attention and mixers to the packed pass that the current thread is running.
 
-The pass is not handed down as a keyword, since some families drop keywords on the way to their layers.
+Attention is replaced through transformers' AttentionInterface, and mixers by wrapping their `forward`. The pass is kept
+in a thread-local variable, because some families drop keyword arguments on the way to their layers.
 """
 
 import threading
@@ -22,7 +23,7 @@ _WINDOW_IN_MASK = {"phimoe"}
 
 
 class PackedPass(NamedTuple):
-    """What the layers need in order to keep packed sequences apart."""
+    """Holds what the layers need in order to keep packed sequences apart."""
 
     attention: Attention
     recurrence: Recurrence | None  # only a model with mixers needs one
@@ -38,13 +39,13 @@ _current = _Current()
 
 
 def current_pass() -> PackedPass | None:
-    """The packed pass that this thread is in, if any."""
+    """Return the packed pass that this thread is running, if any."""
     return _current.packed
 
 
 @contextmanager
 def use_pass(config: Any, mixers: Sequence[nn.Module], packed: PackedPass) -> Iterator[None]:
-    """Within this block the model's attention and mixers follow `packed`. Outside, it is stock."""
+    """Make the model's attention and mixers follow `packed` within this block. Outside it the model is unmodified."""
     with ExitStack() as stack:
         if packed is not _current.packed:  # a checkpointed layer enters its pass again
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
@@ -57,7 +58,7 @@ def use_pass(config: Any, mixers: Sequence[nn.Module], packed: PackedPass) -> It
 
 @contextmanager
 def wrapping_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Within this block the module runs `wrapper(its forward, *args, **kwargs)`. Its hooks stay outside that."""
+    """Make the module run `wrapper(its forward, *args, **kwargs)` within this block. Its hooks run as usual."""
     attributes = vars(module)
     own = attributes.get("forward")
     attributes["forward"] = partial(wrapper, module.forward)
@@ -80,6 +81,7 @@ def _within(packed: PackedPass | None) -> Iterator[None]:
 
 
 def _mix(module: nn.Module, forward: Callable[..., Any], hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+    """Stand in for a mixer's `forward`. In a packed pass, the pass's `Recurrence` runs the mixer on unpacked rows."""
     packed = _current.packed
     if packed is None:
         return forward(hidden_states, *args, **options)
@@ -109,6 +111,7 @@ def _attend(
     s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
+    """Stand in for transformers' attention function, and hand the call to the current pass's `Attention`."""
     packed = _current.packed
     if packed is None:
         raise NotImplementedError("it calls attention from inside a recurrent layer")
@@ -118,7 +121,8 @@ def _attend(
         query = _with_temperature_by_position(module, query, packed.positions)
     window, chunked = _window(module, sliding_window)
     sinks = None if s_aux is None else s_aux.reshape(-1, 1, 1)
-    params = AttentionParams(scaling or query.shape[-1] ** -0.5, window, softcap, chunked, sinks)
+    scale = scaling or query.shape[-1] ** -0.5
+    params = AttentionParams(scale, window, softcap, chunked, sinks)
     return packed.attention(query, key, value, params).contiguous(), None
 
 
@@ -126,7 +130,7 @@ AttentionInterface.register(_NAME, _attend)
 
 
 def _window(module: Any, sliding_window: int | None) -> tuple[int | None, bool]:
-    """A layer's window, and whether it is chunked. Most families pass it; the others build it into their mask."""
+    """Return a layer's window and whether it is chunked. Most families pass it, but some only put it in their mask."""
     config = getattr(module, "config", None)
     if getattr(config, "model_type", None) in _WINDOW_IN_MASK:
         return module.config.sliding_window, False
@@ -137,11 +141,12 @@ def _window(module: Any, sliding_window: int | None) -> tuple[int | None, bool]:
 
 
 def _with_temperature_by_position(module: Any, query: Tensor, positions: Tensor) -> Tensor:
-    """Llama 4 has scaled each query by its index in the tensor, which it takes for its position. Put that right."""
+    """Rescale each query by its true position. Llama 4 has scaled it by its index in the packed tensor instead."""
 
     def scale(positions: Tensor) -> Tensor:
         value = torch.log1p(torch.floor((positions + 1) / module.floor_scale)) * module.attn_scale + 1
         return value.to(torch.promote_types(query.dtype, value.dtype))[:, None]
 
-    positions, indices = positions.float(), torch.arange(len(positions), device=positions.device).float()
-    return (query * (scale(positions) / scale(indices))).to(query.dtype)
+    indices = torch.arange(len(positions), device=positions.device)
+    correction = scale(positions.float()) / scale(indices.float())  # [rows, 1]
+    return (query * correction).to(query.dtype)

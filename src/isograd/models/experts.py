@@ -1,7 +1,7 @@
-"""A mixture's experts in the compute type.
+"""Make the experts of a mixture-of-experts model compute in the autocast dtype.
 
-transformers runs them as grouped matmuls in their weights' dtype, and autocast does not cover those. Trained weights
-are float32, for which CUDA has no grouped kernel: torch loops over the experts, and waits for the host.
+transformers runs them as grouped matmuls in their weights' dtype, which autocast does not cover. Trained weights are
+float32, for which CUDA has no grouped kernel, so torch would loop over the experts and wait for the host.
 """
 
 from collections.abc import Iterator
@@ -18,32 +18,34 @@ _ROW_BYTES = 16  # a grouped matmul's rows must be a multiple of this
 
 
 def find_experts(model: nn.Module) -> list[nn.Module]:
-    """The modules that hold a layer's experts as stacked matrices, and follow transformers' ExpertsInterface."""
+    """Return the modules that hold a layer's experts as stacked matrices and use transformers' ExpertsInterface."""
     return [module for module in model.modules() if {"config", "has_gate", "is_transposed"} <= vars(module).keys()]
 
 
 @contextmanager
 def experts_computing_in(dtype: torch.dtype, experts: list[Any]) -> Iterator[None]:
-    """Within this block, and under autocast to `dtype`, the experts follow it. Outside, they are stock."""
+    """Make the experts compute in `dtype` within this block, which must run under autocast to that dtype."""
     with ExitStack() as restore:
         for module in experts:
             config = module.config  # layers share it
-            if config._experts_implementation in _GROUPED and (name := _implementation(module, dtype)):
+            name = _implementation(module, dtype) if config._experts_implementation in _GROUPED else None
+            if name:
                 restore.callback(setattr, config, "_experts_implementation", config._experts_implementation)
                 config._experts_implementation = name
         yield
 
 
 def _implementation(experts: nn.Module, dtype: torch.dtype) -> str | None:
-    """What must replace the stock grouped matmuls, if anything."""
+    """Return the name of the implementation that must replace the stock grouped matmuls, or None to keep them."""
     matrices = [weight for weight in experts.parameters() if weight.ndim == 3]
-    if any(size * dtype.itemsize % _ROW_BYTES for weight in matrices for size in weight.shape[1:]):
+    row_bytes = [size * dtype.itemsize for weight in matrices for size in weight.shape[1:]]
+    if any(size % _ROW_BYTES != 0 for size in row_bytes):
         return "eager"  # a loop of linear layers, which autocast covers
     return _NAME if any(weight.dtype != dtype for weight in matrices) else None
 
 
 class _CastMatrices:
-    """Stands in for a module of experts. Its stacked matrices are read in `dtype`, and all else as it is."""
+    """Stands in for a module of experts, and casts its stacked matrices to `dtype` as they are read."""
 
     def __init__(self, experts: nn.Module, dtype: torch.dtype) -> None:
         self._experts, self._dtype = experts, dtype

@@ -1,4 +1,4 @@
-"""The check, at load, that flex attention works on this device for this model's calls."""
+"""Check, when a model is loaded, that flex attention works on this device for the model's calls to attention."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,17 +15,18 @@ from isograd.models.attention.tree import Attention, TreeAttention
 from isograd.models.probe import AttentionCall
 from isograd.sequences.layout import Layout
 
-# Relative L2 distance of two attentions' gradients, in bfloat16.
+# The largest relative L2 distance allowed between the gradients of the two implementations, in bfloat16.
 _FLEX_TOLERANCE = 0.03
 
 
 def flex_attention_works(calls: Sequence[AttentionCall], device: torch.device) -> bool:
-    """Whether flex attention compiles here for each kind of call, and gives `TreeAttention`'s gradient."""
+    """Return whether flex attention compiles for each kind of call, and gives the same gradient as `TreeAttention`."""
     if not uses_triton(device):
-        return False  # it has given the notice
+        return False  # `uses_triton` has given the notice
     try:
         errors = [_flex_error(call, device) for call in dict.fromkeys(calls)]
-        reason = next((f"its gradient is off by {error:.2f}" for error in errors if not error < _FLEX_TOLERANCE), None)
+        too_large = [error for error in errors if not error < _FLEX_TOLERANCE]  # NaN counts too
+        reason = f"its gradient is off by {too_large[0]:.2f}" if too_large else None
     except Exception as failure:  # compilers fail in many ways
         if is_out_of_memory(failure):
             raise
@@ -37,11 +38,12 @@ def flex_attention_works(calls: Sequence[AttentionCall], device: torch.device) -
 
 @torch.enable_grad()
 def _flex_error(call: AttentionCall, device: torch.device) -> float:
+    """Return the relative error of flex attention's gradient, on random inputs of the call's shapes."""
     ids = np.arange(300)
     layout = Layout.of([ids[:200], np.concatenate([ids[:150], ids[250:]]), ids[200:250]])
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(1, heads, len(layout.ends), width, generator=generator) for heads, width in call.shapes]
-    # Scores of about 1 whatever the layer's scale: larger ones would magnify the rounding.
+    # Scale the query so that scores are about 1, whatever the layer's scale. Larger ones would magnify the rounding.
     inputs[0] /= call.params.scale * inputs[0].shape[3] ** 0.5
     inputs = [x.to(device, torch.bfloat16).requires_grad_() for x in inputs]
     params = call.params

@@ -1,4 +1,4 @@
-"""A stock causal language model, run on packed examples."""
+"""Define `LanguageModel`, which runs a transformers causal language model on a micro-batch of examples."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ from isograd.sequences.example import Example
 
 
 class ModelOutput(NamedTuple):
-    """The model's output at the requested positions: every example's scored ones, then every example's watched ones."""
+    """Holds the output at the requested positions: all examples' scored positions, then all their watched ones."""
 
     head: Projection  # at the requested positions that this rank holds
     hidden: Tensor  # at the same positions
@@ -38,24 +38,26 @@ class ModelOutput(NamedTuple):
 
 
 class Cache(Protocol):
-    """Memory that a sampler keeps between its calls."""
+    """Stands for memory that a sampler keeps between its calls."""
 
     def make_room(self) -> None:
-        """A training pass is about to start."""
+        """Free memory, because a training pass is about to start."""
 
 
 class LanguageModel(ModelWrapper):
-    """Wraps a transformers causal LM, or a PEFT model of one. Its trainable weights become float32, unless float64.
+    """Wraps a transformers causal language model, or a PEFT model of one, so that an `Engine` or a `Sampler` can run
+    it. Its trainable weights are converted to float32, unless they are float64.
 
-    The abilities of the fast path (packing and prefix sharing, the fused head, batched sampling) are checked here
-    against the model's own forward. A model that lacks one keeps the others, with a notice. See `abilities`.
+    The constructor checks packing and prefix sharing, the fused head and batched sampling against the model's own
+    forward pass. A model that fails one check gets a notice and keeps the other optimisations; `abilities` has the
+    result. The model stays in eval mode, so the only dropout is LoRA's, and only if its config asks for it.
 
-    dtype: torch.bfloat16 computes under autocast, and stores frozen weights in bfloat16. The default on CUDA.
-    value_head: adds a linear critic, zero at first, on the last hidden state. Or give the layer itself.
-    ranks: those that an `Engine` spreads its batches over; by default all. shard_to: this rank's device, to
-        shard the weights over them with FSDP2, layer by layer.
-    compile: run the layers under `torch.compile`, in training passes and in decoding steps.
-    The model is kept in eval mode: of all dropout, only LoRA's applies, and only if its config asks for it.
+    dtype: torch.bfloat16, the default on CUDA, computes under autocast and stores frozen weights in bfloat16.
+    activation_checkpointing: recompute each layer in the backward pass, to save memory.
+    value_head: a linear layer from the last hidden state to one number, such as a critic. It gives the output `values`.
+    ranks: the processes that an `Engine` spreads its batches over. The default is all of them.
+    shard_to: this rank's device. If it is given, the weights are sharded over the ranks with FSDP2, layer by layer.
+    compile: run the layers under `torch.compile`. True covers training and decoding; a `Compile` chooses between them.
     """
 
     def __init__(
@@ -83,11 +85,11 @@ class LanguageModel(ModelWrapper):
         self.row_counts = np.zeros(2, np.int64)  # in training passes: tokens of all sequences, and tokens computed
         self.caches: WeakSet[Cache] = WeakSet()
         if self._lora_dropouts:
-            notify("LoRA dropout draws other masks for other cuts: the gradient now ignores the cut on average only")
+            notify("LoRA dropout draws other masks for other cuts, so the gradient ignores the cut on average only")
 
         # The probe runs first, in the master dtype.
         self._attention_calls: list[AttentionCall] = []
-        self.fixed_kernels = True  # its few rows say nothing of which kernels will be needed
+        self.fixed_kernels = True  # the probe's few rows say nothing about which kernels are worth timing
         self._probe()
         self.fixed_kernels = False
         self.dtype = compute_dtype
@@ -108,13 +110,14 @@ class LanguageModel(ModelWrapper):
             self._make_fsdp_root()
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the samplers' caches, which belong to this model and not to a copy."""
+        """Leave out the samplers' caches, which belong to this model and not to a copy of it."""
         return {name: value for name, value in super().__getstate__().items() if name != "caches"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"caches": WeakSet()})
 
     def _probe(self) -> None:
+        """Set `abilities`, give a notice for each missing one, and reject context parallelism if it cannot work."""
         name = type(self.stock).__name__
         refusal = f"{name} cannot run with context parallelism"
         if self.mixers and self.ranks.context_size > 1:
@@ -126,7 +129,7 @@ class LanguageModel(ModelWrapper):
             self.abilities = find_abilities(self, self._attention_calls)
         if self.ranks.context_size > 1 and not self.abilities.packing:
             raise InputError(f"{refusal}: {self.abilities.lacks['packing']}")
-        self.abilities.notify_of(name, "packing", "state_handover", "fused_head")  # a sampler tells of sampling
+        self.abilities.notify_of(name, "packing", "state_handover", "fused_head")  # a sampler reports the rest
 
     def _new_value_head(self) -> nn.Linear:
         head = nn.Linear(self.config.hidden_size, 1, device=self.device, dtype=self.master_dtype)
@@ -135,15 +138,15 @@ class LanguageModel(ModelWrapper):
         return head
 
     def _make_fsdp_root(self) -> None:
-        """FSDP takes the first module that runs for its root, so run this one."""
+        """Run one tiny forward pass, because FSDP takes the first module that runs as its root."""
         with torch.no_grad():
             self([Example.from_completion([0], [0])])
         reshard(self)  # so that an optimiser gets the shards, not the root's gathered copies
 
     @contextmanager
     def without_adapter(self) -> Iterator[None]:
-        """In this block a PEFT model runs as its base model, as the reference of a LoRA run does."""
-        # PEFT flips requires_grad on the parameters that are in place, which must be the same ones both times.
+        """Run a PEFT model as its base model within this block. The reference of a LoRA run is computed this way."""
+        # PEFT flips requires_grad on entry and on exit. It must find the same parameters (the shards) both times.
         reshard(self)
         with self.module.disable_adapter():
             try:
@@ -163,15 +166,16 @@ class LanguageModel(ModelWrapper):
         )
 
     def branches(self, example: Example) -> list[Branch]:
-        """The sequences that this model runs for an example."""
+        """Return the sequences that this model runs for an example."""
         return branches_of(example, self.long_rope.threshold)
 
     def forward(
         self, examples: Sequence[Example], share_prefixes: bool = True, whole: bool = False, routing: bool = False
     ) -> ModelOutput:
-        """Run one micro-batch, up to the head.
+        """Run one micro-batch through the layers, and return its hidden states with a head that gives their logits.
 
-        whole: run every token, not only those that a scored position depends on. routing: give the router logits too.
+        whole: run every token, not only the tokens that a scored position depends on.
+        routing: also return the router logits of a mixture-of-experts model.
         """
         requested = Requested.of(examples, self.long_rope.threshold)
         if self.abilities.packing:
@@ -179,6 +183,7 @@ class LanguageModel(ModelWrapper):
         return self._forward_one_by_one(requested, routing)
 
     def _forward_packed(self, requested: Requested, share_prefixes: bool, whole: bool, routing: bool) -> ModelOutput:
+        """Run all sequences in one packed pass. Under context parallelism each rank runs a slice of its rows."""
         sequences = [branch.input_ids if whole else branch.context for branch in requested.branches]
         lengths = [len(branch.input_ids) for branch in requested.branches]
         layout, is_long = self.long_rope.layout(sequences, lengths, share_prefixes)
@@ -187,7 +192,8 @@ class LanguageModel(ModelWrapper):
         attention_class = FlexAttention if self._flex else TreeAttention
         attention = context.distribute(attention_class(layout, self.device))
         input_ids, positions = context.local(layout.input_ids), context.local(layout.positions)
-        is_compiled = self.compiled.training and torch.is_grad_enabled() and len(input_ids) > 1  # 1 is a case apart
+        # A single row runs eagerly, since torch.compile would build a separate graph for a size of 1.
+        is_compiled = self.compiled.training and torch.is_grad_enabled() and len(input_ids) > 1
         if is_compiled:
             attention = outside_graphs(attention)
         with self.long_rope.by_row(lambda: context.local(is_long)):
@@ -195,9 +201,8 @@ class LanguageModel(ModelWrapper):
                 input_ids, positions, attention, self.recurrence(layout), is_compiled, **_router_options(routing)
             )
 
-        rows = np.concatenate([layout.rows[index][positions] for index, positions in requested.positions])[
-            requested.order
-        ]
+        rows_by_branch = [layout.rows[index][positions] for index, positions in requested.positions]
+        rows = np.concatenate(rows_by_branch)[requested.order]
         hidden, held = context.select(output.last_hidden_state[0], rows)
         values = router_logits = None
         if self.value_head is not None:
@@ -206,11 +211,12 @@ class LanguageModel(ModelWrapper):
             # A shared row appears once for each example that holds it.
             by_branch = zip(layout.rows, requested.branches, strict=True)
             all_rows = np.concatenate([own_rows[branch.repeated :] for own_rows, branch in by_branch])
-            router_logits = context.assemble(*context.select(_router_logits(output), all_rows), len(all_rows))
+            local_logits, held_logits = context.select(_router_logits(output), all_rows)
+            router_logits = context.assemble(local_logits, held_logits, len(all_rows))
         return ModelOutput(self.project(hidden), hidden, held, rows, values, router_logits)
 
     def _forward_one_by_one(self, requested: Requested, routing: bool) -> ModelOutput:
-        """Each sequence alone: through the backbone if the head is fused, or else through the model's own forward."""
+        """Run each sequence alone: through the backbone if the head is fused, or else through the whole model."""
         is_fused = self.abilities.fused_head
         options = {"use_cache": False, **_router_options(routing)}
         if not is_fused and self.value_head is not None:
@@ -225,21 +231,20 @@ class LanguageModel(ModelWrapper):
         tokens = sum(len(branch.input_ids) for branch in requested.branches)
         self._count_tokens(tokens, computed=tokens)
 
-        reads = [
-            (outputs[index], self.tensor(positions)) for index, positions in requested.positions if index in outputs
-        ]
+        wanted = [(index, self.tensor(positions)) for index, positions in requested.positions if index in outputs]
 
         def at_requested(read: Callable[[Any], Tensor]) -> Tensor:
-            return torch.cat([read(output)[0, positions] for output, positions in reads])[self.tensor(requested.order)]
+            """Gather one field of the outputs, each [1, tokens, width], into [requested positions, width]."""
+            by_branch = [read(outputs[index])[0, positions] for index, positions in wanted]
+            return torch.cat(by_branch)[self.tensor(requested.order)]
 
         hidden = at_requested(lambda output: output.last_hidden_state if is_fused else output.logits)
         values = router_logits = None
         if self.value_head is not None:
             values = self._values(hidden if is_fused else at_requested(lambda output: output.hidden_states[-1]))
         if routing:
-            router_logits = torch.cat(
-                [_router_logits(output)[requested.branches[index].repeated :] for index, output in outputs.items()]
-            )
+            repeated = [branch.repeated for branch in requested.branches]
+            router_logits = torch.cat([_router_logits(output)[repeated[index] :] for index, output in outputs.items()])
         head = self.project(hidden) if is_fused else Projection((hidden,))
         return ModelOutput(head, hidden, None, np.arange(len(hidden)), values, router_logits)
 
@@ -261,7 +266,7 @@ def check_ids(name: str, ids: np.ndarray | Sequence[int], vocabulary: int) -> No
 
 
 def router_shape(config: Any) -> tuple[int, int] | None:
-    """(experts, experts for each token) of a mixture-of-experts model. None for a dense one."""
+    """Return (all experts, experts chosen per token) for a mixture-of-experts model, and None for a dense one."""
     per_token = getattr(config, "num_experts_per_tok", None)
     for key in ("num_local_experts", "num_experts", "n_routed_experts"):  # families differ in the name
         experts = getattr(config, key, None)
@@ -276,4 +281,4 @@ def _router_options(routing: bool) -> dict[str, bool]:
 
 def _router_logits(output: Any) -> Tensor:
     require(getattr(output, "router_logits", None), "this model does not give its router_logits")
-    return torch.stack([layer.flatten(0, -2) for layer in output.router_logits], 1)
+    return torch.stack([layer.flatten(0, -2) for layer in output.router_logits], 1)  # [tokens, layers, experts]

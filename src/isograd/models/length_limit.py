@@ -1,10 +1,10 @@
-"""The longest sequence that a model takes."""
+"""Read the longest sequence that a model accepts from its configuration."""
 
 from typing import Any
 
 
 def length_limit(config: Any) -> int | None:
-    """Of a text model's configuration. None if it states no limit.
+    """Return the most tokens that a text model's configuration allows, or None if it states no limit.
 
     YaRN and linear scaling stretch the positions by a factor. Some configurations raise `max_position_embeddings` to
     match, and others leave it at the trained length.
@@ -20,6 +20,8 @@ def length_limit(config: Any) -> int | None:
 
 
 def _stretched(rope: dict[str, Any], trained: int) -> int:
+    """Return the length that YaRN or linear scaling stretches to, or 0 for any other kind of rotary embedding."""
     if rope.get("rope_type") not in ("yarn", "linear"):
         return 0
-    return int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or trained))
+    original = rope.get("original_max_position_embeddings") or trained
+    return int((rope.get("factor") or 1) * original)

@@ -1,4 +1,4 @@
-"""LongRoPE, whose rotary frequencies depend on whether the whole sequence is longer than a threshold.
+"""Support LongRoPE, whose rotary frequencies depend on whether the whole sequence is longer than a threshold.
 
 The stock model decides that by the largest position in its input, which in a packed pass may be another sequence's.
 """
@@ -20,9 +20,9 @@ from isograd.sequences.layout import Layout
 
 
 class LongRope:
-    """A model's LongRoPE modules. With none, every sequence counts as short, and nothing here has any effect.
+    """Gives each packed sequence its own LongRoPE frequencies. It has no effect on a model without LongRoPE.
 
-    threshold: the length of the longest short sequence.
+    threshold: a sequence of more tokens than this is long. It is infinite without LongRoPE.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -35,26 +35,29 @@ class LongRope:
     def layout(
         self, sequences: Sequence[np.ndarray], lengths: Sequence[int], share_prefixes: bool
     ) -> tuple[Layout, np.ndarray]:
-        """A layout in which long and short sequences share no row, and whether each row is of a long one.
+        """Return a layout in which long and short sequences share no row, and a mask of the long sequences' rows.
 
-        lengths: of the whole sequences, of which `sequences` may be only the start.
+        lengths: the lengths of the whole sequences, of which `sequences` may hold only the start.
         """
-        # A long sequence's ids are inverted, so that none of them equals a short one's.
+        # Equal ids share their rows (see `sequences/keys.py`), so a long sequence's are inverted to make them negative.
         marked = [~ids if length > self.threshold else ids for ids, length in zip(sequences, lengths, strict=True)]
         layout = Layout.of(marked, share_prefixes)
         is_long = layout.input_ids < 0
-        return replace(layout, input_ids=np.where(is_long, ~layout.input_ids, layout.input_ids)), is_long
+        true_ids = np.where(is_long, ~layout.input_ids, layout.input_ids)
+        return replace(layout, input_ids=true_ids), is_long
 
     @contextmanager
     def by_row(self, is_long: Callable[[], Tensor]) -> Iterator[None]:
-        """In this block each row of a packed pass gets the frequencies of its own sequence."""
+        """Give each row of a packed pass the frequencies of its own sequence, within this block."""
         with ExitStack() as stack:
             for module in self.modules:
                 stack.enter_context(wrapping_forward(module, partial(self._rotary, is_long())))
             yield
 
     def _rotary(self, is_long: Tensor, forward: Callable[..., Any], x: Tensor, position_ids: Tensor) -> Any:
-        """(cos, sin), each [1, rows, width]"""
-        short = forward(x, position_ids.clamp(max=int(self.threshold) - 1))
-        long = forward(x, pad(position_ids, (0, 1), value=self.threshold))
-        return tuple(torch.where(is_long[:, None], a[:, :-1], b) for a, b in zip(long, short, strict=True))
+        """Return (cos, sin), each [1, rows, width]. The stock module runs once for each set of frequencies."""
+        short_tables = forward(x, position_ids.clamp(max=int(self.threshold) - 1))
+        # One extra position at the threshold makes the module choose the long frequencies. It is dropped again below.
+        long_tables = forward(x, pad(position_ids, (0, 1), value=self.threshold))
+        tables = zip(long_tables, short_tables, strict=True)
+        return tuple(torch.where(is_long[:, None], long[:, :-1], short) for long, short in tables)

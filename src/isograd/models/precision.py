@@ -1,4 +1,4 @@
-"""The precision in which a model's layers run."""
+"""Choose the dtypes in which a model's weights are stored and its layers compute."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 
 class _KeepFloat64(TorchFunctionMode):
-    """Stock norms, routers and softmaxes cast "up" to float32, which would cap a float64 run at 1e-7."""
+    """Keeps float64 where stock norms, routers and softmaxes cast to float32, which would limit accuracy to 1e-7."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -27,16 +27,17 @@ class _KeepFloat64(TorchFunctionMode):
 def master_and_compute_dtypes(
     model: nn.Module, dtype: torch.dtype | None, device: torch.device
 ) -> tuple[torch.dtype, torch.dtype]:
-    """What trainable weights are stored in, and what the layers compute in, if `dtype` is what was asked for."""
+    """Return the dtype of the trainable weights and the dtype that the layers compute in, given the one asked for."""
     if (dtype or next(model.parameters()).dtype) == torch.float64:
         return torch.float64, torch.float64
-    return torch.float32, dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
+    default = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return torch.float32, dtype or default
 
 
 def computing_in(dtype: torch.dtype, device: torch.device) -> AbstractContextManager[Any]:
-    """A context in which a stock model computes in `dtype`: autocast for bfloat16, and no downcasts for float64."""
+    """Return a context in which a stock model computes in `dtype`: autocast for bfloat16, no downcasts for float64."""
     if dtype == torch.bfloat16:
-        # The cache would keep a copy of every weight until the outermost autocast block ends, which may be the
-        # caller's. Until then it would give the old weights after an update, and no gradient if filled without one.
+        # Autocast's cache would keep a copy of every weight until the outermost block ends, which may be the caller's.
+        # It would return stale weights after an update, and weights without gradient if it was filled under no_grad.
         return torch.autocast(device.type, dtype, cache_enabled=False)
     return _KeepFloat64() if dtype == torch.float64 else nullcontext()

@@ -1,12 +1,11 @@
-"""The check, at load, of which abilities give what the model's own forward does.
+"""Find a model's abilities when it is loaded, by comparing each optimisation with the model's own forward pass.
 
-It runs three short sequences, two of which share a prefix. A model that has every ability takes two passes.
+The probe runs three short sequences, two of which share a prefix. A model that has every ability needs two passes.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +23,13 @@ from isograd.models.stock_batch import StockBatch
 from isograd.models.wrapper import ModelWrapper
 from isograd.sequences.layout import Layout
 
-# Relative L2 distances. Rounding alone gives about 1e-6 for outputs, and 1e-5 for one layer's gradient.
+# These are relative L2 distances. Rounding alone gives about 1e-6 for outputs, and 1e-5 for one layer's gradient.
 _TOLERANCE = 1e-4
 _GRADIENT_TOLERANCE = 1e-3
 # Logits are enlarged to this size, since a soft cap does next to nothing to small ones.
 _LARGE_LOGIT = 64.0
 _LENGTH, _SHARED = 8, 4
-# The kinds of layer that treat a long sequence as they do a short one, but for a window that we apply.
+# Short sequences are a fair test of these layer types: a long one differs only by a window, which isograd applies.
 _KNOWN_LAYERS = {
     *("full_attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "conv", "hybrid", "mlp", "moe"),
@@ -38,7 +37,7 @@ _KNOWN_LAYERS = {
 
 
 class AttentionCall(NamedTuple):
-    """How one layer calls attention."""
+    """Records the shapes and settings with which one layer calls attention."""
 
     shapes: tuple[tuple[int, int], ...]  # (heads, width) of the query, the key and the value
     params: AttentionParams  # without its sinks, which differ from layer to layer
@@ -46,23 +45,23 @@ class AttentionCall(NamedTuple):
 
 
 def find_abilities(model: ModelWrapper, calls: list[AttentionCall]) -> Abilities:
-    """What this model can do. Each layer's call to attention in a packed pass is added to `calls`."""
+    """Return the model's abilities, and fill `calls` with each layer's call to attention in a packed pass."""
     with torch.inference_mode(False), torch.no_grad():
-        obstacle = _check_config(model)
+        cannot_pack = _check_config(model)  # the first reason found against packing, if any
         probe = _Probe(model, calls)
-        obstacle = obstacle or _why_not(partial(probe.run_own_forward, with_gradients=True))
-        if obstacle and (reason := _why_not(partial(probe.run_own_forward, with_gradients=False))):
-            return Abilities(dict.fromkeys(["packing", "fused_head", "batched_sampling"], reason))
+        cannot_pack = cannot_pack or _why_not(probe.run_own_forward, with_gradients=True)
+        if cannot_pack and (cannot_run := _why_not(probe.run_own_forward, with_gradients=False)):
+            return Abilities(dict.fromkeys(["packing", "fused_head", "batched_sampling"], cannot_run))
 
         lacks = {"fused_head": _why_not(probe.check_fused_head)}
-        if lacks["fused_head"]:
-            obstacle = obstacle or _why_not(probe.check_own_head)
-        if obstacle:
-            lacks["packing"] = obstacle
+        if lacks["fused_head"]:  # a packed pass must then be able to use the model's own head
+            cannot_pack = cannot_pack or _why_not(probe.check_own_head)
+        if cannot_pack:
+            lacks["packing"] = cannot_pack
         else:
-            lacks["packing"] = _why_not(partial(probe.check_packing, handover=True))
-            if lacks["packing"] and model.mixers and not _why_not(partial(probe.check_packing, handover=False)):
-                lacks["state_handover"] = lacks.pop("packing")
+            lacks["packing"] = _why_not(probe.check_packing, handover=True)
+            if lacks["packing"] and model.mixers and not _why_not(probe.check_packing, handover=False):
+                lacks["state_handover"] = lacks.pop("packing")  # only the handover was at fault
 
         packed_sampling = not lacks.get("packing") and probe.mixers_decode
         if not packed_sampling:
@@ -70,21 +69,21 @@ def find_abilities(model: ModelWrapper, calls: list[AttentionCall]) -> Abilities
         return Abilities({ability: reason for ability, reason in lacks.items() if reason}, packed_sampling)
 
 
-def _why_not(check: Callable[[], None]) -> str | None:
-    """Why this check fails. None if it passes."""
+def _why_not(check: Callable[..., None], *args: Any, **options: Any) -> str | None:
+    """Run a check with these arguments. Return the reason why it fails, or None if it passes."""
     try:
-        check()
+        check(*args, **options)
     except NotImplementedError as error:
         return str(error)
     except Exception as error:  # a model may fail in any way on what it was not made for
-        if is_out_of_memory(error):  # it says nothing of the model, and other ranks would find otherwise
+        if is_out_of_memory(error):  # this is no fault of the model, and other ranks would reach another verdict
             raise
         return f"it fails when tried ({one_line(error)})"
     return None
 
 
 def _check_config(model: ModelWrapper) -> str | None:
-    """Why this model cannot pack, if that is for a reason that short sequences would not show."""
+    """Return a reason against packing that short sequences would not reveal, or None if there is none."""
     if kinds := set(getattr(model.config, "layer_types", None) or ()) - _KNOWN_LAYERS:
         return f"its {', '.join(sorted(kinds))} layers do not keep packed sequences apart"
     in_layers = {module for layer in model.layers for module in layer.modules()}
@@ -107,9 +106,10 @@ def _require_close(what: str, ours: Tensor, own: Tensor, tolerance: float = _TOL
 
 
 class _Probe:
-    """`run_own_forward` comes first. Each check compares with it, and raises if it finds a difference.
+    """Compares each optimisation with the results of `run_own_forward`, which must be called first.
 
-    mixers_decode: whether, in the last packed pass, every mixer could also go on from its state token by token.
+    A check raises an error if it finds a difference. `mixers_decode` says whether, in the last packed pass, every mixer
+    could also continue from its state one token at a time.
     """
 
     def __init__(self, model: ModelWrapper, calls: list[AttentionCall]) -> None:
@@ -119,8 +119,8 @@ class _Probe:
         self._ids = model.tensor(ids)
         self._layout = Layout.of(list(ids))
         rows = np.concatenate(self._layout.rows)
-        self._rows = model.tensor(rows)  # of each token, sequence after sequence
-        self._is_shared = model.tensor(np.bincount(rows)) > 1  # for each row
+        self._rows = model.tensor(rows)  # each token's row in the layout, sequence after sequence
+        self._is_shared = model.tensor(np.bincount(rows)) > 1  # [rows], true where several sequences share the row
         self._gain: Tensor | None = None
         self._hidden: Tensor | None = None
         self.mixers_decode = False
@@ -139,7 +139,7 @@ class _Probe:
             self._logits = model.module(input_ids=self._ids, use_cache=False).logits
 
     def check_fused_head(self) -> None:
-        """Our description of the head gives the model's logits from the backbone's output."""
+        """Check that the fused head computes the model's logits from the backbone's output."""
         hidden = self._own_hidden()
         if self._gain is None:
             raise NotImplementedError("its forward does not call its output layer")
@@ -147,14 +147,14 @@ class _Probe:
         _require_close("the fused head's logits", logits, self._logits.flatten(0, 1))
 
     def check_own_head(self) -> None:
-        """The model's own head can run apart from the backbone, as it must after a packed pass."""
+        """Check that the model's own head can run separately from the backbone, as it must after a packed pass."""
         hidden = self._own_hidden()
         with self._enlarged_logits():
             logits = self._model.own_logits(hidden)
         _require_close("with its head run apart, its logits", logits, self._logits.flatten(0, 1))
 
     def check_packing(self, handover: bool) -> None:
-        """A packed pass gives the backbone's output, and each layer's gradient."""
+        """Check that a packed pass gives the same hidden states, and the same gradient in each layer."""
         model, layout = self._model, self._layout
         if handover and any(map(is_lightning, model.mixers)):
             raise NotImplementedError("they go on from a state only one token at a time")
@@ -170,12 +170,13 @@ class _Probe:
 
         def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
             output = tree_recurrence(mixer, hidden)
-            self.mixers_decode &= not _why_not(partial(self._check_decoding, mixer, hidden, output))
+            if _why_not(self._check_decoding, mixer, hidden, output):
+                self.mixers_decode = False
             return output
 
         input_ids, positions = model.tensor(layout.input_ids), model.tensor(layout.positions)
         with (
-            model.long_rope.by_row(lambda: positions < 0),
+            model.long_rope.by_row(lambda: torch.zeros_like(positions, dtype=torch.bool)),  # every sequence is short
             self._layer_gradients((1, len(input_ids)), model.tensor(np.arange(len(input_ids)))) as gradients,
         ):
             hidden = model.run_backbone(input_ids, positions, attention, recurrence).last_hidden_state[0]
@@ -184,12 +185,12 @@ class _Probe:
             raise NotImplementedError("it applies its sliding window through a mask, which packing does not see")
         _require_close("packed, its hidden states", hidden[self._rows], self._own_hidden())
         for ours, own in zip(gradients, self._gradients, strict=True):
-            # All that reaches the shared rows has come through attention or a state, and may be small beside the rest.
+            # Shared rows are compared separately. Their gradient comes only through attention or a state, and is small.
             for rows in (self._is_shared, ~self._is_shared):
                 _require_close("packed, its gradients", ours * rows[:, None], own * rows[:, None], _GRADIENT_TOLERANCE)
 
     def check_own_cache(self) -> None:
-        """The model's own cache continues sequences, also after its rows have been forked and reordered."""
+        """Check that the model's own cache continues sequences, even after its rows are copied and reordered."""
         with self._enlarged_logits():
             batch = StockBatch(self._model, self._ids[1:, :_SHARED], use_cache=True)
             batch.advance([0, 0, 1], self._ids[:, _SHARED].tolist())
@@ -197,17 +198,20 @@ class _Probe:
 
     @torch.no_grad()
     def _check_decoding(self, mixer: Mixer, hidden: Tensor, output: Tensor) -> None:
+        """Check that a mixer gives the same outputs when it decodes the first sequence's last two tokens singly."""
         rows, state = self._rows[:_LENGTH], MixerState()
-        parts = [mixer(part, state) for part in hidden[:, rows].split([_LENGTH - 2, 1, 1], 1)]
-        _require_close("token by token, its outputs", torch.cat(parts[1:], 1), output[:, rows[-2:]])
+        prompt, *last_tokens = hidden[:, rows].split([_LENGTH - 2, 1, 1], 1)
+        mixer(prompt, state)
+        decoded = torch.cat([mixer(token, state) for token in last_tokens], 1)
+        _require_close("token by token, its outputs", decoded, output[:, rows[-2:]])
 
     def _record_hidden(self, backbone: Any, inputs: Any, output: Any) -> None:
         self._hidden = getattr(output, "last_hidden_state", None)
         self._model.backbone_output_class = type(output)
 
     def _own_hidden(self) -> Tensor:
-        """[tokens, width]"""
-        if self._hidden is None:  # the model's forward goes round its backbone, to a module inside it
+        """Return the last hidden state of the model's own forward pass, as [tokens, width]."""
+        if self._hidden is None:  # the model's forward bypasses its backbone, and calls a module inside it
             with self._model.running():
                 output = self._model.backbone(input_ids=self._ids, use_cache=False)
             self._record_hidden(self._model.backbone, None, output)
@@ -217,7 +221,7 @@ class _Probe:
 
     @contextmanager
     def _enlarged_logits(self) -> Iterator[None]:
-        """Multiply the head's input by a gain, which the first call chooses."""
+        """Scale the head's input in this block, so that logits reach `_LARGE_LOGIT`. The first call sets the gain."""
 
         def enlarge(head: Any, inputs: tuple[Tensor]) -> Tensor:
             (hidden,) = inputs
@@ -233,10 +237,10 @@ class _Probe:
 
     @contextmanager
     def _layer_gradients(self, shape: tuple[int, ...], rows: Tensor) -> Iterator[list[Tensor]]:
-        """Gives a list, to which each layer that runs adds a gradient for its input: [rows of the layout, width].
+        """Yield a list, to which each layer that runs adds the gradient of its input, as [rows of the layout, width].
 
-        It is taken while the layer runs, and for no weight. So it needs the memory of one layer, and no further pass.
-        shape: of the input ids. rows: each token's row in the layout.
+        The gradient is taken while the layer runs, and for no weight, so it needs one layer's memory and no extra pass.
+        `shape` is the shape of the input ids, and `rows` holds each token's row in the layout.
         """
         gradients: list[Tensor] = []
 
@@ -247,7 +251,8 @@ class _Probe:
                 values = _by_token(output if isinstance(output, Tensor) else output[0], shape)
                 (gradient,) = torch.autograd.grad(values, leaf, self._direction(values)[rows])
             gradient = _by_token(gradient, shape)
-            gradients.append(gradient.new_zeros(len(self._is_shared), gradient.shape[1]).index_add(0, rows, gradient))
+            by_row = gradient.new_zeros(len(self._is_shared), gradient.shape[1])
+            gradients.append(by_row.index_add(0, rows, gradient))  # tokens that share a row add up
             return tree_map_only(Tensor, Tensor.detach, output)
 
         layers = innermost(self._model.layers or self._model.mixers) if self._with_gradients else []
@@ -257,14 +262,14 @@ class _Probe:
             yield gradients
 
     def _direction(self, values: Tensor) -> Tensor:
-        """The gradient of a layer's output: random, the same in every pass, and zero in the shared rows."""
+        """Return the gradient to feed into a layer's output: random, equal in every pass, and zero in shared rows."""
         generator = torch.Generator().manual_seed(0)
         direction = torch.randn(len(self._is_shared), values.shape[1], generator=generator).to(values)
         return direction * ~self._is_shared[:, None]
 
 
 def _by_token(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """[..., sequences, tokens, ...] -> [sequences * tokens, all else]. Some families have several streams."""
+    """Reshape [..., sequences, tokens, ...] to [sequences * tokens, the rest]. Some families have several streams."""
     axis = next((axis for axis in range(x.ndim) if x.shape[axis : axis + 2] == shape), None)
     if axis is None:  # the tokens come before the sequences
         return x.transpose(0, 1).flatten(0, 1).flatten(1)

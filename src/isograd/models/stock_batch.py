@@ -1,4 +1,4 @@
-"""Decoding through a model's own forward and its own cache."""
+"""Decode through a model's own forward pass and its own cache."""
 
 import inspect
 from typing import Any
@@ -11,9 +11,9 @@ from isograd.models.wrapper import ModelWrapper
 
 
 class StockBatch:
-    """Growing sequences of one length. They need no padding, so no model can mistake a position or a mask.
+    """Holds growing sequences of equal length. They need no padding, so no model can misread a position or a mask.
 
-    ids: [rows, tokens]. logits: [rows, vocabulary], for each row's next token.
+    `ids` is [rows, tokens]. The attribute `logits` is [rows, vocabulary], and predicts each row's next token.
     """
 
     def __init__(self, model: ModelWrapper, ids: Tensor, use_cache: bool) -> None:
@@ -23,7 +23,7 @@ class StockBatch:
         self.logits = self._next_logits()
 
     def advance(self, rows: list[int], tokens: list[int]) -> None:
-        """Go on with these rows, each with a new token, and update `logits`. A row that is named twice forks."""
+        """Keep these rows, append a token to each, and update `logits`. A row that is listed twice is copied."""
         if rows != list(range(len(self._ids))):
             indices = self._model.tensor(rows)
             self._ids = self._ids[indices]

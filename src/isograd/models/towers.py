@@ -1,4 +1,4 @@
-"""A text model that is published inside a wrapper, beside towers for images or sound.
+"""Handle a text model that is published inside a multimodal wrapper, beside encoders ("towers") for images or sound.
 
 isograd trains on text, so the towers never run. They are hidden from torch, and an export copies them from the source.
 """
@@ -11,17 +11,17 @@ from torch import nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 Value = TypeVar("Value")
-# What a stored key has before a weight's own name: its part of the state, `LanguageModel`'s prefix, and PEFT's.
+# Splits a stored key into its prefixes (the part of the state, `LanguageModel`'s, PEFT's) and the weight's own name.
 _STORED_KEY = re.compile(r"((?:\w+/)?(?:module\.)?(?:base_model\.model\.)?)(.*)", re.DOTALL)
 
 
 def is_wrapper(config: Any) -> bool:
-    """Whether transformers has a class of this model type that takes images too."""
+    """Return whether transformers has a class for this model type that also takes images."""
     return config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and not config.is_encoder_decoder
 
 
 def find_towers(stock: Any) -> tuple[str, ...]:
-    """The names of the modules and weights that text never reaches, hidden or not. Projectors count as towers."""
+    """Return the names of the modules and weights that text never reaches, hidden or not, including projectors."""
     if not is_wrapper(stock.config):
         return ()
     text_parts = [stock.get_decoder(), stock.get_input_embeddings(), stock.get_output_embeddings()]
@@ -31,9 +31,11 @@ def find_towers(stock: Any) -> tuple[str, ...]:
 
 
 def _parts_beside(text_parts: Sequence[nn.Module], parent: nn.Module, prefix: str) -> Iterator[str]:
+    """Yield the names of the largest parts of `parent` that hold weights but none of the `text_parts`."""
     if parent in text_parts:
         return
-    for name, part in (vars(parent) | parent._modules | parent._parameters).items():
+    parts = vars(parent) | parent._modules | parent._parameters  # a hidden tower is a plain attribute
+    for name, part in parts.items():
         if isinstance(part, nn.Module) and any(module in text_parts for module in part.modules()):
             yield from _parts_beside(text_parts, part, f"{prefix}{name}.")
         elif isinstance(part, nn.Parameter) or (isinstance(part, nn.Module) and list(part.parameters())):
@@ -41,7 +43,7 @@ def _parts_beside(text_parts: Sequence[nn.Module], parent: nn.Module, prefix: st
 
 
 def is_within(name: str, parts: Sequence[str]) -> bool:
-    """Whether `name` is one of these modules or weights, or lies inside one."""
+    """Return whether `name` is one of these modules or weights, or lies inside one."""
     return any(f"{name}.".startswith(f"{part}.") for part in parts)
 
 
@@ -62,12 +64,12 @@ def hide_towers(stock: Any) -> Any:
 
 
 def name_of(stock: Any, module: nn.Module) -> str:
-    """Where a module lies in a model."""
+    """Return the dotted name of a module within a model."""
     return next(name for name, candidate in stock.named_modules() if candidate is module)
 
 
 def moved_modules(stock: Any) -> dict[str, str]:
-    """A module's name in the family's text-only class -> its name in this wrapper."""
+    """Return a map from each module's name in the family's text-only class to its name in this wrapper."""
     if not find_towers(stock):
         return {}
     decoder = stock.get_decoder()
@@ -76,7 +78,7 @@ def moved_modules(stock: Any) -> dict[str, str]:
 
 
 def with_wrapper_names(stock: Any, stored: Mapping[str, Value]) -> dict[str, Value]:
-    """A stored state under this model's names, and without towers.
+    """Return a stored state with its keys renamed to this model's names, and without the towers' weights.
 
     Format 1 of runs and of the server may hold a wrapper under the names of its text-only class, or with its towers.
     """

@@ -1,4 +1,4 @@
-"""Calling the parts of a stock transformers model: its backbone on packed tokens, and its head."""
+"""Call the two parts of a stock transformers model separately: its backbone on packed tokens, and its head."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -29,13 +29,15 @@ from isograd.sequences.layout import Layout
 
 
 class ModelWrapper(nn.Module):
-    """The base of `LanguageModel`. It knows nothing of examples or ranks, and is all that the probe needs.
+    """Runs the parts of a model. This base class of `LanguageModel` knows nothing of examples or ranks.
 
-    module: the model as given. dtype: what the layers compute in.
-    master_dtype: float32 or float64, for trainable weights, gradients and per-token outputs.
-    compiled: which steps run under `torch.compile`.
-    lean_activations: on a CPU, spend time to keep fewer activations. fixed_kernels: choose no kernel by timing it.
-    abilities: what the model can do of the fast path. mixers: its recurrent and convolutional modules.
+    module: the model as it was given.
+    dtype, master_dtype: the layers compute in `dtype`. Trainable weights, gradients and per-token outputs are in
+        `master_dtype`, which is float32 or float64.
+    abilities, compiled: which optimisations the model supports, and which steps run under `torch.compile`.
+    lean_activations: on a CPU, spend time to keep fewer activations for the backward pass.
+    fixed_kernels: always use torch's own kernels, instead of those that are timed to be fastest.
+    mixers: the model's recurrent and convolutional modules, which `recurrence.py` describes.
     """
 
     def __init__(self, model: Any, master_dtype: torch.dtype) -> None:
@@ -64,25 +66,26 @@ class ModelWrapper(nn.Module):
 
     @property
     def stock(self) -> Any:
-        """The transformers model, inside PEFT's wrapper if there is one."""
+        """Return the transformers model itself, from inside PEFT's wrapper if there is one."""
         return self.module.get_base_model() if hasattr(self.module, "peft_config") else self.module
 
     @property
     def backbone(self) -> Any:
-        """The part of the model below its head."""
+        """Return the part of the model below its head, which maps token ids to hidden states."""
         stock = self.stock
         if stock.base_model is not stock:
             return stock.base_model
-        return getattr(getattr(stock, "language_model", stock), "model", stock)  # Llama 4 names no base model
+        text_model = getattr(stock, "language_model", stock)  # Llama 4 names no base model
+        return getattr(text_model, "model", stock)
 
     @property
     def layers(self) -> list[nn.Module]:
-        """The transformer blocks: the units of sharding and of activation checkpointing."""
+        """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
         return [module for module in self.module.modules() if isinstance(module, GradientCheckpointingLayer)]
 
     @property
     def activation_checkpointing(self) -> bool:
-        """Whether each layer is recomputed in the backward pass. It may be set between passes."""
+        """Return whether each layer is recomputed in the backward pass. It may be set between passes."""
         return self._checkpointing
 
     @activation_checkpointing.setter
@@ -96,17 +99,17 @@ class ModelWrapper(nn.Module):
 
     @property
     def uses_cpu_kernels(self) -> bool:
-        """Whether the kernels of `cpu/` apply."""
-        is_float32 = self.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")  # the caller's, that is
+        """Return whether the tuned kernels of `cpu/` apply to this model at this moment."""
+        is_float32 = self.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")  # the caller may autocast
         return self.is_large and is_float32 and is_tuned(self.device) and not self.fixed_kernels
 
     @property
     def is_large(self) -> bool:
-        """Large enough to gain from any tuning."""
+        """Return whether any linear layer is large enough to gain from tuned kernels."""
         return bool(self._large_linear_layers)
 
     def _compile_layers(self, steps: Compile) -> None:
-        """Once, and before activation checkpointing wraps the layers."""
+        """Prepare the layers to run compiled. Call this once, before activation checkpointing wraps them."""
         if any(steps) and not (self.abilities.packing and self.layers):
             notify(f"{type(self.stock).__name__} runs eagerly, since only a model that packs its sequences is compiled")
         elif any(steps):
@@ -114,14 +117,14 @@ class ModelWrapper(nn.Module):
             self.compiled = steps
 
     def tensor(self, indices: np.ndarray | Sequence[int]) -> Tensor:
-        """Token ids or indices, as int64 on the model's device."""
+        """Return token ids or indices as an int64 tensor on the model's device."""
         return torch.as_tensor(indices, dtype=torch.long, device=self.device)
 
     @contextmanager
     def running(self, packed: PackedPass | None = None) -> Iterator[None]:
-        """The context of every call into the model: eval mode, its precision and, if given, a packed pass.
+        """Set up a call into the model: eval mode, the compute dtype and, if one is given, a packed pass.
 
-        LoRA's dropout is on only while gradients are.
+        Every call into the model runs in this block. LoRA's dropout is on only while gradients are enabled.
         """
         if self.module.training:
             self.module.eval()
@@ -144,7 +147,7 @@ class ModelWrapper(nn.Module):
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
-        """In this block, a pass with gradients computes what one without them does."""
+        """Switch LoRA's dropout off within this block, so that passes with and without gradients agree."""
         dropouts, self._lora_dropouts = self._lora_dropouts, []
         try:
             yield
@@ -160,45 +163,46 @@ class ModelWrapper(nn.Module):
         is_compiled: bool = False,
         **options: Any,
     ) -> Any:
-        """The layers below the head, on packed tokens. `attention` and `recurrence` keep the sequences apart."""
+        """Run the layers below the head on packed tokens. `attention` and `recurrence` keep the sequences apart."""
         saved_tensor_hooks = LeanActivations() if self.lean_activations and is_tuned(self.device) else nullcontext()
         with self.running(PackedPass(attention, recurrence, positions, is_compiled)), saved_tensor_hooks:
             return self.backbone(input_ids=input_ids[None], position_ids=positions[None], use_cache=False, **options)
 
     def recurrence(self, layout: Layout) -> TreeRecurrence | None:
-        """What runs this model's mixers over a layout, if it has any."""
+        """Return the object that runs this model's mixers over a layout, or None if it has no mixers."""
         if not self.mixers:
             return None
         handover_rows = HANDOVER_ROWS if self.abilities.state_handover else None
         return TreeRecurrence(layout, self.device, handover_rows, self._checkpointed)
 
     def project(self, hidden: Tensor) -> Projection:
-        """The head at these hidden states, [tokens, width]. Only a fused head leaves its logits for later."""
+        """Return the head at these hidden states, [tokens, width]. Unless it is fused, this computes the logits."""
         return self.fused_projection(hidden) if self.abilities.fused_head else Projection((self.own_logits(hidden),))
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[tokens, vocabulary] at once, without gradient."""
+        """Return all logits of these hidden states at once, as [tokens, vocabulary], without gradient."""
         head = self.project(hidden).cast(self.dtype)
         if self.uses_cpu_kernels and head.weights:
-            return head.apply_soft_cap(reduce(Tensor.add_, map(linear, head.features, head.weights)))
+            products = map(linear, head.features, head.weights)
+            return head.apply_soft_cap(reduce(Tensor.add_, products))
         return head.logits()
 
     def fused_projection(self, hidden: Tensor) -> Projection:
-        """Our description of the head."""
+        """Return the head at these hidden states as matmul operands, without computing any logits."""
         with self.running():
             return projection_of(self.stock.get_output_embeddings(), self.config, hidden)
 
     def own_logits(self, hidden: Tensor) -> Tensor:
-        """All that the model's forward does after its backbone, whose output is replaced by `hidden`."""
+        """Return the logits by the model's own forward pass, with `hidden` substituted for its backbone's output."""
         output = self.backbone_output_class(last_hidden_state=hidden[None])
         unread_ids = hidden.new_zeros(1, len(hidden), dtype=torch.long)
         with self.running(), wrapping_forward(self.backbone, lambda *_, **__: output):
             return self.module(input_ids=unread_ids, use_cache=False).logits[0]
 
     def _checkpointed(self, forward: Callable[..., Any], always: bool = True) -> Callable[..., Any]:
-        """A part of the model under activation checkpointing: always, or while `activation_checkpointing` is on.
+        """Wrap a function in activation checkpointing: always, or only while `activation_checkpointing` is on.
 
-        transformers' own switch needs train mode, and would recompute outside `running`.
+        transformers' own switch cannot be used, since it needs train mode and would recompute outside `running`.
         """
 
         def recomputable(packed: PackedPass | None, /, *args: Any, **kwargs: Any) -> Any:
@@ -206,8 +210,8 @@ class ModelWrapper(nn.Module):
                 return forward(*args, **kwargs)
 
         def checkpointed(*args: Any, **kwargs: Any) -> Any:
-            if not ((always or self._checkpointing) and torch.is_grad_enabled()):
-                return forward(*args, **kwargs)
-            return checkpoint(recomputable, current_pass(), *args, use_reentrant=False, **kwargs)
+            if torch.is_grad_enabled() and (always or self._checkpointing):
+                return checkpoint(recomputable, current_pass(), *args, use_reentrant=False, **kwargs)
+            return forward(*args, **kwargs)
 
         return checkpointed

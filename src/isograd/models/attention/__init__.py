@@ -1,1 +1,1 @@
-"""Attention over a prefix tree: by PyTorch's own kernel, in tiles, or by flex attention."""
+"""Compute attention over a prefix tree: by PyTorch's own kernel, in tiles, or by flex attention."""

@@ -1,9 +1,10 @@
-"""Attention over a `Layout` in one fused call for each layer. It needs CUDA for its backward pass.
+"""Compute attention over a `Layout` in one fused call per layer, by flex attention. Its backward pass needs CUDA.
 
 torch compiles a graph for each kind of call, and past a limit runs unfused, with all scores in memory. So every call
 is brought into one form: whatever the lengths and windows, a model needs one graph with gradients and one without.
 """
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -19,15 +20,15 @@ from isograd.sequences.layout import Layout
 
 _BLOCK = 128
 _MIN_BLOCKS = 2  # a size of 1 would get a graph of its own
-_MAX_GRAPHS = 128  # for all the models of a process. Past it, a call raises.
+_MAX_GRAPHS = 128  # for all the models of a process. A call that needs one more raises an error.
 
 
 def visible_blocks(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Two masks of [query blocks, key blocks]: where some rows may see each other, and where all do.
+    """Return two masks of [query blocks, key blocks]: the blocks that are partly visible, and the fully visible ones.
 
     Row i sees row j if starts[i] <= j <= i < ends[j]. No mask of [rows, rows] is built.
     """
-    starts, ends = starts.reshape(-1, _BLOCK), ends.reshape(-1, _BLOCK)
+    starts, ends = starts.reshape(-1, _BLOCK), ends.reshape(-1, _BLOCK)  # [blocks, rows of a block]
     first_rows = np.arange(len(ends)) * _BLOCK
     first_query, first_key = first_rows[:, None], first_rows[None, :]
     last_query, last_key = first_query + _BLOCK - 1, first_key + _BLOCK - 1
@@ -37,21 +38,21 @@ def visible_blocks(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np
 
 
 class FlexAttention:
-    """What `TreeAttention` computes, by torch's flex attention with a block mask."""
+    """Computes the same as `TreeAttention`, by torch's flex attention with a block mask."""
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
         self._layout, self._device = layout, device
         self._rows = len(layout.ends)
-        self._padded_rows = max(self._rows + -self._rows % _BLOCK, _MIN_BLOCKS * _BLOCK)
+        self._padded_rows = max(math.ceil(self._rows / _BLOCK), _MIN_BLOCKS) * _BLOCK
         self._masks: dict[tuple[int | None, bool], BlockMask] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """[1, heads, rows, width] each -> [1, rows, heads, width]"""
+        """Return the output, [1, rows, heads, width], for a query, key and value of [1, heads, rows, width]."""
         window = params.window, params.chunked
         if window not in self._masks:
             self._masks[window] = self._block_mask(*window)
         score_mod = None if params.soft_cap is None else self._soft_cap_mod(params.soft_cap)
-        # All three need a gradient or none does, although under LoRA the first layer's key may have no use for one.
+        # To keep to one graph, all three get a gradient if any needs one. Under LoRA the first layer's key may not.
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
         query, key, value = (self._padded(x, value.dtype).requires_grad_(needs_grad) for x in (query, key, value))
 
@@ -66,14 +67,14 @@ class FlexAttention:
         return output[:, :, : self._rows].transpose(1, 2).contiguous()
 
     def _padded(self, x: Tensor, dtype: torch.dtype) -> Tensor:
-        """A copy in whole blocks. Unlike that of `pad`, its strides do not depend on those of `x`."""
+        """Return a copy of `x` padded to whole blocks. Unlike with `pad`, its strides do not depend on those of `x`."""
         batch, heads, _, width = x.shape
         padded = x.new_zeros(batch, heads, self._padded_rows, width, dtype=dtype)
         padded[:, :, : self._rows] = x
         return padded
 
     def _block_mask(self, window: int | None, chunked: bool = False) -> BlockMask:
-        padding = np.arange(self._rows, self._padded_rows)  # such a row sees itself alone
+        padding = np.arange(self._rows, self._padded_rows)  # a padding row sees only itself
         starts = np.concatenate([self._layout.window_starts(window, chunked), padding])
         ends = np.concatenate([self._layout.ends, padding + 1])
         some, full = visible_blocks(starts, ends)
@@ -85,7 +86,7 @@ class FlexAttention:
         return BlockMask.from_kv_blocks(*self._sparse(some), *self._sparse(full), _BLOCK, mask_mod)
 
     def _sparse(self, blocks: np.ndarray) -> tuple[Tensor, Tensor]:
-        """BlockMask's format: for each query block, how many key blocks it sees, and those blocks' indices first."""
+        """Convert a mask to BlockMask's format: each query block's number of key blocks, and their indices first."""
         counts = torch.from_numpy(blocks.sum(1))
         indices = torch.from_numpy(np.argsort(~blocks, axis=1, kind="stable"))
         return counts[None, None].to(self._device, torch.int32), indices[None, None].to(self._device, torch.int32)
@@ -104,7 +105,7 @@ def _kernel(device_type: str) -> Callable[..., Any]:
 
 
 def compile_flex_attention(backend: str | Callable[..., Any]) -> Callable[..., Tensor]:
-    """`flex_attention` for any length. A call runs as one compiled graph, or raises."""
+    """Compile `flex_attention` for any length. Each call then runs as one compiled graph, or raises an error."""
     compiled = torch.compile(_only_if_compiled, backend=backend, dynamic=True, fullgraph=True)
 
     def attend(*args: Any, **options: Any) -> Tensor:
@@ -117,7 +118,7 @@ def compile_flex_attention(backend: str | Callable[..., Any]) -> Callable[..., T
 
 
 def _only_if_compiled(*args: Any, **options: Any) -> Any:
-    """Graphs are counted for each function, so this one also keeps ours apart from other users of flex attention."""
+    """Call `flex_attention`, but never eagerly. As a function of its own, it also has its own count of graphs."""
     if not torch.compiler.is_compiling():
         raise RuntimeError("torch.compile is switched off")
     return flex_attention(*args, **options)

@@ -1,7 +1,7 @@
-"""Attention one tile at a time: a few queries, and the keys that they can reach.
+"""Compute attention one tile at a time. A tile is a few queries, and the keys that they can reach.
 
-Only the inputs are kept for the backward pass, which computes each tile again. So no more than one tile's mask and
-scores exist at once. A checkpoint round each tile would do that too, but give each a gradient as large as all keys.
+Only the inputs are kept for the backward pass, which computes each tile again. So at most one tile's mask and scores
+exist at once. Checkpointing each tile would do that too, but would give each tile a gradient as large as all keys.
 """
 
 from collections.abc import Callable, Iterable
@@ -15,30 +15,30 @@ from isograd.core.tokens import upcast
 
 
 class Tile(NamedTuple):
-    """The queries from row `start` up to row `stop`, and the rows of their keys."""
+    """Selects the queries from row `start` up to row `stop`, and the rows of their keys."""
 
     start: int
     stop: int
     key_rows: Tensor
 
 
-# (tile, its query, its key, its value, sinks) -> its output. All but the sinks are [1, heads, rows, width].
+# Maps (tile, its query, its key, its value, sinks) to its output. All but the sinks are [1, heads, rows, width].
 AttendFn = Callable[[Tile, Tensor, Tensor, Tensor, Tensor | None], Tensor]
-# Gives the same tiles at each call.
+# Must return the same tiles at each call.
 TilesFn = Callable[[], Iterable[Tile]]
 
 
 def attend_in_tiles(
     attend: AttendFn, tiles: TilesFn, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None
 ) -> Tensor:
-    """[1, heads, rows, width] each -> [1, rows, heads, width], with zeros in rows that no tile holds"""
+    """Return the output, [1, rows, heads, width], for inputs of [1, heads, rows, width]. Rows in no tile are zero."""
     # With the rows first, gathering some of them copies whole runs of memory.
     query, key, value = (_rows_first(x).contiguous() for x in (query, key, value))
     return _TiledAttention.apply(attend, tiles, query, key, value, sinks)[None]
 
 
 class _TiledAttention(torch.autograd.Function):
-    """Query, key, value and output are [rows, heads, width]. Autocast is off, so that both passes compute alike."""
+    """Attends tile by tile on tensors of [rows, heads, width]. Autocast is off, so that both passes compute alike."""
 
     @staticmethod
     def forward(
@@ -49,7 +49,8 @@ class _TiledAttention(torch.autograd.Function):
         output = value.new_zeros(*query.shape[:2], value.shape[2])
         with torch.autocast(query.device.type, enabled=False):
             for tile in tiles():
-                output[tile.start : tile.stop] = _rows_first(attend(tile, *_inputs_of(tile, query, key, value), sinks))
+                tile_output = attend(tile, *_inputs_of(tile, query, key, value), sinks)
+                output[tile.start : tile.stop] = _rows_first(tile_output)
         return output
 
     @staticmethod
@@ -57,7 +58,7 @@ class _TiledAttention(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks = ctx.saved_tensors
         query_grad = torch.zeros_like(query)
-        # Many tiles add to these, which is too many roundings for bfloat16.
+        # Many tiles add to these two, which would round too often in bfloat16.
         key_grad, value_grad = upcast(torch.zeros_like(key)), upcast(torch.zeros_like(value))
         if sinks is not None:
             sinks = upcast(sinks).detach().requires_grad_()
@@ -66,10 +67,12 @@ class _TiledAttention(torch.autograd.Function):
             inputs = [x.detach().requires_grad_() for x in _inputs_of(tile, query, key, value)]
             with torch.enable_grad(), torch.autocast(query.device.type, enabled=False):
                 ctx.attend(tile, *inputs, sinks).backward(_heads_first(output_grad[tile.start : tile.stop]))
-            of_query, of_key, of_value = (_rows_first(x.grad) for x in inputs if x.grad is not None)
-            query_grad[tile.start : tile.stop] = of_query
-            key_grad.index_add_(0, tile.key_rows, upcast(of_key))
-            value_grad.index_add_(0, tile.key_rows, upcast(of_value))
+            tile_query_grad, tile_key_grad, tile_value_grad = (
+                _rows_first(x.grad) for x in inputs if x.grad is not None
+            )
+            query_grad[tile.start : tile.stop] = tile_query_grad
+            key_grad.index_add_(0, tile.key_rows, upcast(tile_key_grad))
+            value_grad.index_add_(0, tile.key_rows, upcast(tile_value_grad))
         return None, None, query_grad, key_grad, value_grad, None if sinks is None else sinks.grad
 
 
@@ -82,10 +85,10 @@ def _inputs_of(tile: Tile, query: Tensor, key: Tensor, value: Tensor) -> tuple[T
 
 
 def _rows_first(x: Tensor) -> Tensor:
-    """[1, heads, rows, width] -> [rows, heads, width]"""
+    """Rearrange [1, heads, rows, width] as [rows, heads, width]."""
     return x.squeeze(0).transpose(0, 1)
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    """[rows, heads, width] -> [1, heads, rows, width]"""
+    """Rearrange [rows, heads, width] as [1, heads, rows, width]."""
     return x.transpose(0, 1)[None]

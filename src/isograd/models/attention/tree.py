@@ -1,4 +1,4 @@
-"""Attention over a `Layout`."""
+"""Compute attention over the prefix tree of a `Layout`, with PyTorch's own kernels."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -19,15 +19,15 @@ from isograd.sequences.layout import Layout, first_visible
 _BLOCK_ROWS = 128
 # With up to this many keys, a block keeps its mask and scores for the backward pass, which is quicker than tiles.
 _UNTILED_KEYS = 1024
-# A tile has as many rows, within these bounds, as keep its mask or its scores to so many numbers.
-_FEWEST_TILE_ROWS, _MOST_TILE_ROWS = 16, 256
-_MOST_GPU_PREFIX_TILE_ROWS = 4096  # there a call costs more than the pairs that a smaller tile would skip
+# A tile's mask or scores hold about this many numbers, provided that its number of rows stays within the bounds below.
 _CPU_TILE_SCORES, _GPU_TILE_SCORES = 2**21, 2**26
+_FEWEST_TILE_ROWS, _MOST_TILE_ROWS = 16, 256
+_MOST_GPU_PREFIX_TILE_ROWS = 4096  # on a GPU, one more call costs more than the scores that smaller tiles would skip
 
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """One layer's attention settings: the scores' scale, a sliding window in tokens, and a tanh cap on the scores.
+    """Holds one layer's attention settings: the scores' scale, a sliding window in tokens, and a tanh cap on scores.
 
     chunked: the window does not slide. Positions fall into chunks of that length, and a token sees only its own.
     sinks: [query heads, 1, 1]. Each is one more score in its head's softmax, for a value of zero.
@@ -41,15 +41,23 @@ class AttentionParams:
 
     @property
     def can_fuse(self) -> bool:
-        """Whether torch's `scaled_dot_product_attention` can compute this."""
+        """Return whether torch's `scaled_dot_product_attention` supports these settings."""
         return self.soft_cap is None and self.sinks is None
 
+    def limits(self, key_count: int) -> bool:
+        """Return whether the window hides any key in a sequence of this length."""
+        return self.window is not None and 0 < self.window < key_count
+
+    def first_key(self, position: int) -> int:
+        """Return the position of the first key that a query at this position can see."""
+        return max(first_visible(position, self.window, self.chunked), 0) if self.window else 0
+
     def capped(self, scores: Tensor) -> Tensor:
-        """Scaled scores under the soft cap, if there is one."""
+        """Apply the soft cap, if there is one, to scores that are already scaled."""
         return scores if self.soft_cap is None else self.soft_cap * torch.tanh(scores / self.soft_cap)
 
     def softmax(self, raw_scores: Tensor, bias: Tensor) -> Tensor:
-        """The attention weights, from query @ key.T and an additive mask."""
+        """Return the attention weights, given query @ key.T and an additive mask."""
         scores = self.capped(upcast(raw_scores) * self.scale) + bias
         weights = scores.softmax(-1)
         if self.sinks is not None:
@@ -57,31 +65,31 @@ class AttentionParams:
         return weights.to(raw_scores.dtype)
 
     def with_sinks(self, values: Tensor, logsumexp: Tensor) -> Tensor:
-        """Weights or outputs of a softmax without sinks, less the sinks' share. logsumexp: [..., heads, rows, 1]"""
+        """Scale a softmax's weights or outputs down by the sinks' share. `logsumexp` is [..., heads, rows, 1]."""
         assert self.sinks is not None
         return (values * torch.sigmoid(logsumexp - self.sinks)).to(values.dtype)
 
 
 class Attention(Protocol):
-    """Causal attention that knows which packed tokens may see each other."""
+    """Computes causal attention in which each packed token sees only the tokens of its own sequence."""
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """[1, heads, rows, width], with fewer heads allowed for key and value -> [1, rows, heads, width]"""
+        """Return [1, rows, heads, width] for inputs of [1, heads, rows, width]. Key and value may have fewer heads."""
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """0 where `visible`, and -inf elsewhere."""
+    """Return a mask to add to the scores: 0 where `visible` is true, and -inf elsewhere."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 def _for_each_query_head(x: Tensor, query: Tensor) -> Tensor:
-    """Keys or values, with each head repeated for the query heads that share it."""
+    """Repeat each head of the keys or values once for each query head that shares it."""
     repeats = query.shape[1] // x.shape[1]
     return x if repeats == 1 else x.repeat_interleave(repeats, 1)
 
 
 def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **options: Any) -> Tensor:
-    """SDPA with shared key heads, by a kernel that does not hold all scores.
+    """Call SDPA on grouped-query attention in such a way that it uses a kernel that does not hold all scores.
 
     On CUDA only one such kernel takes float32 or a mask, and it needs a key head for each query head.
     """
@@ -92,7 +100,7 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **op
 
 
 class FusedStockAttention(TorchFunctionMode):
-    """For a model's own attention in float32 on CUDA, which passes shared key heads to SDPA and so holds all scores."""
+    """Sends a model's own grouped-query SDPA calls to `_fused_attention`, or CUDA would hold all float32 scores."""
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -104,23 +112,24 @@ class FusedStockAttention(TorchFunctionMode):
 
 
 class _Block(NamedTuple):
+    """Selects the rows from `start` up to `stop`, which attend to each other and to one common prefix."""
+
     start: int
     stop: int
-    key_count: int  # its prefix, and itself
-    is_one_sequence: bool  # with its prefix
+    key_count: int  # the rows of its prefix, plus its own
+    is_one_sequence: bool  # its prefix and its rows form a single sequence, with no fork
 
     def needs_mask(self, params: AttentionParams) -> bool:
-        """Otherwise the causal kernel will do, with idle queries in front for the prefix, if there is one."""
+        """Return whether it needs a mask. If not, the causal kernel runs, with padding queries for any prefix."""
         prefix = self.key_count - (self.stop - self.start)
         is_worth_padding = self.key_count > _UNTILED_KEYS and 2 * prefix <= self.key_count
-        has_window = params.window is not None and 0 < params.window < self.key_count
-        return has_window or not self.is_one_sequence or (prefix > 0 and not is_worth_padding)
+        return params.limits(self.key_count) or not self.is_one_sequence or (prefix > 0 and not is_worth_padding)
 
 
 class TreeAttention:
-    """Attention over a layout in blocks of rows. Each block attends to itself and to the prefix that it continues.
+    """Computes attention over a layout in blocks of rows. Each block attends to itself and to the prefix it continues.
 
-    A block is one call if it has few keys, or needs neither a mask nor its scores. The others run in tiles.
+    A block takes one call if it has few keys, or if neither a mask nor its scores must be held. Others run in tiles.
     """
 
     def __init__(self, layout: Layout, device: torch.device) -> None:
@@ -136,21 +145,23 @@ class TreeAttention:
         self._masks: dict[tuple[_Block, int | None, bool, torch.dtype], Tensor] = {}
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """[1, heads, rows, width] each -> [1, rows, heads, width]"""
+        """Return the output, [1, rows, heads, width], for a query, key and value of [1, heads, rows, width]."""
         query, key = query.to(value.dtype), key.to(value.dtype)  # under autocast, rotary leaves them in float32
         holds_scores = _holds_scores(query, value, params)
         whole: list[_Block] = []
         tiled: list[_Block] = []
         for block in self._blocks:
-            is_large = block.key_count > _UNTILED_KEYS and (holds_scores or block.needs_mask(params))
-            (tiled if is_large else whole).append(block)
+            if block.key_count > _UNTILED_KEYS and (holds_scores or block.needs_mask(params)):
+                tiled.append(block)
+            else:
+                whole.append(block)
 
         outputs: dict[_Block, Tensor] = {}
         if whole:
             outputs.update(zip(whole, self._whole_blocks(whole, query, key, value, params), strict=True))
         if tiled:
             parts = self._tiled_blocks(tiled, query, key, value, params).split(self._sizes, 1)
-            outputs = dict(zip(self._blocks, parts, strict=True)) | outputs
+            outputs = dict(zip(self._blocks, parts, strict=True)) | outputs  # the whole blocks replace their zeros
         return torch.cat([outputs[block] for block in self._blocks], 1)
 
     @property
@@ -160,10 +171,10 @@ class TreeAttention:
     def _whole_blocks(
         self, blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Iterator[Tensor]:
-        """Each block's output from one call. Autograd keeps what that needs, and all layers share its mask."""
+        """Yield each block's output from a single call. Autograd keeps its mask, which all layers share."""
         key_rows, key_counts = self._key_rows(tuple(blocks)), [block.key_count for block in blocks]
         if len(blocks) < len(self._blocks) or len(key_rows) > key.shape[2]:
-            # One gather and a split: a gather for each block would need a full-size gradient for each.
+            # Gather once and then split, since a gather for each block would need a full-size gradient for each.
             key, value = key.index_select(2, key_rows), value.index_select(2, key_rows)
         queries = dict(zip(self._blocks, query.split(self._sizes, 2), strict=True))
         keys, values = key.split(key_counts, 2), value.split(key_counts, 2)
@@ -181,7 +192,7 @@ class TreeAttention:
             yield output.transpose(1, 2)
 
     def _key_rows(self, blocks: tuple[_Block, ...]) -> Tensor:
-        """The rows of their keys, block after block."""
+        """Return the rows of these blocks' keys, block after block. All layers share the result."""
         if blocks not in self._gathers:
             rows = [np.flatnonzero(self._layout.ends[: block.stop] > block.start) for block in blocks]
             self._gathers[blocks] = torch.from_numpy(np.concatenate(rows)).to(self._ends.device)
@@ -190,7 +201,7 @@ class TreeAttention:
     def _tiled_blocks(
         self, blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Tensor:
-        """[1, rows, heads, width], with zeros outside these blocks. No mask or score is kept."""
+        """Return the output, [1, rows, heads, width], with zeros outside these blocks. No mask or score is kept."""
         most_pairs = _tile_pairs(query, value, params)
 
         def tiles() -> Iterator[Tile]:
@@ -204,21 +215,19 @@ class TreeAttention:
         return attend_in_tiles(attend, tiles, query, key, value, params.sinks)
 
     def _tiles(self, block: _Block, params: AttentionParams, most_pairs: int) -> Iterator[Tile]:
-        """Cut a block into tiles of about so many pairs of a query and a key, at most."""
-        # Found anew each time: kept for every block, these too would grow as rows times keys.
+        """Cut a block into tiles, each with at most about `most_pairs` pairs of a query and a key."""
+        # These are not cached: for all blocks together, their memory would grow as rows times keys.
         key_rows = torch.nonzero_static(self._ends[: block.stop] > block.start, size=block.key_count)[:, 0]
-        reach = min(params.window or block.key_count, block.key_count)
-        size = min(max(most_pairs // reach, _FEWEST_TILE_ROWS), _MOST_TILE_ROWS)
+        size = _tile_rows(most_pairs, block.key_count, params, _MOST_TILE_ROWS)
         for start in range(block.start, block.stop, size):
             stop = min(start + size, block.stop)
             # A key's position is at most its index among the block's keys, so the window hides all before `first`.
-            lowest = int(self._layout.positions[start:stop].min())
-            first = max(first_visible(lowest, params.window, params.chunked), 0) if params.window else 0
+            first = params.first_key(int(self._layout.positions[start:stop].min()))
             last = block.key_count - (block.stop - stop)
             yield Tile(start, stop, key_rows[first:last])
 
     def _mask(self, tile: Tile, params: AttentionParams, dtype: torch.dtype) -> Tensor:
-        """[queries, keys]"""
+        """Return a tile's additive mask, as [queries, keys]."""
         keys = tile.key_rows
         queries = torch.arange(tile.start, tile.stop, device=keys.device)[:, None]
         visible = (keys <= queries) & (queries < self._ends[keys])
@@ -228,20 +237,18 @@ class TreeAttention:
 
 
 def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-    """An `Attention` for the last tokens of one sequence, given the keys of all. It keeps nothing for a gradient."""
+    """Attend from the last tokens of one sequence to all its keys. This `Attention` is for passes without gradient."""
     count, length = query.shape[2], key.shape[2]
-    has_window = params.window is not None and 0 < params.window < length
-    if count == length and not has_window and not _holds_scores(query, value, params):
+    if count == length and not params.limits(length) and not _holds_scores(query, value, params):
         return _causal_attention(query, key, value, params).transpose(1, 2)
 
-    reach = min(params.window or length, length)
     most_rows = _MOST_TILE_ROWS if query.is_cpu else _MOST_GPU_PREFIX_TILE_ROWS
-    size = min(max(_tile_pairs(query, value, params) // reach, _FEWEST_TILE_ROWS), most_rows)
+    size = _tile_rows(_tile_pairs(query, value, params), length, params, most_rows)
     positions = torch.arange(length, device=query.device)
     outputs = []
     for start, tile in zip(range(length - count, length, size), query.split(size, 2), strict=True):
         stop = start + tile.shape[2]
-        first = max(first_visible(start, params.window, params.chunked), 0) if params.window else 0
+        first = params.first_key(start)
         queries, keys = positions[start:stop, None], positions[first:stop]
         visible = keys <= queries
         if params.window:
@@ -252,17 +259,23 @@ def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, params: Attentio
 
 
 def _tile_pairs(query: Tensor, value: Tensor, params: AttentionParams) -> int:
-    """The most pairs of a query and a key in a tile. A mask serves all heads, while each has scores of its own."""
+    """Return the most query-key pairs that a tile may hold. All heads share a mask, but each has its own scores."""
     matrices = query.shape[1] if _holds_scores(query, value, params) else 1
     return (_CPU_TILE_SCORES if query.is_cpu else _GPU_TILE_SCORES) // matrices
 
 
+def _tile_rows(most_pairs: int, key_count: int, params: AttentionParams, most_rows: int) -> int:
+    keys_per_query = min(params.window or key_count, key_count)
+    return min(max(most_pairs // keys_per_query, _FEWEST_TILE_ROWS), most_rows)
+
+
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-    """For the last queries of one sequence."""
+    """Attend from the last queries of one sequence. The causal kernel needs a query per key, so a prefix is padded."""
     prefix = key.shape[2] - query.shape[2]
     if not prefix:
         return _fused_attention(query, key, value, is_causal=True, scale=params.scale)
-    return _causal_attention(pad(query, (0, 0, prefix, 0)), key, value, params)[:, :, prefix:]
+    padded_query = pad(query, (0, 0, prefix, 0))
+    return _causal_attention(padded_query, key, value, params)[:, :, prefix:]
 
 
 def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionParams) -> Tensor:
@@ -273,7 +286,8 @@ def _masked_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, p
 
 
 def _holds_scores(query: Tensor, value: Tensor, params: AttentionParams) -> bool:
-    """Whether no fused kernel applies. The CPU's needs values as wide as the queries, and CUDA has none for float64."""
+    """Return whether all scores must be held in memory, because no fused kernel applies."""
+    # The CPU's kernel needs values as wide as the queries, and CUDA has none for float64.
     has_kernel = query.shape[3] == value.shape[3] if query.is_cpu else query.dtype != torch.float64
     return not (has_kernel and params.can_fuse)
 
