@@ -58,7 +58,7 @@ def test_whichever_kernel_wins_the_gradient_is_the_stock_models(kernel, lora, mo
         return kernel if used[-1] else matmul._by_torch
 
     monkeypatch.setattr(matmul, "_kernel_for", kernel_for)
-    monkeypatch.setattr(matmul, "_PIECE_ROWS", 40)
+    monkeypatch.setattr(matmul, "_BLOCK_ROWS", 40)
     stock = tiny.model("phi")  # all its layers have a bias
     stock = tiny.with_lora(stock, ["q_proj", "fc1", "lm_head"]) if lora else stock
     model = LanguageModel(stock, activation_checkpointing=lora)

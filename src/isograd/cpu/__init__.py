@@ -1,1 +1,1 @@
-"""What makes a CPU faster or leaner through private parts of torch and glibc. `switch.py` turns all of it off."""
+"""Make training on a CPU faster and leaner, through private parts of torch and glibc. `switch.py` turns it off."""

@@ -1,4 +1,4 @@
-"""What a forward pass on a CPU keeps for its backward pass. Neither saving changes a bit of the gradient.
+"""Reduce the memory that a forward pass on a CPU keeps for its backward pass, without changing a bit of the gradient.
 
 1. A tensor is recomputed if one cheap operation gives it back from tensors that are kept anyway. In a Llama block
    those are the outputs of the norms, the activation and the gate. This reads the graph, so it suits any family.
@@ -17,8 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from isograd.cpu.memory import ALIGNMENT, large_empty
 
-# A graph node's name -> its output, from the inputs that the node saved. A node's backward pass runs after those of
-# its output's users, so the inputs are still there when they ask.
+# How to recompute a graph node's output from the inputs that it saved, by the node's name. A node's backward pass runs
+# after those of the nodes that use its output, so its inputs still exist when they need that output.
 _RECIPES: dict[str, Callable[[Any], Tensor]] = {
     "MulBackward0": lambda node: node._saved_self * node._saved_other,
     "SiluBackward0": lambda node: functional.silu(node._saved_self),
@@ -29,7 +29,7 @@ _SMALL_BYTES = 2**16
 
 
 class LeanActivations(saved_tensors_hooks):
-    """In this block, autograd keeps less memory for the backward pass."""
+    """Makes autograd keep less memory for the backward pass, within a `with` block."""
 
     def __init__(self) -> None:
         super().__init__(_Packer().pack, lambda unpack: unpack())
@@ -41,10 +41,10 @@ class _Packer:
         self._copies = WeakIdKeyDictionary()  # so that views of one tensor share one copy
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """A function that gives the tensor back in the backward pass."""
+        """Save a tensor for the backward pass, and return a function that gives it back."""
         base = tensor if tensor._base is None else tensor._base
         node = base.grad_fn
-        # Left alone: weights and inputs, what was changed in place or reinterpreted, and what is too small to matter.
+        # Weights and inputs are saved as usual. So is a tensor that was changed in place, reinterpreted, or is small.
         if node is None or base._version or base.dtype != tensor.dtype or base.nbytes < _SMALL_BYTES:
             return partial(_unchanged, tensor.detach(), tensor._version)
 
@@ -75,7 +75,7 @@ def _recompute(node: Any, shape: torch.Size, stride: tuple[int, ...], offset: in
 
 
 def _unchanged(tensor: Tensor, version: int) -> Tensor:
-    """Autograd's own check, which hooks switch off."""
+    """Return the tensor if it was not modified in place. Autograd skips this check when hooks are in use."""
     if tensor._version != version:
         raise RuntimeError("a tensor that the backward pass needs was modified in place")
     return tensor

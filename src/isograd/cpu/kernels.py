@@ -1,4 +1,4 @@
-"""Building and calling the two C kernels of a decoding step. Both take float32 alone."""
+"""Build and call the two C kernels of a decoding step. Both take only float32."""
 
 import ctypes
 import os
@@ -14,14 +14,14 @@ from torch import Tensor
 
 from isograd.core.errors import notify
 
-FEWEST_OUTPUTS = 12  # of `few_rows_matmul`
-WIDTH_MULTIPLE = 8  # of `decode_attention`
+FEWEST_OUTPUTS = 12  # `few_rows_matmul` needs a weight with at least this many rows
+WIDTH_MULTIPLE = 8  # `decode_attention` needs key and value widths that are multiples of this
 _FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
 
 
 @cache
 def c_library() -> ctypes.CDLL | None:
-    """Built for this CPU, in about a second. None, after a notice, if that fails."""
+    """Compile the kernels for this CPU, which takes about a second. If that fails, give a notice and return None."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -38,13 +38,15 @@ def c_library() -> ctypes.CDLL | None:
 
 
 def _call(name: str, tensors: tuple[Tensor, ...], *numbers: float) -> None:
-    contiguous = [tensor.contiguous() for tensor in tensors]  # outputs are so already
-    if getattr(c_library(), name)(*[tensor.data_ptr() for tensor in contiguous], *numbers, torch.get_num_threads()):
+    contiguous = [tensor.contiguous() for tensor in tensors]  # the outputs already are, so they are not copied
+    pointers = [tensor.data_ptr() for tensor in contiguous]
+    ran_out_of_memory = getattr(c_library(), name)(*pointers, *numbers, torch.get_num_threads())
+    if ran_out_of_memory:
         raise MemoryError
 
 
 def few_rows_matmul(x: Tensor, weight: Tensor) -> Tensor:
-    """x @ weight.T"""
+    """Return `x @ weight.T`, by a kernel that is fast when `x` has few rows."""
     (rows, inputs), (outputs, width) = x.shape, weight.shape
     assert inputs == width and outputs >= FEWEST_OUTPUTS and x.dtype == weight.dtype == torch.float32
     output = x.new_empty(rows, outputs)
@@ -61,14 +63,14 @@ def _decode_attention(
     query: Tensor, layer: Tensor, slots: Tensor, starts: Tensor, stops: Tensor, scale: float, soft_cap: float
 ) -> tuple[Tensor, Tensor]:
     (rows, heads, key_width), (key_heads, size, width) = query.shape, layer.shape
-    assert query.dtype == layer.dtype == torch.float32 and not key_width % WIDTH_MULTIPLE + width % WIDTH_MULTIPLE
+    assert query.dtype == layer.dtype == torch.float32 and key_width % WIDTH_MULTIPLE == width % WIDTH_MULTIPLE == 0
     outputs = _attention_outputs(query, layer)
     sizes = rows, key_heads, heads // key_heads, size, key_width, width - key_width
     _call("decode_attention", (query, layer, slots, starts, stops, *outputs), *sizes, scale, soft_cap)
     return outputs
 
 
-# As operators, kernels are opaque calls to torch.compile.
+# The kernels are registered as operators, so that torch.compile treats them as opaque calls.
 OPERATORS = torch.library.Library("isograd", "DEF")
 OPERATORS.define(
     "decode_attention(Tensor query, Tensor layer, Tensor slots, Tensor starts, Tensor stops, float scale, "
@@ -76,5 +78,5 @@ OPERATORS.define(
 )
 OPERATORS.impl("decode_attention", _decode_attention, "CPU")
 OPERATORS.impl("decode_attention", _attention_outputs, "Meta")
-# query: [rows, heads, width] -> the output, [rows, heads, value width], and the log-sum-exps, [rows, heads]
+# For a query of [rows, heads, width], it returns the output, [rows, heads, value width], and the log-sum-exps.
 decode_attention = torch.ops.isograd.decode_attention.default

@@ -1,4 +1,4 @@
-"""The fastest float32 matmul for the CPU at hand.
+"""Choose the fastest float32 matmul for this CPU.
 
 No library wins everywhere: MKL, which torch uses, leaves AVX-512 unused on some CPUs where oneDNN does not, and neither
 suits few rows. So the candidates for each kind of call are timed once, when that kind first occurs.
@@ -17,16 +17,16 @@ from torch import Tensor, nn
 
 from isograd.cpu.kernels import FEWEST_OUTPUTS, OPERATORS, c_library, few_rows_matmul
 
-Kernel = Callable[[Tensor, Tensor], Tensor]  # x, weight -> x @ weight.T
+Kernel = Callable[[Tensor, Tensor], Tensor]  # maps (x, weight) to x @ weight.T
 
 _FEW_ROWS = 96
 # Smaller weights gain too little to pay for the call.
 _FEWEST_WEIGHTS = 2**16
-# (rows, inputs, outputs) for the timing. A decoding step finds its weights in no cache, so there they are large.
+# The (rows, inputs, outputs) to time. With few rows the weight is too large for the CPU's cache, as it is in decoding.
 _FEW_ROWS_SHAPE, _MANY_ROWS_SHAPE = (16, 768, 16384), (1024, 768, 1536)
-_PIECE_ROWS = 2048
+_BLOCK_ROWS = 2048
 _TIMED_ROUNDS = 4
-# A candidate must take at most this share of the time of those before it, or noise would choose.
+# To win, a candidate must take less than this fraction of the best earlier one's time. Otherwise noise would decide.
 _CLEAR_WIN = 0.85
 
 
@@ -43,7 +43,7 @@ def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def candidates(few_rows: bool) -> Iterator[Kernel]:
-    """Those that run here."""
+    """Yield the matmul kernels that can run on this machine."""
     yield _by_torch
     if torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         yield _by_onednn
@@ -55,7 +55,7 @@ def candidates(few_rows: bool) -> Iterator[Kernel]:
 
 @cache
 def _fastest(few_rows: bool, x_by_rows: bool, weight_by_rows: bool) -> Kernel:
-    """For operands that are stored row by row, or column by column."""
+    """Time the candidates and return the fastest. Each operand is stored row by row, or else column by column."""
     rows, inputs, outputs = _FEW_ROWS_SHAPE if few_rows else _MANY_ROWS_SHAPE
 
     def operand(length: int, by_rows: bool) -> Tensor:
@@ -90,13 +90,14 @@ def _matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def fastest_addmm_(output: Tensor, left: Tensor, right: Tensor, beta: int = 1) -> Tensor:
-    """`Tensor.addmm_` with a beta of 0 or 1, for a head's long output."""
+    """Do what `Tensor.addmm_` does with a beta of 0 or 1, by the fastest kernel. It suits a head's long output."""
     kernel = _kernel_for(left, right.T)
     if kernel is _by_torch:
         return output.addmm_(left, right, beta=beta)
-    # The others return a new tensor, so they get pieces that stay in the cache.
-    for piece, rows in zip(output.split(_PIECE_ROWS), left.split(_PIECE_ROWS), strict=True):
-        (piece.add_ if beta else piece.copy_)(kernel(rows, right.T))
+    # The other kernels return a new tensor, so they run on blocks of rows whose result stays in the CPU's cache.
+    for block, rows in zip(output.split(_BLOCK_ROWS), left.split(_BLOCK_ROWS), strict=True):
+        write = block.add_ if beta else block.copy_
+        write(kernel(rows, right.T))
     return output
 
 
@@ -116,11 +117,13 @@ class _Matmul(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        return None if weight is None else _operator(grad, weight.T), None if x is None else _operator(grad.T, x.T)
+        x_grad = None if weight is None else _operator(grad, weight.T)
+        weight_grad = None if x is None else _operator(grad.T, x.T)
+        return x_grad, weight_grad
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, by the fastest kernel if all is in float32."""
+    """Compute `torch.nn.functional.linear`, by the fastest kernel if both operands are float32."""
     if x.dtype != torch.float32 or weight.dtype != torch.float32:
         return nn.functional.linear(x, weight, bias)
     matmul = _Matmul.apply if torch.is_grad_enabled() else _operator
@@ -129,7 +132,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def is_worth_tuning(weight: Tensor) -> bool:
-    """Whether a matmul with this weight takes long enough."""
+    """Return whether a matmul with this weight takes long enough to gain from a tuned kernel."""
     return weight.numel() >= _FEWEST_WEIGHTS
 
 
@@ -139,7 +142,7 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
 
 @contextmanager
 def fastest_matmuls(layers: Sequence[nn.Linear]) -> Iterator[None]:
-    """In this block the layers use `linear`, but for those whose forward somebody has replaced."""
+    """Make the layers use `linear` within this block, except those whose `forward` is already replaced."""
     plain = [layer for layer in layers if "forward" not in vars(layer)]
     try:
         for layer in plain:

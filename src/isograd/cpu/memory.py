@@ -1,4 +1,4 @@
-"""Host memory: fewer page faults where there is enough of it, and a heap that does not grow where there is not."""
+"""Manage host memory: avoid page faults where memory is plentiful, and keep the heap small where it is not."""
 
 import ctypes
 import sys
@@ -11,14 +11,14 @@ from torch import Tensor
 
 from isograd.cpu.switch import is_tuned
 
-ALIGNMENT = 64  # torch's own, on which a CPU kernel's rounding may depend
+ALIGNMENT = 64  # the same as torch's, since a CPU kernel's rounding may depend on it
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _GLIBC = _LIBC if hasattr(_LIBC, "malloc_trim") else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """A flat `torch.empty` for a large buffer.
+    """Return a large, flat, uninitialised buffer, as `torch.empty` would.
 
     On a CPU it comes from numpy, which asks Linux for huge pages where torch does not: 500 times fewer page faults.
     """
@@ -31,14 +31,14 @@ def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def trim_heap() -> None:
-    """Return free memory to the system. glibc keeps the holes that a micro-batch leaves, and others fit them badly."""
+    """Return free memory to the system. glibc keeps the holes that one micro-batch leaves, which fit the next badly."""
     if _GLIBC and is_tuned(torch.device("cpu")):
         _GLIBC.malloc_trim(0)
 
 
 @contextmanager
 def keeping_freed_memory() -> Iterator[None]:
-    """In this block glibc keeps what is freed. Otherwise each step pays a page fault for every 4 KiB that it uses."""
+    """Make glibc keep freed memory within this block. Otherwise each step pays a page fault for every 4 KiB it uses."""
     if _GLIBC is None:
         yield
         return
@@ -47,7 +47,7 @@ def keeping_freed_memory() -> Iterator[None]:
     try:
         yield
     finally:
-        # glibc does not tell its settings. These are the ones that it moves to by itself once large blocks are freed.
+        # glibc's earlier settings cannot be read. These are the values that it adopts once large blocks are freed.
         _GLIBC.mallopt(_M_MMAP_MAX, 65536)
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)

@@ -1,4 +1,4 @@
-"""The one switch for this package."""
+"""Read the environment variable that turns this package off. Set it to 1 if a new torch breaks any of the package."""
 
 import os
 
@@ -8,5 +8,5 @@ VARIABLE = "ISOGRAD_PLAIN_TORCH"
 
 
 def is_tuned(device: torch.device) -> bool:
-    """Whether this package is in use for a device. Set the variable to 1 if another torch breaks any of it."""
+    """Return whether this package's optimisations apply: the device is a CPU, and they are not switched off."""
     return device.type == "cpu" and os.environ.get(VARIABLE, "0") in ("", "0")

@@ -1,1 +1,1 @@
-"""Examples as token sequences, and how they are packed into micro-batches. It imports no transformers."""
+"""Represent examples as token sequences, and pack them into micro-batches. Nothing here imports transformers."""

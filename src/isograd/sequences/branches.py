@@ -1,4 +1,4 @@
-"""The sequences that a model runs for an example: one, or one for each branch of an episode."""
+"""Work out which sequences ("branches") a model must run for an example. Only an episode can have several."""
 
 import math
 from collections import defaultdict
@@ -12,18 +12,18 @@ from isograd.sequences.keys import common_prefix, sequence_key
 
 
 class Branch(NamedTuple):
-    """One sequence of an example."""
+    """Holds one of the sequences of an example."""
 
     input_ids: np.ndarray
-    context: np.ndarray  # the start of `input_ids` on which the scored and watched positions depend
-    positions: np.ndarray  # those that are scored
-    scored: np.ndarray  # for each of those, its index among the example's targets
-    spans: Sequence[tuple[int, int, int]] = ()  # of the calls that it holds, as in `Example`
+    context: np.ndarray  # the prefix of `input_ids` on which the scored and watched positions depend
+    positions: np.ndarray  # the positions that are scored
+    scored: np.ndarray  # for each scored position, its index among the example's targets
+    spans: Sequence[tuple[int, int, int]] = ()  # the model calls that it holds, in the format of `Example.spans`
     repeated: int = 0  # how many of its first tokens an earlier branch of the example holds too
 
 
 class Requested(NamedTuple):
-    """The branches of a micro-batch, and the positions in them at which the model's output is needed."""
+    """Holds the branches of a micro-batch, and the positions in them at which the model's output is needed."""
 
     branches: list[Branch]
     positions: list[tuple[int, np.ndarray]]  # (a branch's index, positions in it)
@@ -31,31 +31,33 @@ class Requested(NamedTuple):
 
     @classmethod
     def of(cls, examples: Sequence[Example], long_rope_threshold: float) -> "Requested":
-        """For these examples."""
+        """Collect the branches of these examples, with their scored and watched positions."""
         branches: list[Branch] = []
-        watched, places = [], []
+        watched, places = [], []  # `places` says where each position belongs in the output
         targets_so_far = 0
         for example in examples:
-            if example.watched:  # then it has one branch
+            if example.watched:  # such an example has a single branch
                 watched.append((len(branches), example.watched.positions))
             for branch in branches_of(example, long_rope_threshold):
                 branches.append(branch)
                 places.append(targets_so_far + branch.scored)
             targets_so_far += len(example.targets)
-        places.append(targets_so_far + np.arange(sum(len(positions) for _, positions in watched)))
+        watched_count = sum(len(positions) for _, positions in watched)
+        places.append(targets_so_far + np.arange(watched_count))
         scored = [(index, branch.positions) for index, branch in enumerate(branches)]
         return cls(branches, scored + watched, np.argsort(np.concatenate(places)))
 
 
 def branches_of(example: Example, long_rope_threshold: float = math.inf) -> list[Branch]:
-    """Calls that were merged are one branch, unless LongRoPE gave the shorter ones other frequencies."""
+    """Return an example's branches. Merged calls form one branch, unless LongRoPE counts only some of them as long."""
     indices = np.arange(len(example.targets))
     if not example.spans:
         return [Branch(example.input_ids, example.context, example.positions, indices)]
 
-    merged_calls = defaultdict(list)
+    merged_calls = defaultdict(list)  # calls that were merged start at the same place in `input_ids`
     for start, stop, written in call_ranges(example):
-        merged_calls[start, stop - start > long_rope_threshold].append((stop, indices[written]))
+        is_long = stop - start > long_rope_threshold
+        merged_calls[start, is_long].append((stop, indices[written]))
     short: list[Branch] = []
     long: list[Branch] = []
     for (start, is_long), calls in merged_calls.items():
@@ -69,17 +71,17 @@ def branches_of(example: Example, long_rope_threshold: float = math.inf) -> list
 
 
 def tree_tokens(branches: Sequence[Branch]) -> int:
-    """The tokens of an example's branches, with those that they share counted once."""
+    """Return the number of tokens in an example's branches, counting a shared prefix once."""
     return sum(len(branch.input_ids) - branch.repeated for branch in branches)
 
 
 def longest_sequence(example: Example) -> int:
-    """In tokens."""
+    """Return the number of tokens in an example's longest sequence."""
     return max(stop - start for start, stop, _ in call_ranges(example))
 
 
 def _as_prefix_tree(branches: list[Branch]) -> list[Branch]:
-    """Sorted, so that each has its longest common prefix with the one before it, and with `repeated` set to that."""
+    """Sort the branches, and set each one's `repeated` to the length of its common prefix with the previous one."""
     tree = []
     previous = np.empty(0, np.int64)
     for branch in sorted(branches, key=lambda branch: sequence_key(branch.input_ids)):

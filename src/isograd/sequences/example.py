@@ -1,4 +1,4 @@
-"""One example to train on: a sequence, or an episode of several. Labels shift here, once, before any packing."""
+"""Define `Example`: one sequence, or an episode of several, to train on. Labels shift here, once, before packing."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,14 +19,15 @@ UNSCORED = -100
 
 @dataclass(frozen=True, eq=False)
 class Example:
-    """One sequence, or one episode. The model's output at `positions[t]` is scored against `targets[t]`.
+    """Holds one sequence, or one episode of several, to train on. Build it with `from_completion`, `from_labels` or
+    `from_calls`. The model's output at `positions[t]` of `input_ids` is scored against the token `targets[t]`.
 
-    weight: enters numerators and denominators.
-    group, group_weight: for `group_mean_token_mean`: its group, and how many groups that counts as.
-    inputs: what the loss reads beside the model's outputs, one value per scored token.
-    watched: more positions of the same tokens, whose log-probabilities are reported and never trained on.
-    spans: of an episode, as `from_calls` and `join` set them. `input_ids` then holds its sequences end to end, and
-        each call has a (start, stop, count): it ran on `input_ids[start:stop]`, and wrote the next `count` targets.
+    weight: how many times the example counts, in both the numerator and the denominator of a mean.
+    group, group_weight: its group, and how many groups that counts as. Only `group_mean_token_mean` reads them.
+    inputs: the values that the loss reads beside the model's outputs, one for each scored token. See `with_inputs`.
+    watched: more positions of the same tokens, whose log-probabilities are reported but never trained on.
+    spans: an episode's model calls, as `from_calls` and `join` set them. `input_ids` then holds the sequences end to
+        end. A call (start, stop, count) ran on `input_ids[start:stop]`, and wrote the next `count` targets.
     """
 
     input_ids: np.ndarray
@@ -64,7 +65,7 @@ class Example:
     def from_labels(
         cls, input_ids: ArrayLike, labels: ArrayLike, weight: float = 1.0, group: int | None = None
     ) -> Self:
-        """As in transformers: `labels` is unshifted, with -100 where a token is not scored."""
+        """Build an example from transformers-style `labels`: unshifted, with -100 where a token is not scored."""
         input_ids, labels = integers("input_ids", input_ids), integers("labels", labels)
         require(len(input_ids) == len(labels), f"{len(input_ids)} input_ids but {len(labels)} labels")
         (positions,) = np.nonzero(labels[1:] != UNSCORED)
@@ -74,7 +75,7 @@ class Example:
     def from_completion(
         cls, prompt: ArrayLike, completion: ArrayLike, weight: float = 1.0, group: int | None = None
     ) -> Self:
-        """A prompt and its completion. Only the completion is scored."""
+        """Build an example from the token ids of a prompt and its completion. Only the completion is scored."""
         prompt, completion = integers("prompt", prompt), integers("completion", completion)
         labels = np.concatenate([np.full_like(prompt, UNSCORED), completion])
         return cls.from_labels(np.concatenate([prompt, completion]), labels, weight, group)
@@ -83,10 +84,10 @@ class Example:
     def from_calls(
         cls, calls: Sequence[tuple[ArrayLike, ArrayLike]], weight: float = 1.0, group: int | None = None
     ) -> Self:
-        """An episode, from the (prompt, completion) of each model call. It is one example, however many sequences.
+        """Build an episode from the (prompt, completion) token ids of each model call. It counts as one example.
 
-        The completions are scored, in order, each after its own prompt. A completion that a later prompt repeats is
-        only context there.
+        The completions are scored in order, each after its own prompt. Where a later prompt repeats a completion, it is
+        only context, and is not scored again.
         """
         parts = []
         for index, (prompt, completion) in enumerate(calls):
@@ -97,9 +98,10 @@ class Example:
 
     @classmethod
     def join(cls, parts: Sequence["Example"], weight: float = 1.0, group: int | None = None) -> Self:
-        """One example that scores what the parts score, in order, with their inputs but not their weights or groups.
+        """Join several examples into one that scores the same tokens, in order, and keeps their inputs.
 
-        A part whose tokens are the start of another's is merged into that one, and costs nothing more.
+        The parts' own weights and groups are dropped. A part whose tokens are a prefix of another's is merged into that
+        one, and costs nothing more.
         """
         require(not any(part.watched for part in parts), "examples with watched positions cannot be joined")
         _require_same_inputs(parts)
@@ -120,7 +122,7 @@ class Example:
         )
 
     def split(self) -> list[Self]:
-        """An example of one sequence for each call or part. Trained on apart, each would count as an example."""
+        """Return one example for each call or part. If you train on them, each counts as an example of its own."""
         if not self.spans:
             return [self]
         return [
@@ -136,18 +138,19 @@ class Example:
         ]
 
     def with_inputs(self, **inputs: Tensor | Sequence[float] | float) -> Self:
-        """Add inputs for the loss, each with one value per scored token. A single number stands for all of them.
+        """Return a copy with more inputs for the loss, such as `advantages`. Each has one value per scored token, or is
+        a single number for all of them.
 
-        They are stored without gradient. So one that requires grad is refused, unless `Tokens` would detach it too.
+        Inputs are stored without gradient. One that requires grad is rejected, unless `Tokens` would detach it too.
         """
         for name in inputs.keys() - CONSTANT_INPUTS:
             require_no_grad(name, inputs[name], "Detach it or, to train it, use it in the loss function itself")
         tensors = {name: torch.as_tensor(x, dtype=torch.float64).detach().cpu() for name, x in inputs.items()}
-        spread = {name: x.expand(len(self.targets)) if x.ndim == 0 else x for name, x in tensors.items()}
-        return replace(self, inputs={**self.inputs, **spread})
+        per_token = {name: x.expand(len(self.targets)) if x.ndim == 0 else x for name, x in tensors.items()}
+        return replace(self, inputs={**self.inputs, **per_token})
 
     def truncate(self, length: int) -> Self:
-        """The first `length` tokens of each sequence. A token that is cut off is no longer a target."""
+        """Return a copy with only the first `length` tokens of each sequence. Tokens that are cut are not scored."""
         if len(self.input_ids) <= length:
             return self
         if self.spans:
@@ -164,27 +167,27 @@ class Example:
         )
 
     def as_dummy(self) -> Self:
-        """One token of weight 0, with the same inputs, for a rank that must run as many passes as the others."""
+        """Return a one-token example of weight 0 with the same inputs, so that an idle rank can run a pass too."""
         inputs = {name: values.new_zeros(1) for name, values in self.inputs.items()}
         zero = np.zeros(1, np.int64)
         return type(self)(zero, zero, zero, weight=0.0, group=self.group, inputs=inputs, group_weight=self.group_weight)
 
     @property
     def context(self) -> np.ndarray:
-        """Of a single sequence: the tokens that the scored and watched positions depend on."""
+        """Return the prefix of a single sequence on which its scored and watched positions depend."""
         length = self.positions.max(initial=-1) + 1
         if self.watched:
             length = max(length, len(self.watched.context))
         return self.input_ids[:length]
 
 
-# The examples that always share a micro-batch: a single one, or (chosen, rejected).
+# A unit is the examples that always share a micro-batch: a single example, or a (chosen, rejected) pair.
 Unit = tuple[Example, ...]
 ExampleBatch = Sequence[Example | tuple[Example, Example]]
 
 
 def call_ranges(example: Example) -> Iterator[tuple[int, int, slice]]:
-    """For each call: where its tokens start and stop in `input_ids`, and which of the targets it wrote."""
+    """Yield, for each model call, where its tokens start and stop in `input_ids`, and the slice of targets it wrote."""
     first = 0
     for start, stop, count in example.spans or [(0, len(example.input_ids), len(example.targets))]:
         yield start, stop, slice(first, first + count)
@@ -192,18 +195,19 @@ def call_ranges(example: Example) -> Iterator[tuple[int, int, slice]]:
 
 
 def integers(name: str, values: ArrayLike) -> np.ndarray:
-    """`values` as a flat int64 array. Anything else is an `InputError` about `name`."""
+    """Return `values` as a flat int64 array, or raise an `InputError` about `name` if they are not that."""
     problem = f"{name} must be a flat list of integers"
     try:
         array = np.asarray(values.cpu() if isinstance(values, Tensor) else values)
     except ValueError:
         raise InputError(problem) from None
-    require(array.ndim == 1 and (array.dtype.kind in "iu" or not len(array)), problem)
+    holds_integers = array.dtype.kind in "iu" or array.size == 0  # numpy makes an empty list float64
+    require(array.ndim == 1 and holds_integers, problem)
     return array.astype(np.int64, copy=False)
 
 
 def units_of(batch: ExampleBatch) -> list[Unit]:
-    """The batch as units. All must be of one size, and all examples must have the same inputs."""
+    """Return the batch as units. Check that all are single examples or all are pairs, and all have the same inputs."""
     units: list[Unit] = [(item,) if isinstance(item, Example) else tuple(item) for item in batch]
     sizes = {len(unit) for unit in units}
     require(sizes <= {1} or sizes == {2}, "a batch holds either Examples or (chosen, rejected) pairs of them")
@@ -219,27 +223,28 @@ def _require_same_inputs(examples: Sequence[Example]) -> None:
 
 
 def _merge(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, list[int]]:
-    """The sequences end to end, without those that are the start of another. And where each of them starts in that."""
+    """Join the sequences end to end, leaving out any that is a prefix of another. Also return where each starts."""
     keys = [sequence_key(sequence) for sequence in sequences]
-    # Sorted, a sequence that is the start of any other is the start of the next.
+    # In sorted order, a sequence that is a prefix of any other is a prefix of the next.
     order = sorted(range(len(sequences)), key=keys.__getitem__)
-    holders = list(range(len(sequences)))
+    holders = list(range(len(sequences)))  # for each sequence, the index of the kept sequence that contains it
     for longer, shorter in pairwise(reversed(order)):
         if keys[longer].startswith(keys[shorter]):
             holders[shorter] = holders[longer]
 
     kept = list(dict.fromkeys(holders))
-    starts = dict(zip(kept, accumulate((len(sequences[index]) for index in kept), initial=0), strict=False))
+    offsets = accumulate((len(sequences[index]) for index in kept), initial=0)
+    starts = dict(zip(kept, offsets, strict=False))
     return np.concatenate([sequences[index] for index in kept]), [starts[holder] for holder in holders]
 
 
 def examples_of(units: Sequence[Unit]) -> list[Example]:
-    """The units' examples, in one flat list."""
+    """Return the units' examples in one flat list."""
     return [example for unit in units for example in unit]
 
 
 def tokens_of(units: Sequence[Unit], device: torch.device, dtype: torch.dtype, routing: Tokens | None = None) -> Tokens:
-    """What the loss sees of these examples, without the model's outputs."""
+    """Return the `Tokens` that a loss sees of these examples, before the model's outputs are added."""
     examples = examples_of(units)
     inputs = {
         name: torch.cat([example.inputs[name] for example in examples]).to(device, dtype) for name in examples[0].inputs

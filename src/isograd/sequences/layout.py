@@ -1,4 +1,4 @@
-"""Packing sequences end to end, with no padding and no repeated prefix."""
+"""Pack sequences end to end, with no padding and no repeated prefix."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from isograd.sequences.keys import sequence_key, shared_prefix
 
 
 def first_visible(positions: Any, window: int, chunked: bool) -> Any:
-    """The first position that each of these sees through a window. It may be negative. For arrays and tensors."""
+    """Return the first position that each position (int, array or tensor) sees through a window. It may be negative."""
     return positions - positions % window if chunked else positions - window + 1
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Packed sequences, as a prefix tree in depth-first order.
+    """Holds packed sequences as a prefix tree, in depth-first order.
 
     A row is one token of the packed tensor, and stands for that token in every sequence that shares it.
     Row i attends to row j if j <= i < ends[j].
@@ -31,11 +31,12 @@ class Layout:
     @classmethod
     def of(cls, sequences: Sequence[np.ndarray], share_prefixes: bool = True) -> "Layout":
         """Pack the sequences. `rows` keeps the order in which they are given."""
-        input_ids, positions, ends = np.empty((3, sum(map(len, sequences))), np.int64)
+        most_rows = sum(len(sequence) for sequence in sequences)  # if nothing is shared
+        input_ids, positions, ends = np.empty((3, most_rows), np.int64)
         previous = previous_rows = np.empty(0, np.int64)
         rows = [np.empty(0, np.int64)] * len(sequences)
         branches = [0]
-        # Sorted, each sequence shares its longest prefix with the one before it.
+        # In sorted order, each sequence shares its longest prefix with the one before it.
         for index in sorted(range(len(sequences)), key=lambda index: sequence_key(sequences[index])):
             sequence = sequences[index]
             shared = shared_prefix(previous, sequence) if share_prefixes else 0
@@ -52,9 +53,10 @@ class Layout:
         return cls(input_ids[:size], positions[:size], ends[:size], branches, rows)
 
     def window_starts(self, window: int | None, chunked: bool = False) -> np.ndarray:
-        """[rows]: the first row that each row may attend to, under a window of this many tokens."""
+        """Return, for each row, the first row that it may attend to under a window of this many tokens."""
         starts = np.zeros_like(self.ends)
         if window is not None:
             for rows in self.rows:
-                starts[rows] = rows[np.maximum(first_visible(np.arange(len(rows)), window, chunked), 0)]
+                first_positions = first_visible(np.arange(len(rows)), window, chunked)
+                starts[rows] = rows[np.maximum(first_positions, 0)]
         return starts

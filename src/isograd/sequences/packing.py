@@ -1,10 +1,11 @@
-"""Cutting a batch into micro-batches, and sharing those out over the ranks.
+"""Cut a batch into micro-batches, and share those out over the ranks.
 
 Here a unit is the token ids of the sequences that must stay together: those of an example, or of a pair.
 A micro-batch is a list of indices of units.
 
-A cut between two units computes their common prefix twice, and under a budget that the prefix fills, once for each
-reply. So for units that are mostly prefix, a micro-batch stretches beyond the budget, up to twice the longest of them.
+Two units in different micro-batches compute their common prefix twice. If a prompt fills the token budget, it would be
+computed once for each reply. So for units that are mostly a shared prefix, a micro-batch may exceed the budget
+("stretch"), up to twice the length of the longest of them.
 """
 
 from bisect import bisect_left
@@ -28,11 +29,9 @@ def assign_micro_batches(
 ) -> list[list[MicroBatch]]:
     """Return each rank's micro-batches, of at most `budget` computed tokens. A unit over the budget goes alone.
 
-    The ranks get about equally many tokens.
-
-    stretch_limit: the most tokens to which a micro-batch may stretch.
+    The ranks get about equally many tokens. No micro-batch stretches beyond `stretch_limit` tokens.
     """
-    # Sorted, sequences with a common prefix are neighbours.
+    # In sorted order, sequences with a common prefix are neighbours.
     order = sorted(range(len(units)), key=lambda index: sequence_key(units[index][0]))
     cost_alone, cost_after_previous = _token_costs([units[index] for index in order], share_prefixes)
     per_rank = []
@@ -48,12 +47,15 @@ def assign_micro_batches(
 def assign_fixed_micro_batches(
     units: Sequence[Sequence[np.ndarray]], groups: Sequence[int | None], share_prefixes: bool, ranks: int
 ) -> list[list[MicroBatch]]:
-    """For bitwise mode: micro-batches that depend on the batch alone. Each is one unit, or neighbours from a group."""
+    """Return each rank's micro-batches for bitwise mode, in which they must depend on the batch alone.
+
+    Each micro-batch is one unit, or consecutive units of one group.
+    """
     cost_alone, cost_after_previous = _token_costs(units, share_prefixes)
     stretched = _stretched_sizes(cost_alone, cost_after_previous)
     micro_batches: list[MicroBatch] = []
     sizes: list[int] = []
-    computed = 0  # of the last micro-batch, with this unit
+    computed = 0  # the tokens that the last micro-batch would compute if this unit joined it
     for index, (unit, group) in enumerate(zip(units, groups, strict=True)):
         length = sum(len(sequence) for sequence in unit)
         computed += cost_after_previous[index]
@@ -66,7 +68,7 @@ def assign_fixed_micro_batches(
             sizes.append(length)
             computed = cost_alone[index]
 
-    # Largest first, each to the rank with the least work so far.
+    # Hand them out largest first, each to the rank with the least work so far.
     per_rank: list[list[MicroBatch]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for size, micro_batch in sorted(zip(sizes, micro_batches, strict=True), reverse=True):
@@ -77,13 +79,13 @@ def assign_fixed_micro_batches(
 
 
 def computed_tokens(units: Sequence[Sequence[np.ndarray]], share_prefixes: bool) -> int:
-    """What a micro-batch of these units counts against the budget."""
+    """Return how many tokens a micro-batch of these units counts against the budget."""
     _, cost_after_previous = _token_costs(units, share_prefixes)
     return sum(cost_after_previous)
 
 
 def _token_costs(units: Sequence[Sequence[np.ndarray]], share_prefixes: bool) -> tuple[list[int], list[int]]:
-    """The tokens that each unit adds to a micro-batch: as its first unit, and after the unit before it."""
+    """Return two lists of the tokens that each unit adds to a micro-batch: if it comes first, and if it follows on."""
     cost_alone, cost_after_previous = [], []
     previous = np.empty(0, np.int64)
     for unit in units:
@@ -99,12 +101,14 @@ def _token_costs(units: Sequence[Sequence[np.ndarray]], share_prefixes: bool) ->
 
 
 def _stretched_sizes(cost_alone: list[int], cost_after_previous: list[int]) -> list[int]:
-    """For each unit, how far a micro-batch may stretch to take it in. 0 unless the unit before it holds most of it."""
+    """Return how far a micro-batch may stretch to take in each unit: 0 unless it shares half with the unit before."""
     sizes: list[int] = []
     costs = zip(cost_alone, cost_after_previous, strict=True)
-    for is_mostly_shared, run in groupby(costs, key=lambda cost: 2 * cost[1] <= cost[0]):
-        lengths = [alone for alone, _ in run]
-        sizes += [STRETCH * max(lengths) if is_mostly_shared else 0] * len(lengths)
+    marked = [(2 * added <= alone, alone) for alone, added in costs]
+    for is_mostly_shared, run in groupby(marked, key=lambda mark: mark[0]):
+        lengths = [alone for _, alone in run]
+        size = STRETCH * max(lengths) if is_mostly_shared else 0
+        sizes += [size] * len(lengths)
     return sizes
 
 
@@ -116,9 +120,9 @@ def _rank_boundaries(costs: list[int], ranks: int) -> list[int]:
 
 
 def _even_starts(cost_alone: list[int], cost_after_previous: list[int], limits: list[int]) -> list[int]:
-    """Where each micro-batch starts: as few as can be, and the largest, which sets the peak memory, as small as can be.
+    """Return where each micro-batch starts: first as few as possible, then with the largest as small as possible.
 
-    limits: for each unit, the most tokens that a micro-batch may hold once that unit has joined it.
+    The largest sets the peak memory. `limits` has the most tokens that a micro-batch may hold once each unit joins it.
     """
 
     def greedy_starts(largest: int) -> list[int]:
@@ -133,5 +137,6 @@ def _even_starts(cost_alone: list[int], cost_after_previous: list[int], limits: 
 
     highest = max(limits, default=0)
     fewest = len(greedy_starts(highest))
+    # A binary search finds the smallest size limit that needs no more micro-batches than that.
     smallest_limit = bisect_left(range(highest), True, key=lambda limit: len(greedy_starts(limit)) <= fewest)
     return greedy_starts(smallest_limit)
