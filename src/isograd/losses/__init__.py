@@ -1,4 +1,4 @@
-"""Losses and advantages: pure functions of whole examples. Imports nothing but torch and `core`."""
+"""Losses and advantage estimators are pure functions of whole examples. They import only torch and `core`."""
 
 from isograd.losses.advantages import Whiten, discounted_returns, gae, group_advantages
 from isograd.losses.base import Loss

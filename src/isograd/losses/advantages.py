@@ -1,4 +1,4 @@
-"""Advantages. Each function takes the whole batch, before any cut, and works in float64.
+"""Estimate advantages from rewards. Each function takes the whole batch, before any cut, and works in float64.
 
 Advantages and returns are constants of a step, so they carry no gradient, whatever the rewards and values do.
 
@@ -22,10 +22,12 @@ Numbers = Sequence[float] | Tensor
 
 @dataclass(frozen=True)
 class Whiten:
-    """Whitening: (A - mean) / sqrt(variance + eps), over all scored tokens of the batch.
+    """Normalises advantages to mean 0 and variance 1 over all scored tokens of the batch, as (A - mean) / sqrt(variance
+    + eps). Pass it as `whiten` to `group_advantages`, `discounted_returns` or `gae`.
 
-    ddof: the variance's divisor is the count less this. eps_mode: `add` as above, or `floor` for max(variance, eps).
-    `add` is verl's form and `floor` is NeMo RL's for REINFORCE++ (Hu et al., 2025, arXiv:2501.03262).
+    ddof: the variance is divided by the count minus this.
+    eps_mode: `add` is the formula above, as in verl. `floor` uses max(variance, eps), as NeMo RL does for REINFORCE++
+        (Hu et al., 2025, arXiv:2501.03262).
     """
 
     ddof: int = 1
@@ -36,14 +38,14 @@ class Whiten:
         require_known("eps_mode", self.eps_mode, ("add", "floor"))
 
     def __call__(self, values: Tensor, population: Tensor, *, weights: Numbers | None = None) -> Tensor:
-        """Whiten `values` by the mean and the variance of `population`, which has one of `weights` for each value."""
+        """Whiten `values` by the mean and variance of `population`, whose members count by their `weights`."""
         weights = _frequency_weights(weights, len(population), "value of the population").to(population)
         population, weights = population[weights > 0], weights[weights > 0]
         if not len(population):
             return torch.zeros_like(values)
         variance = _variance(population, self.ddof, weights)
         variance = variance + self.eps if self.eps_mode == "add" else variance.clamp(min=self.eps)
-        # values - mean, by way of the first member, so that equal values give exactly 0.
+        # This is values - mean, computed by way of the first member so that equal values give exactly 0.
         centred = values - population[0] + _centre(population, weights)[0]
         return quotient(centred, variance.sqrt())
 
@@ -62,19 +64,20 @@ def group_advantages(
     lengths: Sequence[int] | Tensor | None = None,
     weights: Numbers | None = None,
 ) -> Tensor:
-    """One advantage for each sequence, relative to its group: A = (reward - baseline) / (std + eps).
+    """Return one advantage for each sequence, by comparing its reward with the others in its group, which are usually
+    replies to the same prompt: A = (reward - baseline) / (std + eps). Give it the whole batch.
 
         GRPO          the defaults                             Shao et al., 2024, arXiv:2402.03300
         Dr. GRPO      scale="none"                             Liu et al., 2025, arXiv:2503.20783
         RLOO          baseline="leave_one_out", scale="none"   Ahmadian et al., 2024, arXiv:2402.14740
         REINFORCE++   scale="none", whiten=Whiten()            Hu et al., 2025, arXiv:2501.03262
 
-    baseline: the `mean` of the group's rewards, or `leave_one_out` for that of its other members.
-    scale: whose standard deviation divides: `group_std`, `leave_one_out_std`, `batch_std`, or `none`.
-    skip_zero_std: divide by 1 where that deviation is 0.
-    singleton: a group of one gets `zero`, or its `raw` reward.
-    whiten: applied last. It runs over tokens, so it needs `lengths`, each sequence's number of scored tokens.
-    weights: one for each sequence, in `batch_std` and in whitening. A group's own statistics ignore them.
+    baseline: the `mean` of the group's rewards, or `leave_one_out` for the mean of its other members.
+    scale: the standard deviation to divide by: `group_std`, `leave_one_out_std`, `batch_std`, or `none`.
+    ddof, skip_zero_std: divide a variance by the count minus `ddof`, and divide by 1 where the deviation is 0.
+    singleton: a group of one gets an advantage of `zero`, or its `raw` reward.
+    whiten: is applied last. It runs over tokens, so it needs `lengths`, each sequence's number of scored tokens.
+    weights: how many times each sequence counts in `batch_std` and in whitening. A group's own statistics ignore them.
     """
     require_known("baseline", baseline, ("mean", "leave_one_out"))
     require_known("scale", scale, ("group_std", "leave_one_out_std", "batch_std", "none"))
@@ -98,7 +101,8 @@ def group_advantages(
         if scale == "group_std":
             variance[members] = _variance(group, ddof)
         elif scale == "leave_one_out_std":
-            variance[members] = torch.stack([_variance(group[members != member], ddof) for member in members])
+            others = [group[members != member] for member in members]
+            variance[members] = torch.stack([_variance(other_rewards, ddof) for other_rewards in others])
 
     if scale != "none":
         divisor = variance.sqrt() + eps
@@ -120,10 +124,11 @@ def discounted_returns(
     whiten: Whiten | None = None,
     weights: Numbers | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """(advantages, returns) for each sequence's scored tokens, with no critic: G[t] = reward[t] + gamma * G[t + 1].
+    """Return (advantages, returns) without a critic, given each sequence's reward at each scored token. The return is
+    G[t] = reward[t] + gamma * G[t + 1], and the advantage is G itself, whitened if you pass `whiten`.
 
-    The advantages are the returns G, whitened if asked, as in REINFORCE++ (Hu et al., 2025, arXiv:2501.03262).
-    weights: one for each sequence, in whitening.
+    With whitening this is REINFORCE++ (Hu et al., 2025, arXiv:2501.03262), and `weights` says how many times each
+    sequence counts in its statistics.
     """
     returns = [_discounted_sums(_as_float64("token_rewards", rewards), gamma) for rewards in token_rewards]
     return _whiten_sequences(returns, whiten, weights), returns
@@ -139,14 +144,14 @@ def gae(
     whiten: Whiten | None = None,
     weights: Numbers | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """(advantages, returns) for each sequence's scored tokens, by generalised advantage estimation.
+    """Return (advantages, returns) by generalised advantage estimation (GAE; Schulman et al., 2015, arXiv:1506.02438),
+    given each sequence's reward and its critic's value V at each scored token.
 
         td_error[t] = reward[t] + gamma * V[t + 1] - V[t]
         A[t] = td_error[t] + gamma * lam * A[t + 1]
 
-    V and A are 0 past the end. The returns are V + A, before whitening, and with `lam_returns` for `lam` if given.
-    Schulman et al., 2015, arXiv:1506.02438.
-    weights: one for each sequence, in whitening.
+    V and A are 0 past the end. The returns are V + A before whitening, with `lam_returns` in place of `lam` if given.
+    weights: how many times each sequence counts in whitening.
     """
     require(len(token_rewards) == len(values), "token_rewards and values need the same number of sequences")
     if lam_returns is None:
@@ -199,7 +204,7 @@ def _centre(values: Tensor, weights: Tensor | None = None) -> Tensor:
 
 
 def _variance(values: Tensor, ddof: int, weights: Tensor | None = None) -> Tensor:
-    """0 if there are no more than `ddof` values. Any weights must be positive."""
+    """Return the variance, or 0 if there are no more than `ddof` values. Any weights must be positive."""
     squares = _centre(values, weights).square()
     if weights is None:
         return quotient(squares.sum(), max(len(values) - ddof, 0))
@@ -210,7 +215,7 @@ def _variance(values: Tensor, ddof: int, weights: Tensor | None = None) -> Tenso
 
 
 def _discounted_sums(values: Tensor, factor: float) -> Tensor:
-    """sums[t] = values[t] + factor * sums[t + 1]"""
+    """Return the sums given by sums[t] = values[t] + factor * sums[t + 1]."""
     sums = values.tolist()
     for position in reversed(range(len(sums) - 1)):
         sums[position] += factor * sums[position + 1]

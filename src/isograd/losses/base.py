@@ -1,4 +1,4 @@
-"""The `Loss` base class, and the checks and clamps that the objectives share."""
+"""Define the `Loss` base class, and the checks and clamps that the losses share."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -19,13 +19,12 @@ _LARGEST_METRIC = 1e150  # its square fits in float64
 
 
 class Loss:
-    """A pure function from whole examples to terms and metrics. Any plain function of `Tokens` will do too.
-
-    Losses add: `PolicyLoss(...) + ValueLoss(...)`.
+    """Maps whole examples to unreduced terms and metrics. This is the base class of the built-in losses, but any plain
+    function of `Tokens` works as a loss too. Losses can be added: `PolicyLoss(...) + ValueLoss(...)`.
     """
 
     def __call__(self, tokens: Tokens) -> Entries:
-        """The unreduced terms and the metrics of these whole examples."""
+        """Return the unreduced terms and the metrics of these whole examples."""
         raise NotImplementedError
 
     def __add__(self, other: LossFunction) -> "Loss":
@@ -33,19 +32,19 @@ class Loss:
 
     @property
     def local(self) -> bool:
-        """Whether each token's gradient depends on that token's outputs alone.
+        """Return whether each token's gradient depends only on that token's outputs.
 
-        If so, the fused head takes its gradient during the forward pass. A wrong answer costs time only.
+        If so, the fused head takes its gradient during the forward pass. A wrong answer costs only time.
         """
         return False
 
     @property
     def divergence(self) -> Callable[[Tensor, Tensor], Tensor] | None:
-        """The function of (student logits, teacher logits) whose result this loss reads as `divergences`, if any."""
+        """Return the function of (student logits, teacher logits) that computes this loss's `divergences`, if any."""
         return None
 
     def ignores(self, inputs: Mapping[str, Tensor]) -> bool:
-        """Whether the engine may skip a sequence with these inputs: no term or metric of it depends on the model."""
+        """Return whether a sequence with these inputs may skip the model, because no term or metric depends on it."""
         return False
 
 
@@ -108,8 +107,9 @@ def check_positive(owner: object, *names: str) -> None:
 
 
 def clamp(values: Tensor, bounds: Bounds | None) -> Tensor:
-    """Clamp to [low, high], where None means no bound."""
-    return values if bounds is None or tuple(bounds) == (None, None) else values.clamp(*bounds)
+    """Clamp the values to [low, high], where None means no bound."""
+    low, high = bounds or (None, None)
+    return values if low is None and high is None else values.clamp(low, high)
 
 
 def clamp_abs(values: Tensor, limit: float | None) -> Tensor:
@@ -118,12 +118,12 @@ def clamp_abs(values: Tensor, limit: float | None) -> Tensor:
 
 
 def saturate(values: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-    """For metrics: detach, cast to `dtype`, and replace overflow by a value whose sums stay finite."""
+    """Prepare values for a metric: detach them, cast them to `dtype`, and clamp them so that their sums stay finite."""
     dtype = dtype or values.dtype
     limit = min(torch.finfo(dtype).max, _LARGEST_METRIC)
     return values.detach().clamp(-limit, limit).to(dtype)
 
 
 def within(values: Tensor, bounds: Bounds | None) -> Tensor:
-    """Which values lie in [low, high], where None means no bound. NaN never does."""
+    """Return a mask of the values that lie in [low, high], where None means no bound. NaN never does."""
     return clamp(values, bounds) == values

@@ -1,4 +1,4 @@
-"""Corrections for the gap between the sampler and the trainer. None of them carries gradient."""
+"""Correct for the mismatch between the sampler's and the trainer's probabilities. Nothing here carries gradient."""
 
 from dataclasses import dataclass
 
@@ -15,13 +15,13 @@ _LEVELS = ("token", "seq_sum", "seq_mean")
 
 
 def mismatch(tokens: Tokens, numerator: str = "old") -> Tensor:
-    """m = log(trainer / sampler) for each token, in float64 so that its exponential has room."""
+    """Return the mismatch m = log(trainer / sampler) of each token, in float64 so that exp(m) rarely overflows."""
     trainer = tokens["old_logprobs" if numerator == "old" else "logprobs"]
     return trainer.detach().double() - tokens["sampler_logprobs"]
 
 
 def mismatch_metrics(tokens: Tokens, numerator: str = "old") -> dict[str, Metric]:
-    """Several measures of the mismatch m, before any clamp. `docs/objectives.md` defines each."""
+    """Return several measures of the mismatch m, before any clamp. `docs/objectives.md` defines each."""
     m = saturate(mismatch(tokens, numerator))
     values = {
         "k1": -m,
@@ -50,15 +50,18 @@ def _pool(tokens: Tokens, values: Tensor, how: str) -> Tensor:
 
 @dataclass(frozen=True)
 class Correction:
-    """Importance weights w that multiply the surrogate: w = clamp(rho, clip) if rho is within `keep`, else 0.
+    """Corrects a `PolicyLoss` by importance weights, for tokens drawn from a sampler whose probabilities differ from
+    the trainer's. It reads the input `sampler_logprobs`.
 
-    level: with m = log(trainer / sampler), rho is exp(m) by `token`, or exp of m's `seq_sum` or `seq_mean`.
-    clip: truncated importance sampling, or TIS (Yao et al., 2025, the blog post "Your Efficient RL Framework
-        Secretly Brings You Off-Policy RL Training").
-    keep: masking, as in IcePop (Ling Team, 2025, arXiv:2510.18855). Masked tokens still count in the denominator.
-    keep_level: the level of the rho that `keep` tests, if not `level`.
+    For the ratio rho = trainer / sampler, a token's weight is w = clamp(rho, clip) if rho is within `keep`, else 0.
+
+    level: rho is the `token`'s own ratio, or its sequence's product (`seq_sum`) or geometric mean (`seq_mean`).
+    clip: the bounds of truncated importance sampling, or TIS (Yao et al., 2025, the blog post "Your Efficient RL
+        Framework Secretly Brings You Off-Policy RL Training").
+    keep: the bounds of masking, as in IcePop (Ling Team, 2025, arXiv:2510.18855). A masked token is still counted.
+    keep_level: the level of the rho that `keep` tests, if it differs from `level`.
     normalize: divide w by its mean over the whole batch, as verl does.
-    numerator: the trainer's log-probability is that of the `old` or of the `current` policy.
+    numerator: take the trainer's probability from the `old` or from the `current` policy.
     """
 
     level: str = "token"
@@ -77,7 +80,7 @@ class Correction:
         check_bounds("correction keep", self.keep)
 
     def __call__(self, tokens: Tokens) -> tuple[Tensor, dict[str, Metric]]:
-        """The weights, not yet normalised, and their metrics."""
+        """Return each token's weight, not yet normalised, and the metrics of the weights and of the mismatch."""
         m = mismatch(tokens, self.numerator)
         rho = _pool(tokens, m, self.level).exp()
         tested_rho = _pool(tokens, m, self.keep_level or self.level).exp()
@@ -93,24 +96,25 @@ class Correction:
         return weights, metrics
 
     def normalizer(self, tokens: Tokens, weights: Tensor) -> Mean:
-        """What `normalize` divides by: the mean of `weights` over tokens, or over non-empty sequences."""
+        """Return what `normalize` divides by: the mean of `weights` over tokens, or over non-empty sequences."""
         if self.level == "token":
             return Mean(weights, tokens)
         return Mean(tokens.seq_mean(weights), tokens.seq_weights * (tokens.lengths > 0))
 
 
 def _effective_sample_size(mean: float, mean_square: float) -> float:
-    """As a share of the real sample size."""
+    """Return the weights' effective sample size, as a fraction of the real sample size."""
     return mean * mean / mean_square if mean_square else 0.0
 
 
 @dataclass(frozen=True)
 class Reject:
-    """Rejection sampling: removes the tokens whose mismatch is out of bounds, from every term, count and metric.
+    """Removes the tokens on which the sampler and the trainer disagree too much from every term, count and metric of a
+    `PolicyLoss`. This is rejection sampling, as verl's `rollout_rs` defines it. It reads `sampler_logprobs`.
 
+    bounds: a token stays if its statistic is within (low, high). Either bound may be None.
     stat: with m = log(trainer / sampler), `k1` is -m, `k2` is m^2 / 2 and `k3` is exp(m) - m - 1.
     pool: test each `token`, or its sequence's `sum`, `mean` or `max`. For `k1`, the bounds apply to exp of that.
-    The definition is that of verl's `rollout_rs`.
     """
 
     bounds: Bounds
@@ -123,7 +127,7 @@ class Reject:
         check_bounds("reject bounds", self.bounds)
 
     def survivors(self, tokens: Tokens) -> Tensor:
-        """A mask of the tokens that stay."""
+        """Return a mask of the tokens that stay."""
         per_token = ESTIMATORS[self.stat](-mismatch(tokens))
         statistic = _pool(tokens, per_token, self.pool)
         if self.stat == "k1":

@@ -1,10 +1,11 @@
-"""Distillation, from the teacher's log-probability of the sampled token or from its whole distribution."""
+"""Distil from a teacher, by its log-probability of the sampled token or by its whole distribution."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from isograd.core.errors import require, require_known
 from isograd.core.metrics import Mean, Metric
@@ -16,7 +17,8 @@ from isograd.losses.surrogates import PPO, Surrogate
 
 @dataclass(frozen=True)
 class Divergence:
-    """A divergence between the student's distribution P and the teacher's Q, both at `temperature`.
+    """Measures how far the student's next-token distribution P is from the teacher's Q, over the whole vocabulary. Give
+    it to `Distill`. Both distributions are taken at `temperature`, and `kind` chooses the formula.
 
         forward_kl   KL(Q || P)                                    Hinton et al., 2015, arXiv:1503.02531
         reverse_kl   KL(P || Q)                                    Gu et al., 2023, arXiv:2306.08543
@@ -24,7 +26,7 @@ class Divergence:
         jsd          mix * KL(Q || M) + (1 - mix) * KL(P || M)     Agarwal et al., 2023, arXiv:2306.13649
 
     M = mix * Q + (1 - mix) * P. No factor of temperature^2 is applied.
-    mix: 0.5 by default. For `jsd`, 0 means forward KL and 1 reverse KL.
+    mix: the teacher's share, 0.5 by default. For `jsd`, 0 means forward KL and 1 means reverse KL.
     student_logprob_floor: for `forward_kl`, a floor under log P, which bounds what one rare token can cost.
     """
 
@@ -43,7 +45,7 @@ class Divergence:
         require(applies, f"student_logprob_floor does not apply to divergence {self.kind}")
 
     def __call__(self, logits: Tensor, teacher_logits: Tensor) -> Tensor:
-        """The divergence at each token: two of [tokens, vocabulary] -> [tokens]."""
+        """Return the divergence at each token, given the student's and the teacher's logits, [tokens, vocabulary]."""
         require(
             logits.shape == teacher_logits.shape,
             f"teacher_logits has shape {tuple(teacher_logits.shape)} and the student's {tuple(logits.shape)}: "
@@ -70,12 +72,13 @@ def _kl(log_p: Tensor, log_q: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Distill(Surrogate):
-    """Distillation: the loss of a token is clamp(D, -loss_clamp, loss_clamp), where D is its distance from the teacher.
+    """Gives the loss of distillation, as a surrogate for `PolicyLoss`: each token's distance D from a teacher. On the
+    student's own samples this is on-policy distillation (Agarwal et al., 2023, arXiv:2306.13649).
 
     source: D is a `KL` estimate from the sampled token's `teacher_logprobs`, or a `Divergence` over the vocabulary.
-    as_advantage: the loss is instead this surrogate, with the advantage -D, as in verl's and xorl's
-        `use_policy_gradient`.
-    On the student's own samples this is on-policy distillation (Agarwal et al., 2023, arXiv:2306.13649).
+    loss_clamp: clamp D to [-loss_clamp, loss_clamp].
+    as_advantage: train on this surrogate instead, with -D as the advantage, like `use_policy_gradient` in verl and
+        xorl.
     """
 
     source: KL | Divergence
@@ -97,8 +100,8 @@ class Distill(Surrogate):
     def _with_advantages(self, tokens: Tokens) -> Tokens:
         return tokens.with_inputs(advantages=-clamp_abs(self._distance(tokens), self.loss_clamp))
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token."""
         if self.as_advantage:
             return self.as_advantage(self._with_advantages(tokens))
         if self.loss_clamp is not None:
@@ -106,7 +109,7 @@ class Distill(Surrogate):
         return clamp_abs(self._distance(tokens), self.loss_clamp)
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
-        """The mean distance, and with `as_advantage` that surrogate's metrics."""
+        """Return the mean distance as `divergence` and, with `as_advantage`, that surrogate's metrics."""
         metrics: dict[str, Metric] = {"divergence": Mean(saturate(self._distance(tokens)), tokens)}
         if self.as_advantage:
             metrics |= self.as_advantage.metrics(self._with_advantages(tokens))

@@ -1,4 +1,4 @@
-"""Per-token estimates of the KL divergence from another model, from the sampled token alone."""
+"""Estimate the KL divergence from another model at each token, from the sampled token alone."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ ESTIMATORS: dict[str, Callable[[Tensor], Tensor]] = {
     "abs": torch.abs,
 }
 
-# The logarithm of each weight. All of them carry gradient.
+# Each gives the logarithm of a weight that `KL.weight` can name. All of them carry gradient.
 _LOG_WEIGHTS: dict[str, Callable[[Tokens], Tensor]] = {
     "ratio": log_ratio,
     "seq_ratio": seq_log_ratio,
@@ -30,13 +30,15 @@ _LOG_WEIGHTS: dict[str, Callable[[Tokens], Tensor]] = {
 
 @dataclass(frozen=True)
 class KL:
-    """A per-token estimate of the KL divergence from another model: clamp(v * k(d), -output_clamp, output_clamp).
+    """Estimates the policy's KL divergence from another model at each token, from the sampled token's log-probability
+    under both. Give it to `PolicyLoss` as a penalty, or to `Distill` as the distance from a teacher.
 
-    p and f are the token's log-probability under the policy and the other model, and d = p - f, within `input_clamp`.
+    With the log-probabilities p under the policy and f under the other model, and d = p - f clamped to within
+    `input_clamp`, the estimate is v * k(d), clamped to within `output_clamp`.
 
     estimator: k(d) is d for `k1`, d^2 / 2 for `k2`, and exp(-d) + d - 1 for `k3` (Schulman, 2020, the blog post
         "Approximating KL Divergence"). `abs` is |d|, as in verl. GRPO uses `k3` (Shao et al., 2024, arXiv:2402.03300).
-    weight: v, which carries gradient, is 1 unless this names it. `ratio` is exp(p - old p), as in DeepSeek-V3.2
+    weight: chooses v, which carries gradient and is 1 by default. `ratio` is exp(p - old p), as in DeepSeek-V3.2
         (DeepSeek-AI, 2025, arXiv:2512.02556), and `seq_ratio` its geometric mean over the sequence, as in Liger.
         `sampler_ratio` is exp(p - sampler's p) and `score` is exp(p - p.detach()), both as in NeMo RL.
     grad: `k2` keeps the value, but makes the derivative p - f, as verl's estimators with a trailing `+` do.
@@ -57,12 +59,12 @@ class KL:
         check_positive(self, "input_clamp", "output_clamp")
 
     def __call__(self, tokens: Tokens, other: str = "ref_logprobs") -> Tensor:
-        """The estimate at each token, against the log-probabilities in the input named `other`."""
+        """Return the estimate at each token, against the log-probabilities in the input that `other` names."""
         difference = tokens["logprobs"] - tokens[other]
         log_weight = torch.zeros_like(difference) if self.weight is None else _LOG_WEIGHTS[self.weight](tokens)
 
-        # Tokens that get no gradient are masked before the exps, where an overflow would turn their 0 into NaN.
-        # Their value comes from a second evaluation, which also shows where the output clamp acts.
+        # Tokens that get no gradient are masked before any exp, since an overflow would turn that 0 into NaN. Their
+        # value comes from a separate evaluation without gradient, which also shows where the output clamp acts.
         value = self._unclamped(difference.detach().double(), log_weight.detach().double())
         no_gradient = ~tokens.active
         if self.output_clamp is not None:
@@ -82,11 +84,11 @@ class KL:
 
     @property
     def is_plain_k1(self) -> bool:
-        """Whether, used as a loss term, this estimate has a gradient that does not depend on the other model."""
+        """Return whether this is plain `k1`, whose gradient as a loss term does not depend on the other model."""
         return (self.estimator, self.weight, self.grad) == ("k1", None, None)
 
     def warn_if_no_gradient(self, other: str) -> None:
-        """Warn of plain k1 as a loss term. It is computed all the same, so that a peer's numbers can be reproduced."""
+        """Warn if this is plain `k1`. It is still computed, so that other trainers' results can be reproduced."""
         if self.is_plain_k1:
             notify(
                 f"plain k1 as a loss term has derivative 1 whatever the {other} says, so the {other} has no "

@@ -1,4 +1,4 @@
-"""The load-balancing loss of mixture-of-experts models."""
+"""Define the load-balancing loss of mixture-of-experts models."""
 
 from dataclasses import dataclass
 
@@ -14,9 +14,10 @@ from isograd.losses.base import Loss, NamedEntries
 
 @dataclass(frozen=True)
 class BalanceLoss(Loss):
-    """The load-balancing loss: experts * sum(F[e] * P[e] for each expert e). Fedus et al., 2021, arXiv:2101.03961.
+    """Encourages a mixture-of-experts router to use its experts evenly. This is the auxiliary load-balancing loss of
+    the Switch Transformer (Fedus et al., 2021, arXiv:2101.03961): coef * experts * sum(F[e] * P[e] for each expert e).
 
-    Over every token and layer of the step, prompts included, F[e] is the share that has e among its `top_k` experts,
+    Over every token and layer of the step, prompts included, F[e] is the fraction that has e among its `top_k` experts,
     and P[e] is the router's mean probability for e. Two batch means are multiplied, so no rescaling of the
     micro-batches' own losses gives the result: F is counted over the whole step first.
     """
@@ -25,12 +26,12 @@ class BalanceLoss(Loss):
     coef: float = 1.0
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The term `moe_aux_loss`, from the `router_logits` of `tokens.routing`."""
+        """Return the term `moe_aux_loss`, computed from the `router_logits` of `tokens.routing`."""
         routed = tokens.routing
         logits = routed["router_logits"]  # [tokens, layers, experts]
         experts = logits.shape[-1]
         require(0 < self.top_k <= experts, f"top_k must be between 1 and the {experts} experts")
-        is_chosen = torch.zeros_like(logits).scatter(-1, logits.topk(self.top_k).indices, 1)
+        is_chosen = torch.zeros_like(logits).scatter(-1, logits.topk(self.top_k).indices, 1)  # 1 or 0
         shares = Mean(is_chosen.double().mean(1), routed)  # F
         probabilities = logits.softmax(-1).mean(1).double()  # [tokens, experts]; their mean over tokens is P
 
@@ -41,5 +42,5 @@ class BalanceLoss(Loss):
 
     @property
     def local(self) -> bool:
-        """True: once F is known, each token's gradient is its own."""
+        """Return True, since once F is known, each token's gradient depends on that token alone."""
         return True

@@ -1,4 +1,4 @@
-"""Losses from an objective's name and flat parameters: the form that flags, YAML and the server use."""
+"""Build a loss from an objective's name and flat parameters, which is the form that flags, YAML and the server use."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -41,17 +41,7 @@ _SURROGATES: dict[str, type[Surrogate]] = {
     "gmpo": GMPO,
     "vespo": VESPO,
 }
-_OBJECTIVES = (
-    *_SURROGATES,
-    "distill_sampled",
-    "distill_full",
-    "dpo",
-    "kto",
-    "bradley_terry",
-    "value",
-    "moe_aux",
-    "mismatch",
-)
+_OTHER_OBJECTIVES = ("distill_sampled", "distill_full", "dpo", "kto", "bradley_terry", "value", "moe_aux", "mismatch")
 # The objectives that leave no choice of aggregation.
 _FIXED_AGGREGATIONS = {
     "dpo": Aggregation("pair_mean"),
@@ -63,11 +53,13 @@ _FIXED_AGGREGATIONS = {
 
 
 def named(objective: str, aggregation: Aggregation | None = None, **parameters: Any) -> Loss:
-    """Build a loss by name, such as `named("gspo", Aggregation("seq_mean_token_mean"), clip_low=3e-4, kl_coef=0.01)`.
+    """Build a loss from its objective's name and the parameters that the command line takes, as in `named("gspo",
+    Aggregation("seq_mean_token_mean"), clip_low=3e-4, kl_coef=0.01)`.
 
-    A parameter that the objective does not use is an error. None stands for a parameter not given.
+    `docs/objectives.md` lists the objectives and their parameters. The default `aggregation` is the token mean. A
+    parameter that the objective does not use is an error, and None stands for a parameter that is not given.
     """
-    require_known("objective", objective, _OBJECTIVES)
+    require_known("objective", objective, (*_SURROGATES, *_OTHER_OBJECTIVES))
     if objective in _FIXED_AGGREGATIONS and aggregation is not None:
         applies = aggregation == _FIXED_AGGREGATIONS[objective]
         require(applies, f"aggregation {aggregation.mode} does not apply to {objective}")
@@ -95,7 +87,7 @@ def named(objective: str, aggregation: Aggregation | None = None, **parameters: 
 
 
 class _Parameters:
-    """The caller's parameters. Each part of a loss takes its own out, so any left over would have been ignored."""
+    """Holds the caller's parameters. Each part of a loss takes its own out, so any that are left over are an error."""
 
     def __init__(self, owner: str, parameters: dict[str, Any]) -> None:
         self.unused = {name: value for name, value in parameters.items() if value is not None}
@@ -133,7 +125,7 @@ class _Parameters:
 def _build_surrogate(objective: str, given: _Parameters) -> Surrogate:
     if objective in ("ppo", "gspo") and "dual_clip" not in given.unused:
         given.take("dual_clip")  # so that an error lists it
-        return given.build(_SURROGATES[objective], dual_clip=given.take("ratio_cap"))  # its other name
+        return given.build(_SURROGATES[objective], dual_clip=given.take("ratio_cap"))  # another name for dual_clip
     if objective in _SURROGATES:
         return given.build(_SURROGATES[objective])
     source: KL | Divergence
@@ -150,7 +142,7 @@ def _build_policy_loss(surrogate: Surrogate, aggregation: Aggregation, given: _P
     kl = given.build(KL, prefix="kl_")
     entropy_aggregation = given.take("entropy_aggregation")
     if entropy_aggregation == aggregation.mode:
-        entropy_aggregation = aggregation  # with its constants
+        entropy_aggregation = aggregation  # which also carries the mode's constants
     elif isinstance(entropy_aggregation, str):
         entropy_aggregation = Aggregation(entropy_aggregation)
     return given.build(

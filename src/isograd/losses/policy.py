@@ -1,4 +1,4 @@
-"""The token-level objective: a surrogate, with its corrections and masks, plus KL, entropy and z-loss terms."""
+"""Define `PolicyLoss`, which combines a per-token surrogate with corrections, masks, KL, entropy and z-loss."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -20,18 +20,23 @@ from isograd.losses.surrogates import Surrogate, log_ratio
 
 @dataclass(frozen=True)
 class PolicyLoss(Loss):
-    """loss = Agg(w * surrogate) + kl_coef * Agg(KL) - entropy_coef * Agg(entropy) + z_coef * Agg(logsumexp^2)
+    """Turns a per-token surrogate, such as `SFT()` or `PPO()`, into a complete loss, with optional sampler corrections,
+    a KL penalty, an entropy bonus and a z-loss. SFT, GRPO and distillation all train with it.
 
-    Agg is the `aggregation`. The weight w is the `correction`'s, or 1. Where a mask below sets it to 0, the token
-    still counts in the denominator; `reject` instead removes tokens altogether.
+        loss = Agg(w * surrogate) + kl_coef * Agg(KL) - entropy_coef * Agg(entropy) + z_coef * Agg(logsumexp^2)
 
-    on_policy: the old policy is the current one, so every ratio is 1 and needs no `old_logprobs`.
-    ratio_keep: w = 0 where the policy ratio is outside these bounds, as with xorl's `icepop_beta`.
-    negative_drift_limit: w = 0 where A < 0 and the sequence's mean log(sampler / policy) is above this. It is the
-        off-policy sequence masking of DeepSeek-V3.2 (DeepSeek-AI, 2025, arXiv:2512.02556).
-    track_mismatch: report the mismatch metrics even with no correction.
-    z_coef: PaLM's z-loss (Chowdhery et al., 2022, arXiv:2204.02311).
-    A coefficient of None leaves its term out; 0 reports the term without training on it.
+    Agg is the `aggregation`, and the weight w comes from the `correction`, or is 1. A token whose w is set to 0 still
+    counts in the denominator, whereas `reject` removes tokens altogether. A coefficient of None leaves its term out,
+    and 0 reports the term without training on it.
+
+    on_policy: the old policy is the current one, so every ratio is 1 and no `old_logprobs` are needed.
+    ratio_keep: set w to 0 where the policy ratio is outside these bounds, as xorl's `icepop_beta` does.
+    negative_drift_limit: set w to 0 where the advantage is negative and the sequence's mean log(sampler / policy) is
+        above this. It is the off-policy sequence masking of DeepSeek-V3.2 (DeepSeek-AI, 2025, arXiv:2512.02556).
+    track_mismatch: report the sampler's mismatch metrics even if there is no correction.
+    kl: how the KL divergence from the input `ref_logprobs` is estimated. The default is `KL()`.
+    entropy_aggregation: an aggregation for the entropy alone.
+    z_coef: the weight of PaLM's z-loss (Chowdhery et al., 2022, arXiv:2204.02311).
     """
 
     surrogate: Surrogate
@@ -58,7 +63,7 @@ class PolicyLoss(Loss):
             self.kl.warn_if_no_gradient("reference")
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The surrogate's term, one more for each coefficient that is set, and their metrics."""
+        """Return the surrogate's term, one more term for each coefficient that is set, and their metrics."""
         named: NamedEntries = {}
         if self.on_policy:
             tokens = tokens.with_inputs(old_logprobs=tokens["logprobs"])
@@ -83,7 +88,7 @@ class PolicyLoss(Loss):
         return named
 
     def _surrogate_entries(self, tokens: Tokens) -> NamedEntries:
-        """The surrogate's term, and the correction's metrics."""
+        """Return the surrogate's term, and the correction's metrics."""
         name, correction = self.surrogate.term, self.correction
         if correction is None:
             return {name: Term(self._masked_surrogate(tokens), tokens, self.aggregation)}
@@ -99,7 +104,7 @@ class PolicyLoss(Loss):
         return {name: term, **metrics}
 
     def _masked_surrogate(self, tokens: Tokens, weights: Tensor | None = None) -> Tensor:
-        """The surrogate under the correction's `weights`, and 0 for the masked tokens."""
+        """Return each token's surrogate loss under the correction's `weights`, and 0 for a masked token."""
         masked = self._masked_tokens(tokens)
         if self.correction is None or weights is None:
             values = self.surrogate(tokens.with_inactive(masked))
@@ -110,7 +115,7 @@ class PolicyLoss(Loss):
         return values.masked_fill(masked, 0)
 
     def _masked_tokens(self, tokens: Tokens) -> Tensor:
-        """Those that `ratio_keep` or `negative_drift_limit` masks."""
+        """Return a mask of the tokens whose weight `ratio_keep` or `negative_drift_limit` sets to 0."""
         masked = torch.zeros_like(tokens.active)
         if self.ratio_keep is not None:
             masked |= ~within(log_ratio(tokens).exp(), self.ratio_keep)
@@ -121,7 +126,7 @@ class PolicyLoss(Loss):
 
     @property
     def local(self) -> bool:
-        """True unless the surrogate, a weight or a mask pools the current policy's outputs over a sequence."""
+        """Return True, unless the surrogate, a weight or a mask pools the current policy's outputs over a sequence."""
         if not self.surrogate.local or self.negative_drift_limit is not None:
             return False
         if self.reject and self.on_policy:
@@ -137,12 +142,12 @@ class PolicyLoss(Loss):
 
     @property
     def divergence(self) -> Divergence | None:
-        """The surrogate's divergence, if it distils from the teacher's whole distribution."""
+        """Return the surrogate's `Divergence`, if it distils from the teacher's whole distribution."""
         if isinstance(self.surrogate, Distill) and isinstance(self.surrogate.source, Divergence):
             return self.surrogate.source
         return None
 
     def ignores(self, inputs: Mapping[str, Tensor]) -> bool:
-        """True for a sequence whose advantages are all 0, if the loss is on policy and has no other option set."""
+        """Return True for a sequence whose advantages are all 0, if `on_policy` is the loss's only option."""
         has_no_options = self == PolicyLoss(self.surrogate, self.aggregation, on_policy=True)
         return has_no_options and self.surrogate.needs_advantage and not inputs["advantages"].any()

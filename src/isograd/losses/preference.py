@@ -1,4 +1,4 @@
-"""Losses on preferences: DPO and its relatives, KTO, and that of a reward model."""
+"""Define the losses that learn from preferences: DPO and its variants, KTO, and a reward model's loss."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,14 +14,15 @@ from isograd.core.terms import Term
 from isograd.core.tokens import Tokens
 from isograd.losses.base import Loss, NamedEntries, check_positive
 
-# The sequences of a batch of pairs alternate.
+# In a batch of pairs, the chosen and the rejected sequences alternate.
 _CHOSEN = slice(0, None, 2)
 _REJECTED = slice(1, None, 2)
 
 
 @dataclass(frozen=True)
 class DPO(Loss):
-    """A loss on how much more than the reference the policy prefers each pair's chosen reply.
+    """Trains on (chosen, rejected) pairs by direct preference optimisation (DPO): the policy learns to prefer the
+    chosen reply more than a reference model does. It reads the input `ref_logprobs`, unless it is `reference_free`.
 
     A reply's implicit reward h is the sum over its tokens of log(policy / reference). With the margin
     M = h(chosen) - h(rejected), x = beta * (M - margin_shift) and e = label_smoothing, a pair's loss by `variant` is:
@@ -31,9 +32,12 @@ class DPO(Loss):
         hinge     max(0, 1 - x)                                           Zhao et al., 2023, arXiv:2305.10425
         ipo       (M - 1 / (2 beta))^2, always length-normalised          Azar et al., 2023, arXiv:2310.12036
 
-    reference_free: h leaves the reference out. length_normalize: h is a mean over the tokens, not a sum.
+    beta: a larger value keeps the policy closer to the reference.
+    label_smoothing: the assumed probability that a pair's label is the wrong way round.
+    reference_free, length_normalize: leave the reference out of h, and make h a mean over the tokens instead of a sum.
         With both and a `margin_shift`, `sigmoid` is SimPO (Meng et al., 2024, arXiv:2405.14734).
-    sft_coef: adds the chosen reply's negative log-likelihood: its sum, or its mean with `sft_length_normalize`.
+    sft_coef: the weight of an added negative log-likelihood of the chosen reply, which is summed over its tokens, or
+        averaged with `sft_length_normalize`.
     """
 
     beta: float = 0.1
@@ -55,7 +59,7 @@ class DPO(Loss):
         require(self.sft_coef is not None or not self.sft_length_normalize, "sft_length_normalize needs sft_coef")
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The terms `preference_loss` and, with `sft_coef`, `nll`; the metrics `accuracy` and `margin`."""
+        """Return the terms `preference_loss` and (with `sft_coef`) `nll`, and the metrics `accuracy` and `margin`."""
         require(tokens.paired, "DPO needs pairs, given as (chosen, rejected)")
         logprobs = tokens["logprobs"]
         log_ratios = logprobs if self.reference_free else logprobs - tokens["ref_logprobs"]
@@ -96,14 +100,15 @@ class DPO(Loss):
 
 @dataclass(frozen=True)
 class KTO(Loss):
-    """A loss on single replies, each desirable or not (Ethayarajh et al., 2024, arXiv:2402.01306).
+    """Trains on single replies that are labelled desirable or not, by Kahneman-Tversky optimisation (KTO). It reads the
+    inputs `ref_logprobs`, `desirable` (1 or 0) and `reference_point` (from `kto_reference_point`).
 
-    With a reply's h as in `DPO`, and z from `kto_reference_point`, its loss is
+    With a reply's implicit reward h as in `DPO` and the reference point z, its loss is
 
         desirable_weight * sigmoid(beta (z - h))      if it is desirable
-        undesirable_weight * sigmoid(beta (h - z))    if not
+        undesirable_weight * sigmoid(beta (h - z))    if it is not
 
-    Beside `ref_logprobs` it reads the inputs `desirable`, 1 or 0, and `reference_point`, which is z.
+    Use the two weights to balance the labels. The method is from Ethayarajh et al., 2024, arXiv:2402.01306.
     """
 
     beta: float = 0.1
@@ -115,15 +120,15 @@ class KTO(Loss):
         require(min(self.desirable_weight, self.undesirable_weight) >= 0, "KTO's weights cannot be negative")
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The term `kto_loss`; as metrics, the mean of beta h for either kind of reply, and z."""
+        """Return the term `kto_loss`. The metrics are the mean of beta * h for each kind of reply, and z."""
         rewards = self.beta * tokens.seq_sum(tokens["logprobs"] - tokens["ref_logprobs"])
         reference_point = tokens.seq_mean(tokens["reference_point"])
         is_desirable = tokens.seq_mean(tokens["desirable"]) > 0.5
         gain = rewards - self.beta * reference_point
-        values = torch.where(
-            is_desirable, self.desirable_weight * torch.sigmoid(-gain), self.undesirable_weight * torch.sigmoid(gain)
-        )
-        weights = tokens.seq_weights * (tokens.lengths > 0)
+        if_desirable = self.desirable_weight * torch.sigmoid(-gain)
+        if_undesirable = self.undesirable_weight * torch.sigmoid(gain)
+        values = torch.where(is_desirable, if_desirable, if_undesirable)  # [sequences]
+        weights = tokens.seq_weights * (tokens.lengths > 0)  # an empty reply counts in no metric
         return {
             "kto_loss": Term(tokens.spread(values), tokens, Aggregation("seq_mean_token_mean")),
             "desirable_reward": Mean(rewards, weights * is_desirable),
@@ -133,28 +138,30 @@ class KTO(Loss):
 
 
 def kto_reference_point(log_ratios: Sequence[Tensor], weights: Sequence[float]) -> float:
-    """KTO's estimate of the KL divergence from the reference, which is never below 0. Give it the whole batch.
+    """Return KTO's reference point: an estimate, at least 0, of the policy's KL divergence from the reference model.
 
-    log_ratios: for each record, log(policy / reference) at the tokens of another record's reply after its prompt.
+    log_ratios: for each record of the whole batch, log(policy / reference) at each token of another record's reply,
+        placed after this record's prompt. The estimate is the mean of their sums, under the records' `weights`.
     """
     sums = torch.tensor([float(tokens.double().sum()) for tokens in log_ratios], dtype=torch.float64)
-    return max(float(Mean(sums, torch.tensor(weights, dtype=torch.float64)).mean()), 0.0)
+    estimate = Mean(sums, torch.tensor(weights, dtype=torch.float64)).mean()
+    return max(float(estimate), 0.0)
 
 
 @dataclass(frozen=True)
 class BradleyTerry(Loss):
-    """A reward model's loss: -logsigmoid(score(chosen) - score(rejected) - m).
+    """Trains a reward model on (chosen, rejected) pairs by the Bradley-Terry loss, -logsigmoid(score(chosen) -
+    score(rejected) - m). A reply's score is the mean of the value head's `values`.
 
-    A score is the mean of a side's `values`. m is the chosen side's input `margin`, or 0 if there is no such input
-    (Touvron et al., 2023, arXiv:2307.09288).
-
-    center_coef: adds (score(chosen) + score(rejected))^2 (Eisenstein et al., 2023, arXiv:2312.09244).
+    m is the chosen reply's input `margin`, or 0 if there is no such input (Touvron et al., 2023, arXiv:2307.09288).
+    center_coef: the weight of an added (score(chosen) + score(rejected))^2, which keeps scores centred on 0 (Eisenstein
+        et al., 2023, arXiv:2312.09244).
     """
 
     center_coef: float | None = None
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The terms `preference_loss` and, with `center_coef`, `center`; the metrics `accuracy` and `margin`."""
+        """Return the terms `preference_loss` and (with `center_coef`) `center`, and metrics `accuracy` and `margin`."""
         require(tokens.paired, "a reward model's loss needs pairs, given as (chosen, rejected)")
         scores = tokens.seq_mean(tokens["values"])
         chosen, rejected = scores[_CHOSEN], scores[_REJECTED]
@@ -175,7 +182,7 @@ class BradleyTerry(Loss):
 
 
 def _rounding_error(sizes: Tensor, dtype: torch.dtype) -> Tensor:
-    """For each pair, the largest margin that rounding alone can give. sizes: [sequences], of what is subtracted."""
+    """Return each pair's largest margin that rounding alone can cause, given the size of each sequence's score."""
     return 32 * torch.finfo(dtype).eps * (sizes[_CHOSEN] + sizes[_REJECTED])
 
 

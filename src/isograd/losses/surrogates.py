@@ -1,7 +1,7 @@
-"""Per-token losses.
+"""Define the per-token losses ("surrogates") that `PolicyLoss` turns into complete losses.
 
-In the formulas, p and o are the token's log-probability under the current and the old policy, r = exp(p - o) is their
-ratio, A is the advantage, and sg() stops the gradient.
+In the formulas, p and o are the token's log-probability under the current and the old policy (`logprobs` and
+`old_logprobs`), r = exp(p - o) is their ratio, A is the input `advantages`, and sg() stops the gradient.
 """
 
 import math
@@ -10,6 +10,7 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from isograd.core.errors import require, require_known
 from isograd.core.metrics import Max, Mean, Metric, Min
@@ -18,20 +19,20 @@ from isograd.losses.base import check_bounds, check_positive, clamp, saturate, w
 
 
 def log_ratio(tokens: Tokens) -> Tensor:
-    """p - o for each token."""
+    """Return p - o, the logarithm of the policy ratio, for each token."""
     return tokens["logprobs"] - tokens["old_logprobs"]
 
 
 def seq_log_ratio(tokens: Tokens) -> Tensor:
-    """The logarithm of the sequence's geometric mean ratio, at each of its tokens."""
+    """Return the logarithm of each sequence's geometric mean ratio, repeated at each of its tokens."""
     return tokens.spread(tokens.seq_mean(log_ratio(tokens)))
 
 
 class Surrogate:
-    """The loss of each token, before any weight, KL term or aggregation.
+    """Computes the loss of each token, before any weight, KL term or aggregation is applied.
 
-    term: the name that it is logged under. local: as `Loss.local`.
-    needs_advantage: on policy and with A = 0, both the loss and its gradient are 0.
+    A subclass can set `term`, the name that its loss is logged under, and `local`, which is as in `Loss.local`.
+    `needs_advantage` says that on policy, a token with A = 0 has a loss and a gradient of 0.
     """
 
     term: ClassVar[str] = "policy_loss"
@@ -39,19 +40,19 @@ class Surrogate:
     needs_advantage: ClassVar[bool] = True
 
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token."""
+        """Return the loss of each token."""
         raise NotImplementedError
 
     def weighted(self, tokens: Tokens, weights: Tensor, by_sequence: bool) -> Tensor:
-        """The loss under a sampler correction's weights. `by_sequence`: a sequence's tokens share one weight."""
+        """Return each token's loss under a correction's weights. If `by_sequence`, a sequence has a single weight."""
         return torch.where(self._contributes(tokens), weights, 0) * self(tokens)
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
-        """What this surrogate logs."""
+        """Return the metrics that this surrogate logs."""
         return {}
 
     def _contributes(self, tokens: Tokens) -> Tensor:
-        """Where the token's loss is not multiplied by 0: by a mask, by its weight or by its advantage."""
+        """Return a mask of the tokens whose loss is not multiplied by 0: by a mask, a weight or an advantage."""
         if self.needs_advantage:
             return tokens.active & (tokens["advantages"] != 0)
         return tokens.active
@@ -59,34 +60,34 @@ class Surrogate:
 
 @dataclass(frozen=True)
 class SFT(Surrogate):
-    """Supervised fine-tuning: the negative log-likelihood, or cross-entropy, -p."""
+    """Gives the loss of supervised fine-tuning: each token's negative log-likelihood, also called cross-entropy."""
 
     term = "nll"
     needs_advantage = False
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`."""
         return -tokens["logprobs"]
 
 
 @dataclass(frozen=True)
 class Reinforce(Surrogate):
-    """The plain policy gradient, -A * p. Williams, 1992, Machine Learning 8."""
+    """Gives the plain policy gradient, REINFORCE (Williams, 1992): a token's loss is -advantage * log-probability."""
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs` and `advantages`."""
         return -tokens["advantages"] * tokens["logprobs"]
 
 
 class RatioSurrogate(Surrogate):
-    """A surrogate that compares with the old policy, and reports how far it has moved."""
+    """Serves as the base of surrogates that compare the policy with the old policy, and logs how far it has moved."""
 
     def log_ratio(self, tokens: Tokens) -> Tensor:
-        """The logarithm of the ratio that this surrogate uses and reports."""
+        """Return the logarithm of the ratio that this surrogate uses and reports."""
         return log_ratio(tokens)
 
     def metrics(self, tokens: Tokens) -> dict[str, Metric]:
-        """The ratio's mean and extremes, the approximate KL from the old policy, and the clip fractions."""
+        """Return the ratio's mean and extremes, the approximate KL from the old policy, and the clip fractions."""
         log_r = self.log_ratio(tokens).detach()
         ratio = log_r.exp()
         # A ratio that overflows float32 may be clipped or masked in the loss, so the metrics must survive it too.
@@ -102,29 +103,32 @@ class RatioSurrogate(Surrogate):
         return metrics
 
     def _masked_log_ratio(self, tokens: Tokens) -> Tensor:
-        """0 where the token does not contribute. Masked only after exp, an overflow would make its gradient NaN."""
+        """Return the log-ratio, or 0 where a token does not contribute. Masking after exp could give a NaN gradient."""
         return torch.where(self._contributes(tokens), self.log_ratio(tokens), 0)
 
     def _clip_masks(self, ratio: Tensor, advantages: Tensor) -> dict[str, Tensor]:
-        """For each clip fraction to log, the tokens that it counts."""
+        """Return, for each clip fraction to log, a mask of the tokens that it counts."""
         return {}
 
 
 @dataclass(frozen=True)
 class ImportanceSampling(RatioSurrogate):
-    """The unclipped surrogate, -A * r, which TRPO optimises. Schulman et al., 2015, arXiv:1502.05477."""
+    """Gives the importance-sampled policy gradient with no clipping, which TRPO optimises (Schulman et al., 2015,
+    arXiv:1502.05477). A token's loss is -A * r, for its advantage A and its probability ratio r to the old policy.
+    """
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         return -tokens["advantages"] * self._masked_log_ratio(tokens).exp()
 
 
 @dataclass(frozen=True)
 class PPO(RatioSurrogate):
-    """The clipped surrogate: -min(A * r, A * clamp(r, 1 - clip_low, 1 + clip_high)).
+    """Gives the clipped surrogate of proximal policy optimisation (PPO), which GRPO also uses. For a token's advantage
+    A and probability ratio r to the old policy, its loss is -min(A * r, A * clamp(r, 1 - clip_low, 1 + clip_high)).
 
-    Schulman et al., 2017, arXiv:1707.06347. A larger `clip_high` is DAPO's (Yu et al., 2025, arXiv:2503.14476).
-    dual_clip: also caps r where A < 0 (Ye et al., 2019, arXiv:1912.09729).
+    It is from Schulman et al., 2017, arXiv:1707.06347. DAPO raises `clip_high` (Yu et al., 2025, arXiv:2503.14476).
+    dual_clip: also caps r at this value where A < 0 (Ye et al., 2019, arXiv:1912.09729).
     """
 
     clip_low: float = 0.2
@@ -135,8 +139,8 @@ class PPO(RatioSurrogate):
         require(min(self.clip_low, self.clip_high) >= 0, "clip_low and clip_high cannot be negative")
         require(self.dual_clip is None or self.dual_clip > 1, "dual_clip must be above 1")
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         advantages, log_r = tokens["advantages"], self._masked_log_ratio(tokens)
         # Clip before exp: a clipped ratio that overflows would turn its zero gradient into NaN.
         log_high = math.log1p(self.clip_high)
@@ -156,11 +160,11 @@ class PPO(RatioSurrogate):
 
 @dataclass(frozen=True)
 class GSPO(PPO):
-    """Group sequence policy optimisation: `PPO` with R = exp(the sequence's mean of p - o) in place of r.
+    """Gives the loss of group sequence policy optimisation (GSPO; Zheng et al., 2025, arXiv:2507.18071). It is `PPO`
+    with each token's probability ratio replaced by R, the geometric mean of the ratios in its sequence.
 
-    Zheng et al., 2025, arXiv:2507.18071.
-    gspo_grad: `pooled` differentiates R itself. `local` is the paper's GSPO-token, sg(R) * exp(p - sg(p)), which
-        sends each token's gradient to that token only.
+    gspo_grad: `pooled` differentiates R itself. `local` is the paper's GSPO-token, sg(R) * exp(p - sg(p)) for the
+        log-probability p and the stop-gradient sg, which sends each token's gradient to that token only.
     """
 
     gspo_grad: str = "pooled"
@@ -171,7 +175,7 @@ class GSPO(PPO):
         require_known("gspo_grad", self.gspo_grad, ("pooled", "local"))
 
     def log_ratio(self, tokens: Tokens) -> Tensor:
-        """log R, at each of the sequence's tokens."""
+        """Return log R, repeated at each of the sequence's tokens."""
         if self.gspo_grad == "pooled":
             return seq_log_ratio(tokens)
         zero_with_gradient = tokens["logprobs"] - tokens["logprobs"].detach()
@@ -180,9 +184,10 @@ class GSPO(PPO):
 
 @dataclass(frozen=True)
 class CISPO(RatioSurrogate):
-    """Clipped importance-sampling weights: -A * sg(clamp(r, ratio_min, ratio_max)) * p.
+    """Gives the policy gradient with clipped importance-sampling weights (CISPO; MiniMax, 2025, arXiv:2506.13585).
+    Unlike in `PPO`, a token whose probability ratio r is clipped still has a gradient.
 
-    Unlike in PPO, a clamped token still has a gradient. MiniMax, 2025, arXiv:2506.13585.
+    A token's loss is -advantage * w * log-probability, where w = clamp(r, ratio_min, ratio_max) carries no gradient.
     """
 
     ratio_min: float | None = None
@@ -191,8 +196,8 @@ class CISPO(RatioSurrogate):
     def __post_init__(self) -> None:
         check_bounds("ratio_min and ratio_max", (self.ratio_min, self.ratio_max))
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         weights = clamp(self._masked_log_ratio(tokens).detach().exp(), (self.ratio_min, self.ratio_max))
         return -tokens["advantages"] * weights * tokens["logprobs"]
 
@@ -202,9 +207,10 @@ class CISPO(RatioSurrogate):
 
 @dataclass(frozen=True)
 class SAPO(RatioSurrogate):
-    """Soft adaptive policy optimisation: -A * (4 / tau) * sigmoid(tau * (r - 1)), a smooth gate in place of a clip.
+    """Gives the loss of soft adaptive policy optimisation (SAPO; Gao et al., 2025, arXiv:2511.20347), which replaces
+    PPO's clip with a smooth gate on the probability ratio r.
 
-    tau is `tau_pos` where A > 0, else `tau_neg`. Gao et al., 2025, arXiv:2511.20347.
+    A token's loss is -A * (4 / tau) * sigmoid(tau * (r - 1)). tau is `tau_pos` if its advantage A > 0, else `tau_neg`.
     """
 
     tau_pos: float = 1.0
@@ -213,8 +219,8 @@ class SAPO(RatioSurrogate):
     def __post_init__(self) -> None:
         check_positive(self, "tau_pos", "tau_neg")
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         advantages = tokens["advantages"]
         tau = _by_sign(advantages > 0, self.tau_pos, self.tau_neg)
         log_r = self._masked_log_ratio(tokens).double().clamp(max=300)  # the gate is flat long before exp overflows
@@ -223,15 +229,16 @@ class SAPO(RatioSurrogate):
 
 @dataclass(frozen=True)
 class DRO(RatioSurrogate):
-    """Direct reward optimisation: -A * p + (dro_beta / 2) * (p - o)^2.
+    """Gives the loss of direct reward optimisation (DRO; Richemond et al., 2024, arXiv:2405.19107): the policy gradient
+    plus a quadratic penalty for moving from the old policy, in the per-token form of Tinker's and verl's `dro`.
 
-    This per-token form is Tinker's and verl's `dro`. The method is from Richemond et al., 2024, arXiv:2405.19107.
+    A token's loss is -advantage * p + (dro_beta / 2) * (p - o)^2, for its current and old log-probabilities p and o.
     """
 
     dro_beta: float
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         policy_gradient = -tokens["advantages"] * tokens["logprobs"]
         return policy_gradient + self.dro_beta / 2 * self._masked_log_ratio(tokens).square()
 
@@ -241,9 +248,11 @@ class DRO(RatioSurrogate):
 
 @dataclass(frozen=True)
 class GMPO(RatioSurrogate):
-    """Geometric-mean policy optimisation: -A * exp(the sequence's mean of the clipped log-ratios).
+    """Gives the loss of geometric-mean policy optimisation (GMPO; Zhao et al., 2025, arXiv:2507.20673), which weights
+    the advantage A by the geometric mean of the sequence's clipped probability ratios.
 
-    A log-ratio is min(p - o, clip_high) where A > 0, else max(p - o, -clip_low). Zhao et al., 2025, arXiv:2507.20673.
+    A token's loss is -A * exp(the sequence's mean of c). For a token's ratio r, c is min(log r, clip_high) where A > 0,
+    and max(log r, -clip_low) elsewhere.
     """
 
     clip_low: float = 0.4
@@ -253,8 +262,8 @@ class GMPO(RatioSurrogate):
     def __post_init__(self) -> None:
         require(min(self.clip_low, self.clip_high) >= 0, "clip_low and clip_high cannot be negative")
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         advantages, log_r = tokens["advantages"], log_ratio(tokens)
         clipped = torch.where(advantages > 0, log_r.clamp(max=self.clip_high), log_r.clamp(min=-self.clip_low))
         sequence_contributes = tokens.seq_sum(self._contributes(tokens)) > 0
@@ -264,10 +273,12 @@ class GMPO(RatioSurrogate):
 
 @dataclass(frozen=True)
 class VESPO(RatioSurrogate):
-    """Variational sequence-level soft policy optimisation: -A * sg(W^k * exp(lambda * (1 - W))) * p.
+    """Gives the loss of variational sequence-level soft policy optimisation (VESPO; Shen et al., 2026,
+    arXiv:2602.10693), which weights the policy gradient by a smooth function of the whole sequence's ratio.
 
-    W is the sequence's whole ratio, exp(sum of p - o), clamped as in TRL. k and lambda are the `_pos` ones where
-    A >= 0, else the `_neg` ones. Shen et al., 2026, arXiv:2602.10693.
+    A token's loss is -A * w * log-probability, where w = W^k * exp(lambda * (1 - W)) carries no gradient. W is the
+    product of the sequence's probability ratios to the old policy, clamped as in TRL. k and lambda are `k_pos` and
+    `lambda_pos` where the advantage A >= 0, and `k_neg` and `lambda_neg` elsewhere.
     """
 
     k_pos: float = 2.0
@@ -276,15 +287,15 @@ class VESPO(RatioSurrogate):
     lambda_neg: float = 2.0
     local = False
 
+    @override
     def __call__(self, tokens: Tokens) -> Tensor:
-        """The loss of each token, from `logprobs`, `old_logprobs` and `advantages`."""
         return self.weighted(tokens, torch.ones_like(tokens["advantages"]), by_sequence=False)
 
     def weighted(self, tokens: Tokens, weights: Tensor, by_sequence: bool) -> Tensor:
-        """The sampler's weight belongs in W: once if it is the sequence's, else once for each token."""
+        """Return each token's loss, with a correction's weights multiplied into W: once per sequence, or per token."""
         advantages = tokens["advantages"]
         log_policy_ratio = tokens.seq_sum(log_ratio(tokens).detach().clamp(-20, 20))
-        log_weights = weights.log().clamp(max=1e4)  # a weight of 0 beats one that overflowed
+        log_weights = weights.log().clamp(max=1e4)  # finite, so that a weight of 0 outweighs one that overflowed
         log_correction = tokens.seq_mean(log_weights) if by_sequence else tokens.seq_sum(log_weights)
         log_w = tokens.spread((log_policy_ratio + log_correction).clamp(math.log(1e-8), 20))
         k = _by_sign(advantages >= 0, self.k_pos, self.k_neg)

@@ -1,4 +1,4 @@
-"""The critic's loss."""
+"""Define the loss that trains a critic."""
 
 from dataclasses import dataclass, field
 
@@ -13,10 +13,12 @@ from isograd.losses.base import Loss, NamedEntries, check_positive
 
 @dataclass(frozen=True)
 class ValueLoss(Loss):
-    """The critic's loss: value_coef * Agg((V - returns)^2 / 2), as in PPO (Schulman et al., 2017, arXiv:1707.06347).
+    """Trains a critic, as in PPO (Schulman et al., 2017, arXiv:1707.06347). A token's loss is value_coef * (V -
+    returns)^2 / 2, where V is the value head's output and `returns` is an input.
 
-    value_clip: take the larger of that error and the error of V clamped to within this distance of `old_values`.
-        The paper has no such clip. It is that of OpenAI's Baselines, and of verl.
+    aggregation: how the tokens' losses are averaged. The default is the token mean.
+    value_clip: use the larger of that error and the error of V clamped to within this distance of the input
+        `old_values`. The paper has no such clip: it comes from OpenAI's Baselines, and verl has it too.
     """
 
     aggregation: Aggregation = field(default_factory=Aggregation)
@@ -27,7 +29,7 @@ class ValueLoss(Loss):
         check_positive(self, "value_clip")
 
     def __call__(self, tokens: Tokens) -> NamedEntries:
-        """The term `value_loss`, from `values` and `returns`, and `old_values` for the clip."""
+        """Return the term `value_loss` and, with `value_clip`, the metric `value_clip_frac`."""
         values, returns = tokens["values"], tokens["returns"]
         error = (values - returns).square()
         named: NamedEntries = {}
@@ -41,5 +43,5 @@ class ValueLoss(Loss):
 
     @property
     def local(self) -> bool:
-        """True: each token's gradient depends on its own value alone."""
+        """Return True, since each token's gradient depends on its own value alone."""
         return True
