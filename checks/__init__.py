@@ -1,1 +1,1 @@
-"""Checks that are run by hand: `zoo` on every model family, and `gpu` on a real GPU."""
+"""Hold the checks that are too long for CI, or need a GPU: `make zoo` and `make gpu-check` run them."""

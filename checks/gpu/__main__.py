@@ -1,4 +1,4 @@
-"""Check isograd on this machine's GPU, and write one report.
+"""Check isograd on this machine's GPU, and write one report. `make gpu-check` runs this: see docs/install.md.
 
 Each group of checks has a process of its own, since a CUDA error spoils its process and a kernel may hang.
 """
@@ -16,7 +16,7 @@ from pathlib import Path
 from checks.gpu import NO_GPU_EXIT, ROOT
 from checks.gpu.report import Result, markdown
 
-# (groups that run side by side, the seconds that they get). Timings need the GPU to themselves.
+# Each stage is (the groups that run side by side, their time limit in seconds). Timings need the GPU to themselves.
 STAGES = [(("kernels", "promise", "commands", "server", "ranks", "memory"), 330), (("speed",), 120)]
 GROUPS = [group for groups, _ in STAGES for group in groups]
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
@@ -24,11 +24,11 @@ _WITHOUT_GPU = 'Choose another PYTHON, or try the check itself: make gpu-check O
 
 
 def main(arguments: list[str] | None = None) -> int:
-    """0 if no check failed, and 1 otherwise. Without a GPU it exits with 2, and writes no report."""
+    """Return 0 if no check failed, and 1 otherwise. If there is no GPU, exit with 2 and write no report."""
     parser = argparse.ArgumentParser(prog="python -m checks.gpu", description=__doc__)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="choose GPUs by CUDA_VISIBLE_DEVICES")
-    parser.add_argument("--tiny", action="store_true", help="the smallest sizes, to try the check itself")
-    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="these groups alone")
+    parser.add_argument("--tiny", action="store_true", help="use the smallest sizes, to try the check itself")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=GROUPS, help="run only these groups")
     parser.add_argument("--slack", type=float, default=1, help="multiply the time limits by this")
     parser.add_argument("--report", type=Path, default=Path("gpu-check.md"), help="default: gpu-check.md")
     options = parser.parse_args(arguments)
@@ -58,13 +58,13 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def worker_command(group: str, folder: Path, options: argparse.Namespace) -> list[str]:
-    """The process that runs one group."""
+    """Return the command line of the process that runs one group."""
     size = "tiny" if options.tiny else "full"
     return [sys.executable, "-m", "checks.gpu.worker", group, str(folder), options.device, size]
 
 
 def _run_side_by_side(folders: dict[str, Path], options: argparse.Namespace, seconds: float) -> dict[str, str | None]:
-    """For each group, what kept it from finishing."""
+    """Run the groups at the same time. Return, for each, what kept it from finishing, or None if it finished."""
     deadline = time.monotonic() + seconds
     with ExitStack() as stack:
         processes: dict[str, list[subprocess.Popen]] = {group: [] for group in folders}
@@ -73,20 +73,17 @@ def _run_side_by_side(folders: dict[str, Path], options: argparse.Namespace, sec
             folder.mkdir()
             log = stack.enter_context((folder / "log").open("a"))
             for rank_variables in _rank_variables(group):
-                command, environment = (
-                    worker_command(group, folder, options),
-                    os.environ | _ENVIRONMENT | rank_variables,
-                )
-                process = stack.enter_context(
-                    subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
-                )
+                command = worker_command(group, folder, options)
+                environment = os.environ | _ENVIRONMENT | rank_variables
+                process = subprocess.Popen(command, stdout=log, stderr=log, cwd=ROOT, env=environment)
+                stack.enter_context(process)
                 stack.callback(process.kill)
                 processes[group].append(process)
         return {group: _wait(ranks, deadline) for group, ranks in processes.items()}
 
 
 def _rank_variables(group: str) -> list[dict[str, str]]:
-    """What torchrun would set, for each of the group's processes."""
+    """Return the environment variables that torchrun would set, for each of the group's processes."""
     if group != "ranks":
         return [{}]
     return [{"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"} for rank in ("0", "1")]
@@ -107,7 +104,7 @@ def _wait(processes: list[subprocess.Popen], deadline: float) -> str | None:
 
 
 def _results_of(group: str, folder: Path, problem: str | None) -> list[Result]:
-    """Those that the group got to, even if it did not finish."""
+    """Return the results that a group has written, and one more failure if it did not finish."""
     file = folder / "results.jsonl"
     results = [Result(**json.loads(line)) for line in file.read_text().splitlines()] if file.exists() else []
     if problem:

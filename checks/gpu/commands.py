@@ -1,4 +1,4 @@
-"""Every command, as the command line runs it, on models and data that are made here."""
+"""Run every command as the command line does, on models and data that are made here."""
 
 import importlib.util
 import io
@@ -35,7 +35,7 @@ _REWARD = "def spread(completions, **_):\n    return [sum(map(ord, str(text))) %
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """A command that has no check here is a failure. `serve` has a group of its own."""
+    """Yield a check for each command. One that has none here fails, except `serve`, which has a group of its own."""
     write_inputs(setting)
     for name in DTYPES:
         yield f"sft in {name}", partial(first_step_is_right, setting, name)
@@ -50,7 +50,7 @@ def checks(setting: Setting) -> Iterator[Check]:
 
 
 def write_inputs(setting: Setting) -> None:
-    """The models and files that the commands name."""
+    """Write the models and files that the commands name."""
     for family in ("qwen3", "gemma2"):
         setting.saved_model(family)
     scored = []
@@ -70,7 +70,7 @@ def write_inputs(setting: Setting) -> None:
 
 
 def first_step_is_right(setting: Setting, dtype: str) -> Iterator[Result]:
-    """Against stock transformers."""
+    """Check the loss and the gradient's norm of the first SFT step against stock transformers."""
     loss, gradient = reference(setting.model("qwen3").to(setting.device), setting.batch())
     (row,) = _train(setting, f"sft --data sft.jsonl --dtype {dtype} --steps 1", output=dtype)
     yield scalar_error("the loss", row["loss"], loss, dtype)
@@ -78,7 +78,7 @@ def first_step_is_right(setting: Setting, dtype: str) -> Iterator[Result]:
 
 
 def resumes_to_the_same_bits(setting: Setting) -> Iterator[Result]:
-    """Two steps, against one step and then another under a different budget."""
+    """Check that two steps give the same bits as one step and a resumed one under another token budget."""
     line = "sft --data sft.jsonl --bitwise --save-every 1"
     whole = _train(setting, f"{line} --steps 2", output="whole")
     _train(setting, f"{line} --steps 1", output="resumed")
@@ -88,14 +88,14 @@ def resumes_to_the_same_bits(setting: Setting) -> Iterator[Result]:
 
 
 def trains(setting: Setting, command: str, options: str) -> Iterator[Result]:
-    """Two steps in the default dtype."""
+    """Check that two steps in the default dtype have a finite loss and a finite gradient that is not zero."""
     rows = _train(setting, f"{command} {options} --steps 2", output=command)
     good = sum(math.isfinite(row["loss"]) and 0 < row["grad_norm"] < math.inf for row in rows)
     yield Result.at_most("steps of 2 with no finite gradient", 2 - good, 0)
 
 
 def trains_in_few_bits(setting: Setting) -> Iterator[Result]:
-    """bitsandbytes' kernels, against the unquantised model's first loss."""
+    """Check that bitsandbytes' kernels train, and start near the unquantised model's loss."""
     if importlib.util.find_spec("bitsandbytes") is None:
         yield Result("quantised layers", "skipped", detail="bitsandbytes is not installed")
         return
@@ -108,7 +108,7 @@ def trains_in_few_bits(setting: Setting) -> Iterator[Result]:
 
 
 def evaluate(setting: Setting) -> Iterator[Result]:
-    """Against stock transformers."""
+    """Check the loss that `isograd eval` prints against stock transformers."""
     loss, _ = reference(setting.model("qwen3").to(setting.device), setting.batch())
     printed = _run(
         setting, f"eval --model qwen3 --data sft.jsonl --dtype float32 --device {setting.device.type} --json"
@@ -117,33 +117,33 @@ def evaluate(setting: Setting) -> Iterator[Result]:
 
 
 def export(setting: Setting) -> Iterator[Result]:
-    """Of the run that the check of `sft` has left. It does not use the GPU."""
+    """Export the run that the check of `sft` has left. This does not use the GPU."""
     _run(setting, "export --model sft --output exported")
     yield Result("exits with 0", "pass")
 
 
 def chat(setting: Setting) -> Iterator[Result]:
-    """Two turns."""
+    """Chat for two turns."""
     with patch("sys.stdin", io.StringIO("Go\nOn\n")):
         _run(setting, f"chat --model qwen3 --max-new-tokens 3 --device {setting.device.type}")
     yield Result("exits with 0", "pass")
 
 
 def demo(setting: Setting) -> Iterator[Result]:
-    """With our model in place of the one that it would download."""
+    """Run the demo, with a random model in place of the one that it would download."""
     with patch("isograd.demo.main.MODEL", "qwen3"):
         _run(setting, f"demo --steps 1 --device {setting.device.type} --output demo")
     yield Result("exits with 0", "pass")
 
 
 def inspect(setting: Setting) -> Iterator[Result]:
-    """It does not use the GPU."""
+    """Inspect a data file. This does not use the GPU."""
     _run(setting, "inspect --model qwen3 --data pairs.jsonl")
     yield Result("exits with 0", "pass")
 
 
 def audit(setting: Setting) -> Iterator[Result]:
-    """In a new process, since it forks, which one that has used CUDA must not."""
+    """Run the audit in a new process, because it forks, which a process that has used CUDA must not do."""
     arguments = [sys.executable, "-m", "isograd", "audit", "isograd"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ended = subprocess.run(arguments, cwd=setting.folder, env=environment, capture_output=True, text=True, timeout=200)
@@ -155,7 +155,7 @@ def _missing(_: Setting) -> Iterator[Result]:
 
 
 def _train(setting: Setting, line: str, output: str) -> list[dict[str, float]]:
-    """The rows of metrics.jsonl."""
+    """Run a training command, and return the rows of its metrics.jsonl."""
     _run(setting, f"{line} --model qwen3 --device {setting.device.type} --output {output}")
     return [json.loads(row) for row in (setting.folder / output / "metrics.jsonl").read_text().splitlines()]
 

@@ -1,4 +1,4 @@
-"""The head and attention against their formulas, forward and backward."""
+"""Check the head and attention against their formulas, forward and backward."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -24,7 +24,7 @@ _HEADS, _KEY_HEADS = 8, 2
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """Flex attention is for bfloat16, and `TreeAttention` for float32."""
+    """Yield the checks. Flex attention serves bfloat16, and `TreeAttention` serves float32."""
     yield "Triton", partial(triton_works, setting)
     for name, dtype in DTYPES.items():
         yield f"head in {name}", partial(head, setting, dtype, soft_cap=None, temperature=1.0)
@@ -41,13 +41,13 @@ def checks(setting: Setting) -> Iterator[Check]:
 
 
 def triton_works(setting: Setting) -> Iterator[Result]:
-    """Otherwise the head's checks pass on its fallback."""
+    """Check that Triton launches. If it does not, the head's checks would pass on the fallback alone."""
     setting.needs_gpu()
     yield Result("the kernels launch", "pass" if uses_triton(setting.device) else "FAIL")
 
 
 def head(setting: Setting, dtype: torch.dtype, soft_cap: float | None, temperature: float) -> Iterator[Result]:
-    """Every output, in several chunks, over a vocabulary that ends inside a kernel's block."""
+    """Check every output of the head, in several chunks, over a vocabulary that ends inside a kernel's block."""
     tokens, width, vocabulary = (3, 8, 50) if setting.tiny else (300, 64, 151_936)
     torch.manual_seed(0)
     hidden = torch.randn(tokens, width, device=setting.device, requires_grad=True)
@@ -65,7 +65,7 @@ def head(setting: Setting, dtype: torch.dtype, soft_cap: float | None, temperatu
 
 
 def attention(setting: Setting, kind: type, dtype: torch.dtype, params: AttentionParams) -> Iterator[Result]:
-    """Packed with shared prefixes, against each sequence alone."""
+    """Check attention over packed sequences with shared prefixes, against each sequence alone."""
     if kind is FlexAttention:
         setting.needs_gpu()
     layout = Layout.of([example.input_ids for example in setting.batch()] + [np.arange(280)])
@@ -79,7 +79,7 @@ def attention(setting: Setting, kind: type, dtype: torch.dtype, params: Attentio
 
 
 def stays_fused(setting: Setting, kind: type, dtype: torch.dtype) -> Iterator[Result]:
-    """After sequences of many lengths, a long one must still take far less memory than its scores would."""
+    """Check that, after sequences of many lengths, a long one still takes far less memory than its scores would."""
     setting.needs_gpu()
 
     def forward_and_backward(rows: int) -> None:
@@ -107,7 +107,7 @@ def _attention_inputs(setting: Setting, rows: int, dtype: torch.dtype) -> list[T
 
 
 def _attention_formula(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-    """[heads, tokens, width] each -> [tokens, heads, width]"""
+    """Return plain causal attention, [tokens, heads, width], for inputs of [heads, tokens, width]."""
     key, value = (x.repeat_interleave(_HEADS // _KEY_HEADS, 0) for x in (key, value))
     positions = torch.arange(query.shape[1], device=query.device)
     distance = positions[:, None] - positions
@@ -121,7 +121,7 @@ def _capped(x: Tensor, cap: float | None) -> Tensor:
 
 
 def _worst_error(seen: Tensor, right: Tensor, inputs: Sequence[Tensor]) -> float:
-    """The largest relative L2 error among the output and each input's gradient."""
+    """Return the largest relative L2 error among the output and each input's gradient."""
     output_grad = torch.randn_like(seen)
     ours = [seen, *torch.autograd.grad(seen, inputs, output_grad)]
     theirs = [right, *torch.autograd.grad(right, inputs, output_grad.double())]

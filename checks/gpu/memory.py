@@ -1,4 +1,4 @@
-"""The peak memory that the planner predicts, against the real one."""
+"""Check the peak memory that the planner predicts against the real peak."""
 
 import gc
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ _MOST_PREDICTED_OVER_REAL = 1.5
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """The CPU has no counter of its peak."""
+    """Yield the checks. They are skipped on a CPU, which has no counter of its peak memory."""
     setting.needs_gpu()
     for training in ("full", "LoRA"):
         yield training, partial(peak, setting, training == "LoRA", checkpointing=False)
@@ -39,7 +39,7 @@ def checks(setting: Setting) -> Iterator[Check]:
 
 
 def peak(setting: Setting, lora: bool, checkpointing: bool) -> Iterator[Result]:
-    """Of a second step, when the optimiser has its state, with two full micro-batches."""
+    """Compare the peaks of a second step, when the optimiser has its state, with two full micro-batches."""
     gc.collect()
     before = torch.cuda.memory_allocated()
     stock = setting.model("qwen3", **_SIZES)

@@ -1,4 +1,4 @@
-"""The engine's gradient under several cuts, against stock transformers one sequence at a time."""
+"""Check the engine's gradient under several cuts, against stock transformers run one sequence at a time."""
 
 import warnings
 from collections.abc import Iterator
@@ -18,16 +18,16 @@ from isograd.parallel.placement import whole
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """Between them the models have shared key heads, a window, soft caps, LoRA, checkpointing and experts."""
+    """Yield the checks. Their models cover shared key heads, a window, soft caps, LoRA, checkpointing and experts."""
     for name, dtype in DTYPES.items():
         for family in ("qwen3", "gemma2", "mixtral"):
             yield f"{family} in {name}", partial(cuts_agree, setting, family, dtype)
     yield "compiled", partial(compiled_agrees, setting)
-    yield "out of memory", partial(redo_agrees, setting, shard=False)
+    yield "out of memory", partial(retry_agrees, setting, shard=False)
 
 
 def cuts_agree(setting: Setting, family: str, dtype: torch.dtype) -> Iterator[Result]:
-    """In one micro-batch with shared prefixes, and with every sequence alone in two calls."""
+    """Check the gradient of one micro-batch with shared prefixes, and of every sequence alone, over two calls."""
     # In bfloat16 every token takes every expert, since rounding would change a few routes.
     changes = {"num_experts_per_tok": 4} if family == "mixtral" and dtype == torch.bfloat16 else {}
     stock, batch = setting.model(family, **changes), setting.batch()
@@ -47,7 +47,7 @@ def cuts_agree(setting: Setting, family: str, dtype: torch.dtype) -> Iterator[Re
 
 
 def compiled_agrees(setting: Setting) -> Iterator[Result]:
-    """The training pass and the decoding step under torch.compile, in the device's default type."""
+    """Check the training pass and the decoding step under torch.compile, in the device's default dtype."""
     setting.needs_gpu()
     stock, batch = setting.model("qwen3").to(setting.device), setting.batch()
     right, limit = gradient_and_limit(stock, batch, torch.bfloat16)
@@ -65,8 +65,8 @@ def compiled_agrees(setting: Setting) -> Iterator[Result]:
         yield Result.at_most("sampled log-probabilities' error", float(gap), 0.1)
 
 
-def redo_agrees(setting: Setting, shard: bool) -> Iterator[Result]:
-    """On the last rank the device refuses one allocation, when the layers above the first have their gradient."""
+def retry_agrees(setting: Setting, shard: bool) -> Iterator[Result]:
+    """Check the gradient after a retry: the last rank runs out of memory once, late in its backward pass."""
     if shard and not hasattr(FSDPModule, "reset_iter_state"):
         raise Skip("needs a torch whose FSDP can leave a failed pass")
     batch, stock = setting.batch(), setting.model("qwen3")
@@ -90,7 +90,7 @@ def redo_agrees(setting: Setting, shard: bool) -> Iterator[Result]:
 
 
 def gradient_and_limit(stock: Any, batch: list[Example], dtype: torch.dtype) -> tuple[Tensor, float]:
-    """The float32 reference, and how far from it we may be. In bfloat16 that is twice as far as transformers is."""
+    """Return the float32 reference gradient and the error allowed, which in bfloat16 is twice transformers' own."""
     _, right = reference(stock, batch)
     if dtype == torch.float32:
         return right, 1e-5
@@ -98,7 +98,7 @@ def gradient_and_limit(stock: Any, batch: list[Example], dtype: torch.dtype) -> 
 
 
 class _KeepGradient(torch.optim.Optimizer):
-    """Changes no weight."""
+    """Records the gradient that it is given, and changes no weight."""
 
     def step(self) -> None:
         weights = self.param_groups[0]["params"]
@@ -106,7 +106,7 @@ class _KeepGradient(torch.optim.Optimizer):
 
 
 def engine_gradient(model: LanguageModel, calls: list[list[Example]], **options: Any) -> Tensor:
-    """What the optimiser gets after these calls of `forward_backward`."""
+    """Return the gradient that the optimiser gets after one `forward_backward` for each of the `calls`."""
     optimizer = _KeepGradient(formulas.trainable(model), {})
     engine = Engine(model, optimizer, **options)
     for batch in calls:

@@ -1,4 +1,4 @@
-"""The promise on two ranks. Both run this module."""
+"""Check the gradient on two ranks. Both of them run this module."""
 
 import os
 from collections.abc import Iterator
@@ -10,24 +10,24 @@ import formulas
 import torch
 import torch.distributed as dist
 
-from checks.gpu.promise import engine_gradient, gradient_and_limit, redo_agrees
+from checks.gpu.promise import engine_gradient, gradient_and_limit, retry_agrees
 from checks.gpu.report import Result
 from checks.gpu.setting import DTYPES, Check, Setting, Skip
 from isograd import LanguageModel
 from isograd.core.ranks import Ranks
 
-# Name -> (whether FSDP shards the weights, the ranks that share a sequence)
+# Each way to use two ranks is (whether FSDP shards the weights, how many ranks share a sequence).
 _WAYS = {"replicated": (False, 1), "sharded": (True, 1), "sharded with context parallelism": (True, 2)}
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """Joins the other rank first, unless the caller has."""
+    """Join the other rank, unless the caller has already, and yield the checks."""
     if not dist.is_initialized():
         setting = _join(setting)
     for name, dtype in DTYPES.items():
         for way, (shard, context_size) in _WAYS.items():
             yield f"{way} in {name}", partial(ranks_agree, setting, dtype, shard, context_size)
-    yield "sharded, out of memory on one rank", partial(redo_agrees, setting, shard=True)
+    yield "sharded, out of memory on one rank", partial(retry_agrees, setting, shard=True)
     yield "isograd grpo", partial(command_runs, setting)
 
 
@@ -44,7 +44,7 @@ def _join(setting: Setting) -> Setting:
 
 
 def ranks_agree(setting: Setting, dtype: torch.dtype, shard: bool, context_size: int) -> Iterator[Result]:
-    """The ranks get unequal numbers of tokens and of micro-batches."""
+    """Check the gradient when the ranks get unequal numbers of tokens and of micro-batches."""
     batch = setting.batch()
     right, limit = gradient_and_limit(setting.model("qwen3").to(setting.device), batch, dtype)
     stock, ranks = setting.model("qwen3"), Ranks.world(context_size)
@@ -57,7 +57,7 @@ def ranks_agree(setting: Setting, dtype: torch.dtype, shard: bool, context_size:
 
 
 def command_runs(setting: Setting) -> Iterator[Result]:
-    """Sampling from sharded weights, a checkpoint and an export."""
+    """Check that `isograd grpo` samples from sharded weights, saves a checkpoint and exports."""
     from checks.gpu import commands  # they need packages that the checks above do not
 
     if dist.get_rank() == 0:

@@ -1,4 +1,4 @@
-"""The results of the checks, and the report."""
+"""Hold the results of the checks, and format them as a report."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ Verdict = Literal["pass", "FAIL", "skipped", "measured"]
 
 @dataclass(frozen=True)
 class Result:
-    """One row of the report. `detail` says why a check was skipped, or holds a failure's traceback."""
+    """Holds one row of the report. `detail` says why a check was skipped, or holds a failure's traceback."""
 
     name: str
     verdict: Verdict
@@ -19,18 +19,18 @@ class Result:
 
     @classmethod
     def at_most(cls, name: str, figure: float, limit: float) -> Self:
-        """NaN fails."""
+        """Return a result that passes if the figure is at most the limit. NaN fails."""
         return cls(name, "pass" if figure <= limit else "FAIL", float(figure), limit)
 
 
 def tally(results: list[Result]) -> str:
-    """How many have each verdict."""
+    """Return a phrase that counts the checks that passed, failed and were skipped."""
     counts = Counter(result.verdict for result in results)
     return f"{counts['pass']} passed, {counts['FAIL']} failed, {counts['skipped']} skipped"
 
 
 def markdown(machine: dict[str, str], results: list[Result], seconds: float) -> str:
-    """The whole report."""
+    """Return the whole report as Markdown."""
     lines = ["# isograd's GPU check", "", f"{tally(results)}, in {seconds:.0f} s.", ""]
     lines += [f"- {name}: {value}" for name, value in machine.items()]
     lines += ["", "| Check | Figure | Limit | Verdict |", "|---|---|---|---|"]

@@ -1,4 +1,4 @@
-"""`isograd serve`, driven by the Tinker SDK over loopback."""
+"""Check `isograd serve`, driven by the Tinker SDK over loopback."""
 
 import secrets
 import signal
@@ -20,13 +20,13 @@ T = TypeVar("T")
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """The server is an extra, so its packages may be missing."""
+    """Yield the check, or skip it if the packages of the `server` extra are missing."""
     needs("fastapi", "uvicorn", "tinker")
     yield "LoRA and full training", partial(trains_and_samples, setting)
 
 
 def trains_and_samples(setting: Setting) -> Iterator[Result]:
-    """In the default dtype."""
+    """Check the server's gradient and its samples, in the default dtype."""
     model, batch = setting.saved_model("qwen3"), setting.batch()
     _, gradient = reference(setting.model("qwen3").to(setting.device), batch)
     key = f"tml-{secrets.token_hex(32)}"  # the server runs in this process, so no process list shows it
@@ -38,7 +38,7 @@ def trains_and_samples(setting: Setting) -> Iterator[Result]:
 
 
 def _client(model: str, batch: list[Example], key: str, url: str) -> tuple[float, float]:
-    """The gradient's norm in full training. Then, after a step of LoRA, how far sampler and trainer are apart."""
+    """Return the gradient's norm in full training, and the gap between sampler and trainer after one step of LoRA."""
     from serving import datum, step, tinker  # it switches the SDK's telemetry off
 
     service = tinker.ServiceClient(base_url=url, api_key=key)
@@ -61,7 +61,7 @@ def _client(model: str, batch: list[Example], key: str, url: str) -> tuple[float
 
 
 def _while_serving(arguments: list[str], client: Callable[[str], T]) -> T:
-    """The server has this thread, as it does under the command line. The client has another, and then interrupts it."""
+    """Run the server on this thread, as the command line does, until `client` has finished on another thread."""
     import httpx
 
     from isograd import cli
@@ -80,7 +80,7 @@ def _while_serving(arguments: list[str], client: Callable[[str], T]) -> T:
         try:
             return client(url)
         finally:
-            # Again and again: Python loses an interrupt that comes inside a finaliser, or just before a wait.
+            # Keep interrupting the server, since Python loses an interrupt inside a finaliser or just before a wait.
             while not has_stopped.wait(0.5):
                 signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
 

@@ -1,4 +1,4 @@
-"""The time of the GRPO loss through a trainable head, forward and backward: isograd's, and Liger's beside it."""
+"""Time the GRPO loss through a trainable head, forward and backward, for isograd and for Liger."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -13,7 +13,7 @@ _LIGER_CHUNK_SIZES = (2, 8)  # in sequences
 
 
 def checks(setting: Setting) -> Iterator[Check]:
-    """The workload is that of benchmarks/head.py, with the head of Qwen3-1.7B."""
+    """Yield the timings. The workload is that of benchmarks/head.py, with the head of Qwen3-1.7B."""
     vocabulary, scored, width = (64, [3, 1], 16) if setting.tiny else (151_936, 4 * SCORED, 2048)
     work, repeats = Workload(setting.device.type, vocabulary, scored, width), 1 if setting.tiny else 9
     yield f"head, {sum(scored):,} tokens", partial(alone, work, repeats)
@@ -21,14 +21,14 @@ def checks(setting: Setting) -> Iterator[Check]:
 
 
 def alone(work: Workload, repeats: int) -> Iterator[Result]:
-    """Beside the three matmuls that no head can do without."""
+    """Time isograd's head, and compare it with the three matmuls that every head needs."""
     seconds = _median_seconds({"isograd": work.isograd, "matmuls": work.floor()}, repeats)
     yield Result("milliseconds", "measured", 1e3 * seconds["isograd"])
     yield Result("time over that of its three matmuls", "measured", seconds["isograd"] / seconds["matmuls"])
 
 
 def beside_liger(work: Workload, repeats: int) -> Iterator[Result]:
-    """At the better of two chunk sizes."""
+    """Compare isograd's head with Liger's, at the better of Liger's two chunk sizes."""
     needs("liger_kernel")
     ligers = {str(size): partial(work.liger, size) for size in _LIGER_CHUNK_SIZES}
     seconds = _median_seconds({"isograd": work.isograd, **ligers}, repeats)

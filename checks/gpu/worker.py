@@ -1,4 +1,4 @@
-"""The process that runs one group of checks, and writes each result down as it comes."""
+"""Run one group of checks in this process, and write each result to a file as it comes."""
 
 import importlib
 import json
@@ -21,7 +21,7 @@ from checks.gpu.setting import Setting, Skip
 
 
 def run_group(group: str, setting: Setting, without: Collection[str] = ()) -> Iterator[Result]:
-    """The results of a module's `checks(setting)`, which gives (name, a function that yields results)."""
+    """Yield the results of every check in the module named `group`. An exception fails only its own check."""
     try:
         checks = list(importlib.import_module(f"checks.gpu.{group}").checks(setting))
     except Exception as error:
@@ -46,7 +46,7 @@ def _outcome_of(error: Exception, name: str) -> Result:
 
 
 def describe_machine(setting: Setting) -> dict[str, str]:
-    """What a reader needs to know to repeat the check."""
+    """Return the device and the package versions, which a reader needs in order to repeat the check."""
     machine = {"device": "CPU", "sizes": "tiny" if setting.tiny else "full", "isograd": isograd.__version__}
     if setting.on_gpu:
         gpu = torch.cuda.get_device_properties(setting.device)
@@ -63,13 +63,12 @@ def describe_machine(setting: Setting) -> dict[str, str]:
 
 
 def main(group: str, folder: str, device: str, size: str) -> None:
-    """Only the first rank writes, unless another sees a failure."""
+    """Run one group. The first rank writes every result, and the others write only their failures."""
     if device == "cuda" and not torch.cuda.is_available():
         sys.exit(NO_GPU_EXIT)
     rank = int(os.environ.get("RANK", 0))
-    setting = Setting(
-        torch.device("cuda", 0) if device == "cuda" else torch.device("cpu"), size == "tiny", Path(folder)
-    )
+    torch_device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
+    setting = Setting(torch_device, tiny=size == "tiny", folder=Path(folder))
     if rank == 0:
         (setting.folder / "machine.json").write_text(json.dumps(describe_machine(setting)))
     for result in run_group(group, setting):

@@ -1,4 +1,4 @@
-"""python -m checks.zoo [popular | all | MODEL_TYPE ...]. Exits with 1 if a check fails."""
+"""Check isograd on a tiny random model of each family, as in `make zoo OPTIONS=qwen3`. Exit with 1 if any fails."""
 
 import argparse
 import gc
@@ -25,7 +25,7 @@ _FORK = multiprocessing.get_context("fork")
 
 
 def in_own_process(name, verbose):
-    """A fork, so that nothing is imported twice, and a model that hangs or crashes takes no other with it."""
+    """Examine one configuration in a fork, so that imports are shared and a hang or crash affects no other."""
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(1, _FORK) as pool:
         try:
             return pool.submit(_examine, name, Path(folder), verbose).result()
@@ -44,8 +44,8 @@ def _examine(name, folder, verbose):
 def main():
     """Print a line for each configuration, and the counts."""
     parser = argparse.ArgumentParser(prog="python -m checks.zoo", description=__doc__)
-    parser.add_argument("names", nargs="*", default=["popular"])
-    parser.add_argument("--jobs", type=int, default=2, help="configurations at a time")
+    parser.add_argument("names", nargs="*", default=["popular"], help="popular (the default), all, or model types")
+    parser.add_argument("--jobs", type=int, default=2, help="how many configurations to check at a time")
     parser.add_argument("--write", action="store_true", help="write the table in docs/models.md")
     parser.add_argument("--verbose", action="store_true", help="show the runs' output, and tracebacks")
     args = parser.parse_args()
@@ -55,7 +55,7 @@ def main():
 
     torch.set_num_threads(1)
     importlib.import_module("isograd.train.run")
-    gc.freeze()  # else each fork's collector copies all that has been imported
+    gc.freeze()  # otherwise each fork's garbage collector would copy everything that has been imported
     results = []
     with ProcessPoolExecutor(args.jobs, _FORK) as pool:
         for findings in pool.map(partial(in_own_process, verbose=args.verbose), names):

@@ -1,4 +1,4 @@
-"""What is checked of one configuration. Every reference is stock transformers or PEFT, on one sequence at a time."""
+"""Check one configuration. Every reference comes from stock transformers or PEFT, on one sequence at a time."""
 
 import json
 import re
@@ -23,7 +23,11 @@ _TOWER = re.compile("vision|visual|audio|projector")
 
 @dataclass
 class Findings:
-    """errors: a check -> its distance from the reference. lacks: an ability -> why. faults: a check -> what failed."""
+    """Holds what the checks found for one configuration.
+
+    errors: each check's distance from its reference. lacks: why each missing ability is missing.
+    faults: what went wrong in each check that failed. fast: the model takes the fast path.
+    """
 
     name: str
     errors: dict = field(default_factory=dict)
@@ -55,7 +59,7 @@ def _described(error):
 
 
 def sequences():
-    """Very uneven: a shared opening with two forks, one that shares nothing, and one that is the start of another."""
+    """Return very uneven sequences: a shared prefix with two forks, one that shares nothing, and a prefix of another."""
     random = np.random.default_rng(0)
     opening = random.integers(3, 100, 18).tolist()
     shared_and_own = [(18, 40), (18, 1), (18, 5), (9, 14), (0, 20)]
@@ -64,14 +68,14 @@ def sequences():
 
 
 def logprobs(model, ids, start):
-    """Of the tokens from `start` on."""
+    """Return the log-probabilities of the tokens from `start` on."""
     ids = torch.tensor([ids])
     logits = model(input_ids=ids, use_cache=False).logits[0, start - 1 : -1]
     return logits.log_softmax(-1).gather(1, ids[0, start:, None])[:, 0]
 
 
 def stock_gradient(model):
-    """Of the mean loss over all scored tokens, for each weight that trains."""
+    """Return each trainable weight's gradient of the mean loss over all scored tokens."""
     tokens = sum(len(ids) - _UNSCORED for ids in sequences())
     for ids in sequences():
         (-logprobs(model, ids, _UNSCORED).sum() / tokens).backward()
@@ -80,25 +84,25 @@ def stock_gradient(model):
 
 
 def distance(ours, theirs):
-    """Relative L2, over all tensors of `theirs`."""
+    """Return the relative L2 distance between two dicts of tensors, over all the names in `theirs`."""
     ours, theirs = (torch.cat([x[name].detach().flatten() for name in theirs]) for x in (ours, theirs))
     return float((ours - theirs).norm() / theirs.norm())
 
 
 def take_a_step(model, output, **options):
-    """One step of plain SGD on `sequences`, in several micro-batches."""
+    """Take one step of plain SGD on `sequences()`, in several micro-batches."""
     data = [{"input_ids": ids, "labels": [-100] * _UNSCORED + ids[_UNSCORED:]} for ids in sequences()]
     options |= {"optimizer": "sgd", "lr": _RATE, "max_grad_norm": 0, "micro_batch_tokens": 72}
     return isograd.sft(model=model, data=data, output=output, steps=1, batch_size=len(data), **options)
 
 
 def load(name, folder):
-    """The stock model of a configuration."""
+    """Load a configuration's stock model from a folder."""
     return auto_class(name).from_pretrained(folder, dtype=torch.float32, attn_implementation="eager").eval()
 
 
 def load_adapter(base, folder):
-    """In stock PEFT, which must find a place for every stored tensor, and a tensor for every place."""
+    """Load an adapter with stock PEFT, and check that the stored tensors and its trainable weights match one to one."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*missing adapter keys")
         model = PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
@@ -108,7 +112,7 @@ def load_adapter(base, folder):
 
 
 def adapter_error(model):
-    """How far an adapter from `take_a_step` is from the stock step. B starts at zero, so the step moves B alone."""
+    """Return how far an adapter from `take_a_step` is from the stock step. B starts at zero, so only B moves."""
     update = {}
     for name, weight in model.named_parameters():
         if weight.requires_grad:
@@ -119,7 +123,7 @@ def adapter_error(model):
 
 
 def assert_lossless(source, export):
-    """The same class, tensors and files, and the same bits in all that does not train."""
+    """Check that an export has its source's class, tensors and files, and the same bits in all that does not train."""
     classes = [json.loads((folder / "config.json").read_text())["architectures"] for folder in (source, export)]
     assert classes[0] == classes[1], f"the class became {classes[1]}"
     lost = {file.name for file in source.iterdir()} - {file.name for file in export.iterdir()}
@@ -132,7 +136,7 @@ def assert_lossless(source, export):
 
 
 class _Subject:
-    """A published checkpoint, with one method for each check."""
+    """Publishes a tiny checkpoint of one configuration, and has one method for each check of it."""
 
     def __init__(self, name, folder, findings):
         self.name, self.folder, self.findings = name, folder, findings

@@ -1,4 +1,4 @@
-"""The zoo's configurations, and a tiny random checkpoint of each in the form in which its family is published.
+"""List the zoo's configurations, and write a tiny random checkpoint of each, in the form that its family is published.
 
 A configuration's name is a model type of transformers, with `:VARIANT` after it if it departs from the default.
 """
@@ -110,7 +110,7 @@ _EXCEPTIONS = {
 
 
 def auto_class(name):
-    """The one that reads this configuration as it is published."""
+    """Return the transformers auto class that loads this configuration as it is published."""
     is_wrapped = name.partition(":")[0] in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
     return AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
 
@@ -139,7 +139,7 @@ def publish(name, folder):
 
 
 def _tiny_config(default, name):
-    """A family's default configuration, shrunk. It keeps each kind of layer."""
+    """Return a shrunken copy of a family's default configuration, which keeps each kind of layer."""
     kind, options = type(default), {}
     special_ids = count(VOCABULARY - 1, -1)
     defaults = {field.name: field.default for field in dataclasses.fields(kind)}
@@ -164,5 +164,8 @@ def _tiny_config(default, name):
 
 
 def _tiny_size(option, default):
+    """Return an option's value in a tiny model, or None if the option is not a size."""
     is_size = re.fullmatch(_SIZED_IF_UNSET, option) if default is None else type(default) is int and default > 1
-    return next((size for pattern, size in _SIZES if is_size and re.fullmatch(pattern, option)), None)
+    if not is_size:
+        return None
+    return next((size for pattern, size in _SIZES if re.fullmatch(pattern, option)), None)

@@ -1,4 +1,4 @@
-"""The zoo's findings as text."""
+"""Format the zoo's findings, for the terminal and for the table in docs/models.md."""
 
 import re
 from pathlib import Path
@@ -10,7 +10,7 @@ _MARKED = re.compile(r"(?<=<!-- zoo -->\n).*(?=<!-- /zoo -->)", re.DOTALL)
 
 
 def line(findings):
-    """For the terminal."""
+    """Return one configuration's findings as a line for the terminal."""
     errors = [f"{check} {error:.0e}" for check, error in findings.errors.items()]
     lacks = [f"lacks {ability}: {reason[:90]}" for ability, reason in findings.lacks.items()]
     faults = [f"FAILS {check}: {fault}" for check, fault in findings.faults.items()]
@@ -18,8 +18,9 @@ def line(findings):
 
 
 def summary(results):
-    """The counts, in one sentence."""
-    passed, fast = sum(not x.faults for x in results), sum(x.fast for x in results)
+    """Return one sentence that counts the configurations that pass, and those that take the fast path."""
+    passed = sum(not findings.faults for findings in results)
+    fast = sum(findings.fast for findings in results)
     return (
         f"Of {len(results)} configurations of transformers {transformers.__version__}, {passed} pass every check, "
         f"and {fast} take the fast path."
@@ -27,7 +28,7 @@ def summary(results):
 
 
 def write_page(results):
-    """Replace the table in the manual."""
+    """Replace the table between the zoo's markers in docs/models.md."""
     rows = ["| Model type | Lacks | LoRA on experts | Gradient's error | Fails |", "|---|---|---|---|---|"]
     for findings in results:
         lacks = ", ".join(ability.replace("_", " ") for ability in findings.lacks)
