@@ -85,7 +85,8 @@ def retry_agrees(setting: Setting, shard: bool) -> Iterator[Result]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", Notice)
         seen = engine_gradient(model, [batch])
-    yield Result("the batch is redone", "pass" if any("redone" in str(x.message) for x in caught) else "FAIL")
+    was_retried = any("The batch is run again" in str(notice.message) for notice in caught)
+    yield Result("the batch is retried", "pass" if was_retried else "FAIL")
     yield Result.at_most("gradient's error", formulas.distance(seen, right), limit)
 
 

@@ -59,7 +59,7 @@ def _described(error):
 
 
 def sequences():
-    """Return very uneven sequences: a shared prefix with two forks, one that shares nothing, and a prefix of another."""
+    """Return uneven sequences: a shared prefix with two forks, one that shares nothing, and a prefix of another."""
     random = np.random.default_rng(0)
     opening = random.integers(3, 100, 18).tolist()
     shared_and_own = [(18, 40), (18, 1), (18, 5), (9, 14), (0, 20)]
