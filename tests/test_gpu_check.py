@@ -34,11 +34,13 @@ def check_group(group, folder):
         assert any(result.verdict == "pass" for result in results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("group", [group for group in command.GROUPS if group != "server"])
 def test_every_check_passes_on_the_simulated_device(group, tmp_path):
     check_group(group, tmp_path)
 
 
+@pytest.mark.slow
 def test_the_servers_check_passes_on_the_simulated_device(tmp_path):
     """In a fresh process: a fork of one that has used the Tinker SDK would lack the SDK's threads."""
     code = (
@@ -48,6 +50,7 @@ def test_the_servers_check_passes_on_the_simulated_device(tmp_path):
     subprocess.run([sys.executable, "-c", code, tmp_path], cwd=ROOT, check=True, timeout=400)
 
 
+@pytest.mark.slow
 def test_the_make_target_on_the_cpu(tmp_path):
     options = f"OPTIONS=--device cpu --tiny --only kernels --report {tmp_path / 'report.md'}"
     ended = subprocess.run(["make", "gpu-check", f"PYTHON={sys.executable}", options], cwd=ROOT, capture_output=True)
@@ -76,6 +79,7 @@ def test_a_failing_check_does_not_stop_the_others(monkeypatch):
     assert "CUDA error" in results[1].detail
 
 
+@pytest.mark.slow
 def test_a_group_that_crashes_or_hangs_fails_alone(monkeypatch, tmp_path):
     endings = {"kernels": "echo illegal access; exit 3", "promise": "exec sleep 600", "speed": "true"}
 

@@ -6,6 +6,8 @@ import torch
 from runs import RL, saved, write_files
 from simulated_cuda import simulate
 
+pytestmark = pytest.mark.slow
+
 SFT = "sft --data d.jsonl --batch-size 5 --micro-batch-tokens 30"
 DPO = "dpo --data pairs.jsonl --batch-size 3"
 SHORT = f"{RL} --max-new-tokens 3 --batch-size 2"
@@ -35,7 +37,6 @@ def on_gpu(cli, line, output, ranks=1):
     return cli.rows(f"{output}/metrics.jsonl"), launches
 
 
-@pytest.mark.every(2)
 @pytest.mark.parametrize(
     ("line", "ranks"),
     [
@@ -61,7 +62,6 @@ def test_bfloat16_on_the_device_takes_the_step_of_float32_on_the_cpu(cli, line, 
     torch.testing.assert_close(saved(cli, "gpu"), saved(cli, "cpu"), atol=3e-3, rtol=0)
 
 
-@pytest.mark.every(3)
 @pytest.mark.parametrize(
     ("line", "ranks"),
     [(f"{line} {lora}", 1) for line in (GRPO, PPO, DISTILL) for lora in ("", LORA)]

@@ -50,6 +50,7 @@ def test_assemble_takes_places_on_the_cpu():
     assert simulate(work, ranks=2) == [[11, 10], [11, 10]]
 
 
+@pytest.mark.slow
 def test_a_context_group_waits_no_longer_than_the_rank_timeout(cli, monkeypatch):
     cli.write("d.jsonl", [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}])
     exchange = dist.all_to_all_single
@@ -65,6 +66,7 @@ def test_a_context_group_waits_no_longer_than_the_rank_timeout(cli, monkeypatch)
     assert "Timed out waiting 4000ms" in on_ranks(2, work, timeout=60)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["sft --data d.jsonl --output run", "serve --port 0 --state-dir state"])
 def test_a_rank_that_runs_out_of_memory_while_loading_does_not_wait_for_nccl_at_exit(cli, monkeypatch, command):
     cli.write("d.jsonl", [{"input_ids": [3, 4, 5], "labels": [3, 4, 5]}])

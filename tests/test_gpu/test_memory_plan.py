@@ -1,4 +1,4 @@
-"""The plan and the redo on the simulated device, whose capacity is a real limit."""
+"""The memory plan and the out-of-memory retry on the simulated device, whose capacity is a real limit."""
 
 import formulas
 import pytest
@@ -14,7 +14,8 @@ from isograd.parallel.placement import whole
 SFT = losses.named("sft")
 
 
-def test_two_sharded_ranks_redo_a_batch_that_does_not_fit_on_one():
+@pytest.mark.slow
+def test_two_sharded_ranks_retry_a_batch_that_does_not_fit_on_one():
     sizes, examples = {"intermediate_size": 256}, random_examples([40, 3, 17, 25] * 4)
 
     def work(gpu):

@@ -32,6 +32,7 @@ def cli(cli):
     return write_files(cli)
 
 
+@pytest.mark.slow
 def test_a_frozen_model_is_never_whole_in_float32(cli, deep):
     folder, weights = deep
 
@@ -46,6 +47,7 @@ def test_a_frozen_model_is_never_whole_in_float32(cli, deep):
     assert on_host < weights
 
 
+@pytest.mark.slow
 def test_no_rank_holds_a_whole_model_from_load_to_export(cli, deep, monkeypatch):
     folder, weights = deep
     monkeypatch.setattr("isograd.exporting.model._PART_BYTES", weights // 2)
@@ -62,6 +64,7 @@ def test_no_rank_holds_a_whole_model_from_load_to_export(cli, deep, monkeypatch)
     assert on_host < weights
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "lora"), [("qwen3", False), ("qwen3", True), ("gpt2", False), ("mixtral", False), ("lfm2", False)]
 )
@@ -97,6 +100,7 @@ def test_each_step_in_bfloat16_sees_the_last_update(cli):
     assert [row["loss"] for row in cli.run(f"{line} --dtype bfloat16")] == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wide", ["norm", "weight"], ids=["norms", "all"])
 def test_weights_are_not_rounded_to_the_dtype_that_the_config_names(cli, wide):
     folder = tiny.save(cli.path / "mixed", dtype=torch.bfloat16)
@@ -107,6 +111,7 @@ def test_weights_are_not_rounded_to_the_dtype_that_the_config_names(cli, wide):
     assert torch.equal(saved(cli, "run"), torch.cat([weights[name].flatten().double() for name in sorted(weights)]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mixtral"])  # tied embeddings; weights that are stored in another form
 def test_an_export_in_several_files_loads_in_transformers(cli, family, monkeypatch):
     monkeypatch.setattr("isograd.exporting.model._PART_BYTES", 1)
@@ -121,6 +126,7 @@ def test_an_export_in_several_files_loads_in_transformers(cli, family, monkeypat
     torch.testing.assert_close(loaded.state_dict(), tiny.model(family).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_an_export_that_fails_halfway_ends_every_rank(cli, monkeypatch):
     def full_disk(*_, **__):
         raise OSError(28, "No space left on device")

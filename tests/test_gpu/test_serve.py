@@ -16,7 +16,7 @@ from isograd import Example
 from isograd.cli import main
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_the_server_trains_and_samples_on_the_device(model_dir, tmp_path, ranks):
     log = tmp_path / "log"

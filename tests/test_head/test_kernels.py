@@ -48,10 +48,12 @@ def in_fresh_process(device, **environment):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.slow
 def test_the_kernels_in_tritons_interpreter():
     in_fresh_process("cpu", TRITON_INTERPRET="1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", [80, 90])
 @pytest.mark.parametrize("name", ["forward", "backward"])
 def test_the_kernels_compile(name, capability):

@@ -102,7 +102,7 @@ def test_rejection_by_the_current_policy_with_one_or_two_denominators(entropy_mo
 
 def test_policy_and_value_losses_each_have_their_own_denominator():
     stock, _, examples = case()
-    model = LanguageModel(stock, value_head=True)
+    model = LanguageModel(stock, value_head=tiny.value_head(stock))
     torch.nn.init.normal_(model.value_head.weight, std=0.1)
     errors, clipped = [], []
     for e in examples:

@@ -77,8 +77,13 @@ def applies(objective, mask):
     return mask != "advantage" or objective not in ("sft", "dro", "distill_sampled")
 
 
-@pytest.mark.every(3)
-@pytest.mark.parametrize(("objective", "mask"), [(o, m) for o in SURROGATES for m in MASKS if applies(o, m)])
+def masked_case(objective, mask):
+    """The quick cases are PPO under every mask, and every objective under one mask."""
+    is_quick = objective == "ppo" or mask == "token weight"
+    return pytest.param(objective, mask, marks=() if is_quick else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("objective", "mask"), [masked_case(o, m) for o in SURROGATES for m in MASKS if applies(o, m)])
 @settings(max_examples=12)
 @given(st.integers(0, 99), DTYPES, st.integers(0, 2), st.booleans(), st.sampled_from([1, -1]), EXTREMES)
 def test_a_masked_token(objective, mask, seed, dtype, sequence, whole_sequence, sign, size):

@@ -45,6 +45,7 @@ def assert_samples_right(stock, model, prompts=PROMPTS):
         assert sample.logprobs == pytest.approx(right.tolist(), abs=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::isograd.Notice")
 def test_with_the_real_compiler_neither_new_weights_nor_new_lengths_compile_again(monkeypatch):
     monkeypatch.setattr("isograd.cpu.matmul._FEWEST_WEIGHTS", 0)
@@ -58,6 +59,7 @@ def test_with_the_real_compiler_neither_new_weights_nor_new_lengths_compile_agai
         assert_samples_right(stock, model, [list(range(3, 90)) * 5, [7, 8], list(range(9, 90)) * 6, [9]])
 
 
+@pytest.mark.slow
 @slow
 @pytest.mark.filterwarnings("error::isograd.Notice")
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral", "qwen3_5_text", "lora with checkpointing", "float64"])
@@ -74,6 +76,7 @@ def test_other_kinds_of_model_need_few_graphs(kind, graphs):
     assert 0 < count == len(graphs) <= 24
 
 
+@pytest.mark.slow
 @slow
 def test_sharded_over_two_ranks(graphs):
     def work(_):
@@ -98,6 +101,7 @@ def test_without_a_compiler_it_runs_eagerly_after_one_notice(monkeypatch):
         assert sum(notice.category is Notice for notice in notices) == 1
 
 
+@pytest.mark.slow
 def test_the_flag_and_its_default(cli, graphs, monkeypatch):
     data = cli.write("data.jsonl", [{"prompt": "ab", "completion": "cd" * size} for size in (1, 9)])
     line = f"sft --data {data} --steps 2"

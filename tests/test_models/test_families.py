@@ -108,6 +108,7 @@ def test_each_row_of_any_tree_follows_just_its_own_sequence(lists, handover_rows
         assert torch.equal(output[0, rows], values[0, rows].cumsum(0))
 
 
+@pytest.mark.slow
 def test_mixers_that_repeat_a_prefix_do_not_hold_it_for_each_reply():
     def peak(gpu, replies):
         model = LanguageModel(tiny.model("minimax", block_size=64).cuda(), dtype=torch.float32)
@@ -124,6 +125,7 @@ class _WholeGradient(torch.optim.SGD):
         self.gradient = torch.cat([whole(weight.grad).flatten() for weight in self.param_groups[0]["params"]])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "mamba2", "gpt_oss"])
 def test_two_ranks_with_sharded_and_checkpointed_layers(family):
     stock, examples = tiny.model(family, torch.float64), forked()
@@ -153,6 +155,7 @@ def test_context_parallelism_refuses_recurrent_layers_by_name():
         assert "Qwen3_5GatedDeltaNet layers" in message and "--context-parallel" in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
 def test_on_the_simulated_device_in_bfloat16(family):
     stock, examples = tiny.model(family, initializer_range=0.05), forked()

@@ -87,6 +87,7 @@ def graphs(monkeypatch):
     torch._dynamo.reset()
 
 
+@pytest.mark.slow
 def test_a_model_needs_two_graphs_whatever_the_lengths(graphs):
     # A window in every other layer, a soft cap, and a first layer whose key needs no gradient.
     stock = tiny.model("gemma2", head_dim=256, sliding_window=200, max_position_embeddings=2048)
@@ -107,6 +108,7 @@ def attend_with_heads(heads):
     return FlexAttention(Layout.of([np.arange(5)]), CPU)(x, x, x, AttentionParams(0.3, None, None))
 
 
+@pytest.mark.slow
 def test_the_limit_on_graphs_is_our_own_and_passing_it_is_an_error(graphs, monkeypatch):
     monkeypatch.setattr(flex, "_MAX_GRAPHS", 2)
     with torch._dynamo.config.patch(recompile_limit=1):

@@ -101,7 +101,7 @@ def test_without_the_fused_head_sequences_still_pack_and_sample_in_batches():
 
 def test_with_neither_the_models_own_forward_runs():
     stock = with_unknown_soft_cap(tiny.model("bloom"))
-    model, notices = load(stock, value_head=True)
+    model, notices = load(stock, value_head=tiny.value_head(stock))
     assert len(notices) == 2 and set(model.abilities.lacks) == {"packing", "fused_head"}
     assert model(tiny.ragged()[:1]).values.shape == (1,)
     assert_trains_and_samples_as_stock(load(stock)[0], stock)

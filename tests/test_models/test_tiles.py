@@ -48,6 +48,7 @@ def test_only_the_values_need_a_gradient(monkeypatch):
     assert_matches(step(LanguageModel(adapted), [examples], SFT), plain_sft(adapted, examples))
 
 
+@pytest.mark.slow
 def test_context_parallel_ranks_tile_their_own_heads(monkeypatch):
     use_small_tiles(monkeypatch)
     stock, examples = tiny.model("gpt_oss", torch.float64), tiny.ragged()
@@ -64,6 +65,7 @@ def test_bfloat16(monkeypatch, family):
     assert formulas.distance(step(LanguageModel(stock, dtype=torch.bfloat16), [examples], SFT)[1], right) < 5e-2
 
 
+@pytest.mark.slow
 def test_at_the_real_sizes_of_tiles():
     stock = tiny.model("gemma2", torch.float64, sliding_window=300, max_position_embeddings=2048)
     random = np.random.default_rng(0)
@@ -102,6 +104,7 @@ def one_sequence(query, key, value, params):
     return (weights / total @ value).transpose(0, 1)
 
 
+@pytest.mark.slow
 def test_on_cuda_twice_the_rows_take_twice_the_memory():
     def peak(gpu, params, length):
         prompt = np.zeros(length, np.int64)

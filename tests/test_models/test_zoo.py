@@ -1,4 +1,4 @@
-"""A family of each kind passes the zoo's checks. `python -m checks.zoo` runs the others."""
+"""A family of each kind passes the zoo's checks. `make zoo` runs the others."""
 
 import pytest
 
@@ -17,6 +17,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", KINDS)
 def test_a_family(name, tmp_path):
     findings = examine(name, tmp_path)

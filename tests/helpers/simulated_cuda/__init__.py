@@ -1,4 +1,4 @@
-"""A simulated `cuda:0` for a CPU build of torch. docs/gpu.md says what it can and cannot show.
+"""Simulate `cuda:0` on a CPU build of torch. CONTRIBUTING.md says what it can and cannot show.
 
     def work(gpu):
         model = LanguageModel(tiny.model().to("cuda"))
@@ -24,7 +24,7 @@ __all__ = ["SimulatedGPU", "join_absent_ranks", "simulate"]
 
 
 def simulate(work, ranks=1, meanwhile=None, timeout=240, **options):
-    """What `work(gpu)` returned on each of some real ranks. Each has its own `SimulatedGPU(**options)`."""
+    """Run `work(gpu)` on real ranks, and return their results. Each has its own `SimulatedGPU(**options)`."""
     library()
     # Once, rather than in each fork. And bitsandbytes would look for real CUDA, if its import saw a device.
     for module in ("isograd.train.run", "peft", "bitsandbytes"):

@@ -1,4 +1,4 @@
-"""`torch.cuda`, and the few other parts of torch that reach for the device without an operation."""
+"""Replace `torch.cuda`, and the few other parts of torch that reach for the device without an operation."""
 
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
@@ -31,7 +31,7 @@ class _Stream(torch.cpu.Stream):
 
 
 def _answers(memory):
-    """A function of `torch.cuda` -> what it returns, whatever its arguments."""
+    """Map each function of `torch.cuda` to what it returns, whatever its arguments."""
     return dict.fromkeys(_DO_NOTHING.split(), lambda: None) | {
         "is_available": lambda: True,
         "is_initialized": lambda: True,

@@ -1,4 +1,4 @@
-"""The dispatch mode that sees every operation: it checks it, counts it, and has the CPU's kernel compute it."""
+"""Define the dispatch mode that checks and counts every operation, and has the CPU's kernel compute it."""
 
 import sys
 from collections import Counter
@@ -45,7 +45,7 @@ class SimulatedGPU(TorchDispatchMode):
 
     @contextmanager
     def one_kernel(self, name):
-        """What this block does stands for one fused kernel, whose temporaries take no memory."""
+        """Count this block's work as one fused kernel, whose temporaries take no memory."""
         self.launches[name] += 1
         was_counting, self._counting = self._counting, False
         try:

@@ -1,4 +1,4 @@
-"""Hollow tensors: exact shapes and bytes at the size of real models, with no arithmetic and no memory behind them.
+"""Make hollow tensors: exact shapes and bytes at the size of real models, with no arithmetic and no memory behind them.
 
 A large tensor of floats gets pages that nothing touches, which the system therefore never provides. What is computed
 from one is hollow too or, if it is small, zero. All else, such as token ids and counts, has its real values.
@@ -25,7 +25,7 @@ def is_hollow(tensor):
 
 
 def run_hollow(op, args, kwargs):
-    """Like `op(*args, **kwargs)`, on tensors that are labelled `cpu`."""
+    """Run `op(*args, **kwargs)` on tensors that are labelled `cpu`."""
     inputs = tensors_in(*args, *kwargs.values())
     has_hollow_input = any(map(is_hollow, inputs))
     on_meta = any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"

@@ -1,4 +1,4 @@
-"""Stand-ins for the kernels that only a GPU has. Each gives the same values, and keeps the same tensors.
+"""Stand in for the kernels that only a GPU has. Each gives the same values, and keeps the same tensors.
 
 They replace parts of torch and Triton, so all of isograd's own code runs.
 """
@@ -36,7 +36,7 @@ def simulated_kernels(gpu):
 
 
 def _not_compiled(function=None, **_):
-    """The function runs as it is, but is told that it is being compiled."""
+    """Run the function eagerly, but tell it that it is being compiled."""
     if function is None:
         return _not_compiled
     return patch.object(torch.compiler, "is_compiling", lambda: True)(function) if isfunction(function) else function
@@ -84,7 +84,7 @@ def _new_output(query, value):
 
 
 def _attention(query, key, value, scale, change_scores, with_log_sum_exp=True):
-    """[batch, heads, rows, width] each -> output, log-sum-exp in base 2. A row that sees nothing gives zeros."""
+    """Return the output and the base-2 log-sum-exp, for [batch, heads, rows, width]. A fully masked row is zero."""
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = change_scores(query @ key.mT * scale)
     log_sum_exp = scores.logsumexp(-1) / math.log(2) if with_log_sum_exp else None
@@ -92,7 +92,7 @@ def _attention(query, key, value, scale, change_scores, with_log_sum_exp=True):
 
 
 def _sdpa(gpu, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=False):
-    """Fused where CUDA's flash or memory-efficient kernel applies. Otherwise the scores take memory, as there."""
+    """Run as a fused kernel where CUDA's flash or memory-efficient one applies. Otherwise the scores take memory."""
     assert not dropout_p, "the simulated attention has no dropout"
     has_groups = query.shape[1] != key.shape[1]
     assert enable_gqa or not has_groups, "the heads of query and key differ"
@@ -138,7 +138,7 @@ def _flex(gpu, query, key, value, score_mod, block_mask, scale, kernel_options):
 
 
 def _head_outputs(logits, targets, cap, temperature, CAPPED):
-    """[3, rows]: the targets' log-probabilities, log-sum-exps and entropies."""
+    """Return, as [3, rows], the targets' log-probabilities, log-sum-exps and entropies."""
     logits = (cap * torch.tanh(logits / cap) if CAPPED else logits) / temperature
     logprobs = logits.log_softmax(1)
     entropies = -(logprobs.exp() * logprobs).sum(1)

@@ -15,7 +15,7 @@ _SOURCE = Path(__file__).with_suffix(".cpp")
 
 @cache
 def library():
-    """labels.cpp, compiled once for each version of it and of torch."""
+    """Load labels.cpp, which is compiled once for each version of it and of torch."""
     version = hashlib.sha256(_SOURCE.read_bytes() + torch.__version__.encode()).hexdigest()[:12]
     path = _SOURCE.parent / "__pycache__" / f"labels-{version}.so"
     path.parent.mkdir(exist_ok=True)
@@ -41,7 +41,7 @@ def label_storage(storage, cuda):
 
 @contextmanager
 def on_host(device_tensors):
-    """In this block they are labelled `cpu`, so that the CPU's kernels take them."""
+    """Label the tensors `cpu` within this block, so that the CPU's kernels take them."""
     label(device_tensors, cuda=False)
     try:
         yield
@@ -50,7 +50,7 @@ def on_host(device_tensors):
 
 
 def tensors_in(*values):
-    """The tensors among an operation's arguments or results."""
+    """Return the tensors among an operation's arguments or results."""
     found = []
     for value in values:
         if isinstance(value, torch.Tensor):

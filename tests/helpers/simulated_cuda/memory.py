@@ -1,4 +1,4 @@
-"""Counting the bytes that tensors hold."""
+"""Count the bytes that tensors hold."""
 
 import math
 import weakref
@@ -9,7 +9,7 @@ _BLOCK = 512  # torch's CUDA allocator rounds each request up to this
 
 
 class Memory:
-    """`allocated` and `peak` are in bytes. There is no cache of freed blocks, and so no fragmentation."""
+    """Counts `allocated` and `peak` in bytes. There is no cache of freed blocks, and so no fragmentation."""
 
     def __init__(self, capacity=math.inf):
         self.capacity = capacity

@@ -1,4 +1,4 @@
-"""Which mixtures of devices CUDA refuses, and which operations make the host wait for it."""
+"""Say which mixtures of devices CUDA rejects, and which operations make the host wait for it."""
 
 from functools import cache
 
@@ -25,7 +25,7 @@ _READS = {
 
 
 def check_devices(op, args, on_device, on_host):
-    """Raise what CUDA or NCCL would."""
+    """Raise the error that CUDA or NCCL would raise for this operation."""
     if op.namespace in ("c10d", "_c10d_functional") and on_host and not _is_over_gloo(args):
         raise RuntimeError(f"No backend type associated with device type cpu: {op} under NCCL")
     if not on_device or op.overloadpacket in _COPIES:
@@ -35,7 +35,7 @@ def check_devices(op, args, on_device, on_host):
 
 
 def _is_over_gloo(args):
-    """Whether a collective's group was asked for as gloo's. See `_gloo_as_nccl`."""
+    """Return whether a collective's group was asked for as gloo's. See `_gloo_as_nccl`."""
     groups = [x for x in args if isinstance(x, torch.ScriptObject) and x._type().name() == "ProcessGroup"]
     return any(dist.ProcessGroup.unbox(group).group_desc == "gloo" for group in groups)
 
@@ -50,7 +50,7 @@ def _may_be_on_host(tensor, op, args):
 
 
 def host_waits(op, args, on_device, on_host, result_on_device):
-    """Copies between the two count in either direction, since no memory is pinned."""
+    """Return whether the host waits. A copy between host and device counts either way, since no memory is pinned."""
     if op.overloadpacket in _COPIES:
         return bool(on_host if result_on_device else on_device)
     if not on_device:
