@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from isograd.audit.findings import Report, WeightMap
-from isograd.audit.live.schemes import Scheme, known_schemes
+from isograd.audit.schemes import Scheme, known_schemes
 from isograd.audit.live.step import OF_A_WEIGHT, RecordedStep, shortened, take_out_advantages
 
 WEIGHTS, _SCALE, _OTHER_TERMS = "each token's weight", "the gradient's scale", "terms beside the tokens' own"
