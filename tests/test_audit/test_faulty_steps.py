@@ -52,6 +52,10 @@ def also_divides_by_accumulation_steps(model, batches):
     return token_sum(model, batches, 1 / total_count(batches) / len(batches))
 
 
+def divides_summed_sequence_means_by_accumulation_steps(model, batches):
+    return backward(row_means(model, batch).sum() / len(batches) for batch in batches)
+
+
 def divides_means_by_the_token_count(model, batches):
     return backward(model(**batch).loss / total_count(batches) for batch in batches)
 
@@ -145,6 +149,7 @@ CASES = [
     (mean_of_rank_means, {"ranks": 2}, "mean_of_means"),
     (mean_of_pair_means, {"batches": "preference"}, "mean_of_means"),
     (also_divides_by_accumulation_steps, {}, "divided_twice"),
+    (divides_summed_sequence_means_by_accumulation_steps, {}, "divided_twice"),
     (divides_means_by_the_token_count, {}, "divided_twice"),
     (also_divides_by_a_constant, {}, "divided_twice"),
     (sum_of_means, {}, "never_divided"),

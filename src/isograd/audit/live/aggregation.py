@@ -6,8 +6,8 @@ from itertools import groupby
 import numpy as np
 
 from isograd.audit.findings import Report, WeightMap
-from isograd.audit.schemes import Scheme, known_schemes
 from isograd.audit.live.step import OF_A_WEIGHT, RecordedStep, shortened, take_out_advantages
+from isograd.audit.schemes import Scheme, correct_scheme, live_schemes
 
 WEIGHTS, _SCALE, _OTHER_TERMS = "each token's weight", "the gradient's scale", "terms beside the tokens' own"
 _SCATTER = {False: 2e-3, True: 0.05}  # of the weights within a sequence: in float32, and in 16 bits
@@ -47,7 +47,7 @@ class _Matching:
         self._is_known = np.array([row.certainty > 0 for row in step.rows])
         self._raw = np.array([row.weight for row in step.rows])
         self._seen = self._raw * [self._step.factor(one) for one in step.micro_batches for _ in one.rows]
-        self._schemes = known_schemes(step, self._is_policy)
+        self._schemes = live_schemes(step.counts(), self._is_policy)
 
     def judge(self) -> None:
         """By the schemes that give these very weights. Failing that, by those that give them at some scale."""
@@ -236,9 +236,7 @@ class _Matching:
         return any(len(own) > 1 for own in lengths) and self._fits(by_micro_batch, self._seen)
 
     def _right(self, aggregation: str) -> Scheme:
-        """A constant divisor is left out."""
-        plain = {"token_const": "token_sum", "seq_mean_token_const": "seq_mean_token_sum"}.get(aggregation, aggregation)
-        return next(scheme for scheme in self._schemes if scheme.aggregation == plain and not scheme.faults)
+        return correct_scheme(self._schemes, aggregation)
 
     def _scale(self, scheme: Scheme, weights: np.ndarray) -> float:
         return float(np.median(weights[self._is_known] / scheme.weights[self._is_known]))

@@ -10,6 +10,7 @@ import numpy as np
 from isograd.audit.findings import Finding, Report
 from isograd.audit.live.after_backward import Factors, find_factors
 from isograd.audit.live.launch import Record
+from isograd.audit.schemes import BatchCounts, SequenceCounts
 
 # Relative errors that count as rounding: in float32, and in 16 bits.
 OF_A_WEIGHT = {False: 1e-4, True: 1e-2}
@@ -96,6 +97,15 @@ class RecordedStep:
     def rounding(self) -> float:
         """Of a token's weight."""
         return OF_A_WEIGHT[self.is_rough]
+
+    def counts(self) -> BatchCounts:
+        """Return the place and the token counts of every sequence, from which the schemes are computed."""
+        sequences = [
+            SequenceCounts(micro_batch.rank, index, row.scored, row.labelled, row.length, row.width)
+            for index, micro_batch in enumerate(self.micro_batches)
+            for row in micro_batch.rows
+        ]
+        return BatchCounts(sequences, world_size=len(self.records))
 
     def factor(self, micro_batch: MicroBatch) -> float:
         """By what its gradient was multiplied after backward. If that cannot be seen, by DDP's mean."""

@@ -11,7 +11,6 @@ from isograd.audit.findings import Finding, Report
 from isograd.audit.offline.probe_runner import ProbeRunner
 from isograd.audit.offline.step_call import StepFunction, StepSpec
 from isograd.audit.offline.token_weights import check_token_weights
-from isograd.audit.offline.weight_schemes import correct_schemes
 from isograd.audit.offline.workers import HangError, StepError
 from isograd.audit.report import as_text
 from isograd.config.options.audit import AuditOptions
@@ -50,10 +49,11 @@ def audit(step: StepFunction, *, model: Callable[[], Any] | None = None, **optio
     batch_kind = settings.batches or required_kind or "padded"
     require(required_kind in (None, batch_kind), f"this adapter does not take {batch_kind} batches")
     require(settings.ranks == 1 or not is_external_package, "this adapter runs in one process: leave --ranks out")
-    require(
-        settings.aggregation is None or settings.aggregation in correct_schemes(batch_kind),
-        f"aggregation {settings.aggregation} does not apply to {batch_kind} batches",
-    )
+    if batch_kind == "preference":
+        applies = settings.aggregation in (None, "pair_mean", "token_mean")
+    else:
+        applies = settings.aggregation != "pair_mean"
+    require(applies, f"aggregation {settings.aggregation} does not apply to {batch_kind} batches")
 
     require(model is None or "family" not in options, "give model or family, not both")
     is_factory = model is None or (callable(model) and not isinstance(model, torch.nn.Module))

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
 from isograd.audit.offline.rows import Row, Target, targets_of
+from isograd.audit.schemes import BatchCounts, SequenceCounts
 
 MicroBatch = tuple[Row, ...]
 RankBatch = tuple[MicroBatch, ...]  # all the micro-batches of one rank
@@ -44,6 +45,15 @@ class Probe:
         """The distinct tokens or pairs that get a weight, in order."""
         all_targets = [target for row in self.rows for target in targets_of(row, batch_kind)]
         return list(dict.fromkeys(all_targets))
+
+    def counts(self, batch_kind: str) -> BatchCounts:
+        """Return the place and the token counts of each of `rows`, from which the schemes are computed."""
+        placed = [(rank, micro_batch) for rank, rank_batch in enumerate(self.ranks) for micro_batch in rank_batch]
+        sequences = []
+        for index, (rank, rows) in enumerate(placed):
+            width = max(len(row.ids) for row in rows)
+            sequences += [SequenceCounts(rank, index, len(r.scored), len(r.labelled), len(r.ids), width) for r in rows]
+        return BatchCounts(sequences, world_size=len(self.ranks), has_pairs=batch_kind == "preference")
 
     def map_ranks(self, change: Callable[[RankBatch], RankBatch]) -> "Probe":
         """A copy with `change` applied to each rank's micro-batches."""

@@ -10,22 +10,16 @@ from isograd.audit.findings import Finding, Report, WeightMap, format_weight
 from isograd.audit.offline.probe_runner import ProbeRunner, Weights, relative_error
 from isograd.audit.offline.probes import Probe
 from isograd.audit.offline.rows import Row, targets_of
-from isograd.audit.offline.weight_schemes import (
-    CONSTANT_VARIANTS,
-    WeightScheme,
-    correct_schemes,
-    default_aggregation,
-    known_schemes,
-)
+from isograd.audit.schemes import CONSTANT_VARIANTS, Scheme, correct_scheme, known_schemes
 
 WeightsByProbe = dict[Probe, Weights]  # smallest probe first
 
 
 @dataclass(frozen=True)
 class _Match:
-    """The step's weights are `scale` times those of `scheme`."""
+    """Says that the step's weights are `scale` times those of `scheme`."""
 
-    scheme: WeightScheme
+    scheme: Scheme
     scale: float
 
 
@@ -106,13 +100,26 @@ def _weights_agree(runner: ProbeRunner, actual: Weights, expected: Weights) -> b
     return relative_error(actual_values, expected_values) <= max(2e-3, 2 * runner.tolerance)
 
 
+def _target_weights(runner: ProbeRunner, probe: Probe, scheme: Scheme, scale: float = 1.0) -> Weights:
+    """Spread a scheme's row weights over the targets. A row that occurs twice gets both, as its gradient does."""
+    weights: Weights = {}
+    for row, weight in zip(probe.rows, scheme.weights.tolist(), strict=True):
+        for target in targets_of(row, runner.batch_kind):
+            weights[target] = weights.get(target, 0.0) + scale * weight
+    return weights
+
+
 def _match_scheme(runner: ProbeRunner, actual: WeightsByProbe) -> _Match | None:
-    """The simplest known scheme that gives every probe's weights, up to one constant factor."""
+    """Return the simplest known scheme that gives every probe's weights, up to one constant factor."""
     least_cut = actual[runner.least_cut]
-    for scheme in known_schemes(runner.batch_kind):
-        unscaled = scheme.weights(runner.least_cut)
+    schemes = {probe: known_schemes(probe.counts(runner.batch_kind)) for probe in actual}
+    for index, scheme in enumerate(schemes[runner.least_cut]):
+        unscaled = _target_weights(runner, runner.least_cut, scheme)
         scale = sum(least_cut.values()) / sum(unscaled[target] for target in least_cut)
-        if all(_weights_agree(runner, weights, scheme.weights(probe, scale)) for probe, weights in actual.items()):
+        if all(
+            _weights_agree(runner, weights, _target_weights(runner, probe, schemes[probe][index], scale))
+            for probe, weights in actual.items()
+        ):
             return _Match(scheme, scale)
     return None
 
@@ -179,18 +186,21 @@ def _guess_intended(runner: ProbeRunner, match: _Match | None, detected: str | N
     """The aggregation whose weights a finding shows as right, when the user has declared none."""
     is_undivided_sum = detected in ("token_sum", "token_const", "pair_sum") and faults == ["never_divided"]
     if match is None or is_undivided_sum:
-        return default_aggregation(runner.batch_kind)
+        return "pair_mean" if runner.batch_kind == "preference" else "token_mean"
     return detected or match.scheme.aggregation
 
 
 def _expected_weights(
     runner: ProbeRunner, aggregation: str, match: _Match | None, probes: Iterable[Probe]
 ) -> WeightsByProbe:
-    scheme = correct_schemes(runner.batch_kind)[aggregation]
     scale = 1.0
     if match and aggregation in CONSTANT_VARIANTS.values():
         scale = match.scale  # any constant is right, so take the step's
-    return {probe: scheme.weights(probe, scale) for probe in probes}
+    expected = {}
+    for probe in probes:
+        scheme = correct_scheme(known_schemes(probe.counts(runner.batch_kind)), aggregation)
+        expected[probe] = _target_weights(runner, probe, scheme, scale)
+    return expected
 
 
 def _weighted_losses(runner: ProbeRunner, weights: Weights) -> list[float]:
