@@ -1,4 +1,4 @@
-"""Terms as the result of a Megatron-Core `loss_func`. `docs/megatron.md` shows its use."""
+"""Turn a loss's terms into the result of a Megatron-Core `loss_func`. `docs/library.md` shows how to use it."""
 
 from typing import Any
 
@@ -17,20 +17,20 @@ __all__ = ["MegatronLedger"]
 
 
 class MegatronLedger(Ledger):
-    """One step's ledger. Megatron runs backward, adds up the gradients, and divides.
+    """Adds up one step's loss terms under Megatron-Core, which itself runs backward, sums the gradients and divides.
 
-    Of Megatron's four ways to scale a loss, one ignores the cut: the sum of all results over the sum of all counts.
-    Only the last pipeline stage needs a ledger. The others may have one, which has no metrics.
+    Only one of Megatron's four ways to scale a loss ignores the cut: the sum of all results over the sum of all counts.
+    Only the last pipeline stage sees a loss and needs a ledger. The others may have one, which has no metrics.
     """
 
     def __init__(self, config: Any) -> None:
         require(
             config.calculate_per_token_loss,
-            "set calculate_per_token_loss=True: otherwise Megatron averages the means of micro-batches",
+            "Megatron would average the means of micro-batches: set calculate_per_token_loss=True",
         )
         require(
             config.finalize_model_grads_func,
-            "set finalize_model_grads_func: with calculate_per_token_loss, it alone divides",
+            "nothing would divide the gradients by the token count: set finalize_model_grads_func",
         )
         for name in ("moe_aux_loss_coeff", "moe_z_loss_coeff", "mtp_num_layers", "hybrid_context_parallel"):
             value = getattr(config, name, None)
@@ -45,12 +45,12 @@ class MegatronLedger(Ledger):
     def assemble(self, own: Tensor, places: Tensor, tokens: int) -> Tensor:
         """Gather per-token outputs under context parallelism, so that every rank applies the loss to whole examples.
 
-        This rank has the outputs `own`, at the indices `places` among the micro-batch's scored `tokens`.
+        The micro-batch has `tokens` scored tokens, and `own` holds this rank's outputs, at the indices `places`.
         """
         return self._ranks.assemble(own, places, tokens)
 
     def result(self, entries: Entries) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """What `loss_func` returns: (sum, count, {}). The step's metrics come from `settle`, after the schedule."""
+        """Record a micro-batch's terms, and return the (sum, count, {}) that Megatron's `loss_func` must return."""
         terms, metrics = split_terms_and_metrics(entries)
         require(terms, "the loss returned no Term")
         objective = self._add_terms(terms, metrics)
@@ -67,7 +67,7 @@ class MegatronLedger(Ledger):
         return objective, count, {}
 
     def settle(self, max_grad_norm: float = 0.0) -> dict[str, float]:
-        """The step's metrics, over all data and context ranks. Empty before the last stage, which alone sees a loss."""
+        """Return the metrics of all data and context ranks after the schedule, or {} before the last pipeline stage."""
         require(
             not max_grad_norm,
             "max_grad_norm would clip nothing, since Megatron holds the gradients: set its optimiser's clip_grad",
@@ -79,12 +79,12 @@ class MegatronLedger(Ledger):
         return {}
 
     def _divisor(self, totals: StepTotals) -> Tensor | float:
-        """Once counted, each micro-batch reports its scored tokens, so that is what Megatron will divide by."""
+        """Return what Megatron divides by after `count`, when each micro-batch reports its scored tokens."""
         return totals.tokens.clamp(min=1)
 
 
 def _integer_count(term: Term) -> Tensor:
-    """This micro-batch's share of the term's denominator."""
+    """Return this micro-batch's share of the term's denominator, which Megatron needs as an integer."""
     counts = local_count(term.denominator.unit, term.over)
     require(
         counts and counts[0] == counts[0].round(),

@@ -1,16 +1,13 @@
 """Find out whether a training step depends on how its batch is cut, and why. See docs/audit.md.
 
-Where to start reading:
+There are two audits. Each recovers the weight that every token got, and compares it with the known ways of averaging.
 
-    diagnosis       `audit()`: which checks run, and in what order
-    checks          checks that compare two calls of the step
-    token_weights   the check that recovers each token's weight, and matches it against `weight_schemes`
-    probe_runner    calls the step on a probe and caches the result, through `workers` and `step_call`
-    probes          a probe is the input of one call: `rows`, split into ranks and micro-batches
-    collate         a probe's tensors; `tiny_model` and `reference` are the model and its float64 results
-    findings        what an audit returns; `report` prints it
-    adapters        ready-made steps for other packages' trainers
-    live            the audit of a whole script
+    main        runs the command `isograd audit`, which starts either audit
+    offline/    `audit()` calls a step function on a tiny model. Start reading at `offline.diagnosis`
+    live/       `audit_live()` watches the first step of an unedited script. Start reading at `live.verdict`
+    schemes     lists the right and wrong ways of averaging a loss, for both audits
+    findings    defines the faults and the `Report` that both audits return, which `report` formats
+    adapters    offers step functions for other packages' trainers, most of them built on `hf_trainer`
 """
 
 import lazy_loader

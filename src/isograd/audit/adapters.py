@@ -1,4 +1,4 @@
-"""Ready-made steps that run an installed package with your settings, to pass to `audit` or `assert_clean`."""
+"""Offer ready-made step functions for `audit` and `assert_clean`, which run an installed package with your settings."""
 
 import copy
 from functools import partial
@@ -20,7 +20,7 @@ __all__ = ["isograd", "liger_grpo", "trainer", "trl_dpo", "trl_grpo", "trl_sft"]
 
 
 def trainer(trainer_class: Any = None, **settings: Any) -> StepFunction:
-    """One step of transformers' Trainer, or of your subclass. `settings` go to TrainingArguments."""
+    """Return a step function that runs transformers' Trainer, or your subclass. `settings` go to TrainingArguments."""
     from transformers import Trainer, TrainingArguments
 
     step = trainer_step(trainer_class or Trainer, TrainingArguments, settings)
@@ -28,9 +28,9 @@ def trainer(trainer_class: Any = None, **settings: Any) -> StepFunction:
 
 
 def trl_sft(trainer_class: Any = None, **settings: Any) -> StepFunction:
-    """One step of TRL's SFTTrainer, or of your subclass. `settings` go to SFTConfig."""
+    """Return a step function that runs TRL's SFTTrainer, or your subclass. `settings` go to SFTConfig."""
     asks_for_packing = "packing" in settings or "padding_free" in settings
-    require(not asks_for_packing, "the audit makes the micro-batches, so TRL cannot pack them")
+    require(not asks_for_packing, "the audit makes the micro-batches, so TRL cannot pack them: leave that setting out")
     with needing_extra("peers"):
         data = placeholder_data({"input_ids": [3, 4]})
         import trl
@@ -40,7 +40,7 @@ def trl_sft(trainer_class: Any = None, **settings: Any) -> StepFunction:
 
 
 def trl_grpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
-    """One step of TRL's GRPOTrainer, or of your subclass, on the audit's rollouts. `settings` go to GRPOConfig."""
+    """Return a step function that runs TRL's GRPOTrainer, or your subclass. `settings` go to GRPOConfig."""
     with needing_extra("peers"):
         data = placeholder_data({"prompt": "3"})
         import trl
@@ -51,17 +51,17 @@ def trl_grpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
 
     def build_trainer(**arguments: Any) -> Any:
         built = grpo_trainer(**arguments, **data, reward_funcs=unused_reward)
-        built._prepare_inputs = lambda inputs: inputs  # this is where it would sample
+        built._prepare_inputs = lambda inputs: inputs  # so that it takes the audit's rollouts, and samples none
         built.beta = settings.get("beta", 0.0)
         return built
 
-    # It is built with beta = 0, or it would load a reference model by name.
+    # The trainer is built with beta = 0, or it would load a reference model by name.
     config_settings = {"num_generations": 2} | settings | {"beta": 0.0}
     return as_adapter(trainer_step(build_trainer, trl.GRPOConfig, config_settings, _to_trl_rollouts), "policy")
 
 
 def trl_dpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
-    """One step of TRL's DPOTrainer, or of your subclass. `settings` go to DPOConfig."""
+    """Return a step function that runs TRL's DPOTrainer, or your subclass. `settings` go to DPOConfig."""
     with needing_extra("peers"):
         data = placeholder_data({"prompt": "3", "chosen": "4", "rejected": "5"})
         import trl
@@ -76,7 +76,7 @@ def trl_dpo(trainer_class: Any = None, **settings: Any) -> StepFunction:
 
 
 def liger_grpo(num_items_in_batch: bool = False, **settings: Any) -> StepFunction:
-    """Gradient accumulation around Liger's fused GRPO loss. `settings` go to LigerFusedLinearGRPOLoss.
+    """Return a step function that accumulates Liger's fused GRPO loss. `settings` go to LigerFusedLinearGRPOLoss.
 
     With `num_items_in_batch`, the loss is given the whole step's token count, and the micro-batches' losses are
     added. Without it, they are averaged.
@@ -114,7 +114,7 @@ def liger_grpo(num_items_in_batch: bool = False, **settings: Any) -> StepFunctio
 def isograd(
     objective: str = "sft", aggregation: str | None = None, max_grad_norm: float = 1.0, **parameters: Any
 ) -> StepFunction:
-    """One step of isograd's own Ledger. `objective`, `aggregation` and `parameters` go to `losses.named`."""
+    """Return a step function that uses isograd's `Ledger`. All arguments but `max_grad_norm` go to `losses.named`."""
     loss = losses.named(objective, Aggregation(aggregation) if aggregation else None, **parameters)
     kinds: dict[str, Kind] = {"sft": "padded", "dpo": "preference"}
     batch_kind = kinds.get(objective, "policy")
@@ -131,10 +131,10 @@ def isograd(
 
 
 def as_adapter(step: StepFunction, batches: Kind, one_process: bool = True) -> StepFunction:
-    """Tell `audit` which batches a step takes.
+    """Mark a step function with the kind of `batches` that it takes, so that `audit` need not be told.
 
-    one_process: the step hands them to a trainer, which runs on no ranks of the audit's and computes the values under
-        its mask itself. The checks of those are then skipped.
+    `one_process` says that the step hands its batches to a trainer, which cannot run on the audit's ranks and computes
+    the values under its mask itself. The checks of ranks and of masked values are then skipped.
     """
     require_known("batches", batches, get_args(Kind))
     vars(step)["batches"] = batches
@@ -148,14 +148,14 @@ def _count_scored(micro_batches: list[Tensors]) -> Tensor:
 
 
 def _chosen_then_rejected(batch: Tensors, name: str, pad_value: int) -> Tensor:
-    """Both sides of a preference batch in one tensor: [2 * pairs, the longer side's length]."""
+    """Stack both sides of a preference batch into one tensor of shape [2 * pairs, the longer side's length]."""
     sides = [batch[f"chosen_{name}"], batch[f"rejected_{name}"]]
     length = max(side.shape[1] for side in sides)
     return torch.cat([pad(side, (0, length - side.shape[1]), value=pad_value) for side in sides])
 
 
 def _to_trl_rollouts(micro_batches: list[Tensors]) -> list[Tensors]:
-    """Each row's first token is TRL's prompt and the rest its completion. `tool_mask` hides the unscored part."""
+    """Make each row's first token TRL's prompt and the rest its completion, whose unscored part `tool_mask` hides."""
     token_count = _count_scored(micro_batches)
     return [
         {

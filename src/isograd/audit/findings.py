@@ -1,8 +1,8 @@
-"""What an audit reports."""
+"""Define the faults that an audit can name, and the report that it returns."""
 
 from dataclasses import dataclass, field
 
-# A fault's name -> its cause, and its fix.
+# The cause and the fix of each fault, by its name.
 FAULTS = {
     "mean_of_means": (
         "Each micro-batch or rank is averaged by itself, so tokens in small ones weigh more.",
@@ -49,12 +49,12 @@ FAULTS = {
         "Differentiate k2 or k3, or move k1 into the reward.",
     ),
     "clipped_too_early": (
-        "Batches with the same gradient get different updates once the clip binds.",
+        "Batches with the same gradient get different updates once they are clipped.",
         "Clip once, after the last backward pass and after the division.",
     ),
     "metric_merge": (
         "A reported number does not describe the batch that the gradient does.",
-        "Carry each metric as a sum and a count, or as an extreme, and divide once at the end.",
+        "Carry each metric as a sum and a count, or as a minimum or maximum, and divide once at the end.",
     ),
     "nondeterministic": (
         "The same input gave two results, so no difference can be blamed on the cut.",
@@ -75,10 +75,10 @@ FAULTS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault, with the smallest input that shows it.
+    """Describes one fault that an audit found, with the smallest input that shows it.
 
     Attributes:
-        fault: its name, such as `mean_of_means`.
+        fault: the fault's name, such as `mean_of_means`.
         input: the number of scored tokens in each row, by micro-batch. `[1] [3]` is two micro-batches of one row.
         right: what a correct step gives on that input.
         seen: what this step gave.
@@ -91,47 +91,55 @@ class Finding:
 
     @property
     def cause(self) -> str:
-        """What a step with this fault does wrong."""
+        """Return a sentence that says what a step with this fault does wrong."""
         cause, _ = FAULTS[self.fault]
         return cause
 
     @property
     def mend(self) -> str:
-        """How to fix the fault."""
+        """Return a sentence that says how to fix the fault."""
         _, fix = FAULTS[self.fault]
         return fix
 
 
 @dataclass(frozen=True)
 class WeightMap:
-    """The token weights on one input. Each of `rows` is: its micro-batch, the right weights, the seen weights.
+    """Holds the token weights on one input.
 
-    There are no right ones if a live audit could not tell what is meant.
+    Each of `rows` gives a sequence's micro-batch, its right weights and the weights seen. The right weights are empty
+    if a live audit could not tell which aggregation is meant.
     """
 
     input: str
     rows: list[tuple[str, list[float], list[float]]]
 
 
+def describe_ranks(by_rank: list[str]) -> str:
+    """Join the descriptions of each rank's micro-batches into a finding's `input`."""
+    if len(by_rank) == 1:
+        return by_rank[0]
+    return "; ".join(f"rank {rank}: {text}" for rank, text in enumerate(by_rank))
+
+
 def format_weight(weight: float) -> str:
-    """Three significant digits, with the noise of the least-squares fit shown as 0."""
+    """Format a weight with three significant digits, and show the noise of the least-squares fit as 0."""
     rounded = round(weight, 5)
     return "0" if rounded == 0 else f"{rounded:.3g}"  # never "-0"
 
 
 @dataclass
 class Report:
-    """The result of an audit.
+    """Holds the result of an audit: its verdict, its findings, and the checks that ran or were skipped.
 
     Attributes:
-        findings: at most one for each fault. Empty if the step is clean.
+        findings: the faults found, with at most one `Finding` for each.
         aggregation: the aggregation that the gradient follows, if it follows a known one.
-        cut_difference: the relative L2 distance between the gradients of one batch, most cut and least cut.
+        cut_difference: the relative L2 distance between one batch's gradients in the most and the fewest micro-batches.
         probes: the names of the checks that ran.
         not_applied: each check that was skipped, and why.
         weights: the weight of each token, on each input on which weights were recovered.
-        open_questions: those of `not_applied` that keep a step with no finding from being called clean.
-        precision: if it ran in 16 bits, the relative difference below which nothing can be seen.
+        open_questions: the skipped checks that keep a step with no finding from being called clean.
+        precision: if the step ran in 16 bits, the relative difference below which nothing can be seen.
     """
 
     findings: list[Finding] = field(default_factory=list)
@@ -144,17 +152,19 @@ class Report:
     precision: float | None = None
 
     def cannot_tell(self, name: str, reason: str) -> None:
-        """Note something that the audit should have checked and could not. The reason says how to make it checkable."""
+        """Record an open question: a check that matters and was not possible. `reason` says how to make it possible."""
         if name not in self.open_questions:
             self.open_questions.append(name)
             self.not_applied[name] = reason
 
     @property
     def verdict(self) -> str:
-        """`faulty`, `clean`, or `inconclusive` if there is no finding but an open question."""
-        return "faulty" if self.findings else "inconclusive" if self.open_questions else "clean"
+        """Return `faulty` if there is a finding, `inconclusive` if there is only an open question, or else `clean`."""
+        if self.findings:
+            return "faulty"
+        return "inconclusive" if self.open_questions else "clean"
 
     @property
     def faults(self) -> list[str]:
-        """The names of the faults found, in the order of `findings`."""
+        """Return the names of the faults found, in the order of `findings`."""
         return [finding.fault for finding in self.findings]

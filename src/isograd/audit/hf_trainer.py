@@ -25,7 +25,7 @@ _FIXED_SETTINGS = {
     "dataloader_pin_memory": False,
 }
 _SET_FOR_EACH_CALL = ("gradient_accumulation_steps", "output_dir")
-# Logged values that describe the run, not the batch.
+# These logged values describe the run, not the batch.
 _IGNORED_LOG_KEYS = ("epoch", "step", "learning_rate", "total_flos", "step_time")
 
 
@@ -35,7 +35,7 @@ def trainer_step(
     settings: dict[str, Any],
     convert: Callable[[list[Tensors]], list[Tensors]] = list,
 ) -> StepFunction:
-    """A step that builds a trainer, runs its real loop once, and returns what it logged.
+    """Return a step function that builds a transformers Trainer, runs its real loop once, and returns what it logged.
 
     Args:
         build_trainer: a Trainer class, or a function that takes its `model`, `args` and `optimizers`.
@@ -46,7 +46,7 @@ def trainer_step(
     import transformers
 
     reserved = settings.keys() & {*_FIXED_SETTINGS, *_SET_FOR_EACH_CALL}
-    require(not reserved, f"the audit sets {', '.join(sorted(reserved))} itself")
+    require(not reserved, f"the audit sets {', '.join(sorted(reserved))} itself: leave that out of the settings")
     all_settings = _DEFAULT_SETTINGS | settings | _FIXED_SETTINGS
 
     def step(model: Any, micro_batches: list[Tensors], optimizer: Any) -> dict[str, float]:
@@ -66,7 +66,7 @@ def trainer_step(
 
 
 def placeholder_data(record: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer and data set that a TRL trainer needs to be built. It never trains on them."""
+    """Return the tokenizer and data set that a TRL trainer needs to be built, and never trains on, as keywords."""
     import datasets
     from tokenizers import Tokenizer, models
     from transformers import PreTrainedTokenizerFast

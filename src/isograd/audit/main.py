@@ -1,4 +1,4 @@
-"""The command `isograd audit`."""
+"""Run the command `isograd audit`."""
 
 import os
 import shutil
@@ -11,7 +11,7 @@ from typing import Any
 import yaml
 
 from isograd.audit.findings import Report
-from isograd.audit.live import run as live
+from isograd.audit.live.verdict import audit_script
 from isograd.audit.report import as_html, as_json, as_text
 from isograd.config.options.audit import AuditConfig, AuditOptions
 from isograd.core.errors import InputError, require, require_known
@@ -23,15 +23,16 @@ _EXIT_CODES = {"clean": 0, "faulty": 1, "inconclusive": 3}  # 2 is for bad input
 
 
 def main(config: AuditConfig) -> int:
-    """Audit the step and print the report. Returns the exit code of its verdict."""
+    """Run the audit, print its report, and return the exit code of its verdict."""
     if config.html is not None:
         require(Path(config.html).parent.is_dir(), f"cannot write {config.html}: its folder does not exist")
-    report = live.run(config) if config.live else _audit_step(config)
+    report = audit_script(config) if config.live else _audit_step(config)
 
     if config.json_output:
         print(as_json(report))
     else:
-        print(as_text(report, width=min(_MAX_TEXT_WIDTH, shutil.get_terminal_size().columns), with_weights=config.live))
+        width = min(_MAX_TEXT_WIDTH, shutil.get_terminal_size().columns)
+        print(as_text(report, width, with_weights=config.live))
     if config.html:
         path = Path(config.html)
         with write_errors(path):
@@ -40,14 +41,14 @@ def main(config: AuditConfig) -> int:
 
 
 def _script_title(command: Sequence[str]) -> str:
-    """The names of the program and of the script. The rest of the command may hold a token, and a report is shared."""
+    """Name only the program and the script, since a report is shared and other arguments may hold an access token."""
     program, *arguments = command
     scripts = [word for word in arguments if word.endswith(".py") and os.path.isfile(word)]
     return " ".join(Path(word).name for word in [program, *scripts[:1]])
 
 
 def _audit_step(config: AuditConfig) -> Report:
-    from isograd.audit.offline.diagnosis import audit  # it imports torch, for which a live audit need not wait
+    from isograd.audit.offline.diagnosis import audit  # imported late, since a live audit needs no torch
 
     with redirect_stdout(sys.stderr):  # the user's file may print
         step = _load_step(config)
@@ -57,12 +58,12 @@ def _audit_step(config: AuditConfig) -> Report:
 
 
 def _load_step(config: AuditConfig) -> Callable[..., Any]:
-    """The user's FILE.py:FUNCTION, or the named adapter with the settings of `--set`."""
+    """Load the user's FILE.py:FUNCTION, or build the named adapter with the settings of `--set`."""
     from isograd.audit import adapters
 
     assert config.step is not None
     if ":" in config.step or config.step.endswith(".py"):
-        require(not config.set, "--set applies to an adapter, not to your own function")
+        require(not config.set, "--set applies to an adapter, not to your own function: remove it")
         return UserFunction.load(config.step).function
     by_name = {name.replace("_", "-"): getattr(adapters, name) for name in adapters.__all__}
     require_known("adapter (your own step needs the form FILE.py:FUNCTION)", config.step, by_name)
@@ -72,12 +73,12 @@ def _load_step(config: AuditConfig) -> Callable[..., Any]:
 
 
 def _parse_setting(text: str) -> tuple[str, object]:
-    """KEY=VALUE, with the value read as YAML."""
+    """Split KEY=VALUE, and read the value as YAML."""
     name, equals_sign, value = text.partition("=")
     require(equals_sign, "--set takes KEY=VALUE, and one of its words has no equals sign")
     has_exponent = value[:1].isdigit() and "e" in value  # YAML would read 1e-3 as a string
     try:
         parsed = float(value) if has_exponent else yaml.safe_load(value)
     except (ValueError, yaml.YAMLError):
-        raise InputError(f"--set cannot read the value of {name}") from None
+        raise InputError(f"--set cannot read the value of {name}: write it as a number or as YAML") from None
     return name, parsed

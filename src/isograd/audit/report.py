@@ -28,7 +28,7 @@ h3 { font: 600 14px ui-monospace, monospace; margin-bottom: .3rem }
 
 
 def as_json(report: Report) -> str:
-    """One JSON object, with the report's fields as keys."""
+    """Format the report as one JSON object, whose keys are the report's fields."""
     result = {"verdict": report.verdict} | asdict(report)
     keys = ("fault", "cause", "input", "right", "seen", "mend")
     result["findings"] = [{key: getattr(finding, key) for key in keys} for finding in report.findings]
@@ -38,12 +38,13 @@ def as_json(report: Report) -> str:
 
 
 def as_text(report: Report, width: int = 100, with_weights: bool = False) -> str:
-    """The summary, a table for each finding, and the checks that ran or were skipped."""
+    """Format the report as a summary, a table for each finding, and the checks that ran or were skipped."""
     output = io.StringIO()
     console = Console(file=output, width=width, markup=False, highlight=False, emoji=False)
     console.print(_summary(report))
-    for weight_map in report.weights if with_weights else ():
-        console.print(_weights_table(weight_map))
+    if with_weights:
+        for weight_map in report.weights:
+            console.print(_weights_table(weight_map))
     for finding in report.findings:
         table = Table("fault", finding.fault)
         for label, text in _details(finding).items():
@@ -53,12 +54,13 @@ def as_text(report: Report, width: int = 100, with_weights: bool = False) -> str
         console.print(_LEGEND)
     console.print(f"\nProbed: {'; '.join(report.probes)}.")
     for name, reason in report.not_applied.items():
-        console.print(f"{'Could not check' if name in report.open_questions else 'Not probed'}: {name} ({reason}).")
+        label = "Could not check" if name in report.open_questions else "Not probed"
+        console.print(f"{label}: {name} ({reason}).")
     return output.getvalue()
 
 
 def as_html(report: Report, title: str) -> str:
-    """A self-contained page with what `as_text` gives, and a heat map of the token weights."""
+    """Format the report as a self-contained page, which adds a heat map of the token weights."""
     parts = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>isograd audit</title><style>{_STYLE}</style>',
         f"<h1>Audit of {escape(title)}</h1><p>{escape(_summary(report))}</p><p>{_LEGEND}</p>",
@@ -66,7 +68,7 @@ def as_html(report: Report, title: str) -> str:
     parts += [_finding_table(finding) for finding in report.findings]
     if report.weights:
         parts.append("<h2>The weight of each token</h2>")
-        parts.append("<p>Seen, above the right one. Red is too much, blue too little.</p>")
+        parts.append("<p>A cell shows the weight seen, above the right one. Red is too much, and blue too little.</p>")
         parts += [_heat_map(weight_map) for weight_map in report.weights]
     parts.append(f"<h2>Probed</h2><p>{escape('; '.join(report.probes))}</p>")
     skipped = "".join(f"<li>{escape(name)}: {escape(reason)}</li>" for name, reason in report.not_applied.items())
@@ -86,12 +88,12 @@ def _summary(report: Report) -> str:
     if report.aggregation:
         summary += f" The gradient is that of the aggregation {report.aggregation}."
     if report.cut_difference is not None:
-        summary += f" Least cut and most cut, one batch's gradients differ by {report.cut_difference:.2g}."
+        summary += f" One batch's gradients in the fewest and most micro-batches differ by {report.cut_difference:.2g}."
     return summary
 
 
 def _weights_table(weight_map: WeightMap) -> Table:
-    """A line for each micro-batch, with the least and the greatest weight of its sequences' tokens."""
+    """Make a table with a line for each micro-batch, which shows the range of its sequences' weights."""
     table = Table("", "sequences", "tokens", "weight of a token", "right")
     for location, own in groupby(weight_map.rows, lambda row: row[0]):
         _, right, seen = zip(*own, strict=True)
@@ -101,18 +103,16 @@ def _weights_table(weight_map: WeightMap) -> Table:
 
 def _range(by_sequence: Sequence[list[float]]) -> str:
     typical = [median(weights) for weights in by_sequence if weights]
-    return " to ".join(dict.fromkeys(f"{extreme(typical):.3g}" for extreme in (min, max))) if typical else ""
+    if not typical:
+        return ""
+    least, greatest = f"{min(typical):.3g}", f"{max(typical):.3g}"
+    return least if least == greatest else f"{least} to {greatest}"
 
 
 def _details(finding: Finding) -> dict[str, str]:
-    """The rows of a finding's table, by their printed labels."""
-    return {
-        "cause": finding.cause,
-        "input": finding.input,
-        "right": finding.right,
-        "seen": finding.seen,
-        "fix": finding.mend,
-    }
+    """Return the rows of a finding's table, by their printed labels."""
+    details = {name: getattr(finding, name) for name in ("cause", "input", "right", "seen")}
+    return details | {"fix": finding.mend}
 
 
 def _finding_table(finding: Finding) -> str:
@@ -133,7 +133,7 @@ def _heat_map_cell(right: float, seen: float) -> str:
 
 
 def _cell_colour(right: float, seen: float) -> str:
-    """Grey if the weight is right, red if too large, blue if too small. Darkest when it is off by 4 times or more."""
+    """Return grey for a right weight, red for a larger one and blue for a smaller one. A factor of 4 is darkest."""
     has_same_sign = seen * right > 0
     log_ratio = math.log2(seen / right) if has_same_sign else -math.inf
     if abs(log_ratio) <= 0.01:

@@ -1,11 +1,10 @@
-"""The live audit: it reads the first optimiser step of an unedited script. See docs/audit.md.
+"""The live audit reads the first optimiser step of an unedited script. See docs/audit.md.
 
-    run         `audit_live()`
-    launch      runs the command with `watcher` inside each of its Python processes, and ends them all
-    step        the ranks' records as one step: each sequence's weight. `after_backward`: what became of each pass
-    schemes     the known ways of averaging, right or wrong, on that step's own batch
-    aggregation which of them fit, and what that batch and that precision cannot show
-    verdict     `judge()`: all checks in their order, and those that need no scheme
+    verdict         holds `audit_live()`, runs all checks in order, and makes those that need no averaging scheme
+    launch          runs the command with `watcher` inside each of its Python processes, and then ends them all
+    step            joins the ranks' records into one `RecordedStep`, with the weight of each sequence
+    after_backward  finds how much of each backward call's gradient reached the optimiser
+    aggregation     matches the weights against `audit.schemes`, and says what this batch and precision cannot show
 
-Nothing here imports torch, so the script has the machine to itself.
+Only `watcher` imports torch, and it runs inside the script, so the script has the machine to itself.
 """

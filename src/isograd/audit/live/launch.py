@@ -1,4 +1,4 @@
-"""Running the command with the watcher inside it, until every rank has recorded a step. No process outlives that."""
+"""Run a command with the watcher inside it, until every rank has recorded a step, and then end all its processes."""
 
 import json
 import os
@@ -21,13 +21,13 @@ import psutil
 from isograd.core.errors import InputError, require
 
 Record = dict[str, Any]  # see `watcher.recorder`
-_MARK = "ISOGRAD_LIVE_AUDIT"  # in the environment of all the command's processes, whoever becomes their parent
+_MARK = "ISOGRAD_LIVE_AUDIT"  # this variable marks all the command's processes, whoever becomes their parent
 _POLL_SECONDS = 0.05
 _STDERR = 2
 
 
 def record_first_step(command: Sequence[str], timeout: float) -> list[Record]:
-    """Each rank's record. A script that crashes, hangs or never steps raises an `InputError` that says which."""
+    """Return each rank's record of its first step. Raise `InputError` if the script crashes, hangs or never steps."""
     _check_command(command)
     with tempfile.TemporaryDirectory(prefix="isograd-audit-") as name, _exiting_on_sigterm():
         folder = Path(name)
@@ -49,7 +49,7 @@ def _check_command(command: Sequence[str]) -> None:
 
 
 def _environment(folder: Path) -> dict[str, str]:
-    """Python imports `sitecustomize` from PYTHONPATH as it starts, also in each rank that a launcher starts."""
+    """Install the watcher as `sitecustomize` on PYTHONPATH, which each Python process of the command imports first."""
     watcher = Path(__file__).with_name("watcher")
     shutil.copytree(watcher, folder / "_isograd_watcher")
     shutil.copy(watcher / "startup.py", folder / "sitecustomize.py")
@@ -63,7 +63,8 @@ def _wait_for_records(process: subprocess.Popen[bytes], folder: Path, timeout: f
     records: dict[Path, Record] = {}
     while True:
         code = process.poll()
-        records |= {file: json.loads(file.read_bytes()) for file in folder.glob("*.json") if file not in records}
+        for file in set(folder.glob("*.json")) - records.keys():
+            records[file] = json.loads(file.read_bytes())
         for record in records.values():
             if "failed" in record:
                 raise InputError(
@@ -93,6 +94,7 @@ def _wait_for_records(process: subprocess.Popen[bytes], folder: Path, timeout: f
 
 
 def _progress(folder: Path) -> str:
+    """Say how far the script got, from the events that the watcher has noted."""
     events = Counter((folder / "events").read_text().split() if (folder / "events").exists() else ())
     if not events["torch"]:
         return "It had not imported torch, or its Python ignores PYTHONPATH, as with -I, -E or -S."
@@ -104,12 +106,12 @@ def _progress(folder: Path) -> str:
 
 
 def _kill_all(process: subprocess.Popen[bytes], folder: Path) -> None:
-    """SIGKILL, since a script's own handlers may save. Stopped first, so that no launcher sees its ranks die."""
+    """Send SIGKILL, since a script's own handlers may save. Suspend all first, so no launcher sees its ranks die."""
     while found := _processes_of(process, folder):
         for action in (psutil.Process.suspend, psutil.Process.kill):
-            for one in found:
+            for member in found:
                 with suppress(psutil.NoSuchProcess):
-                    action(one)
+                    action(member)
         process.wait()
 
 
@@ -117,17 +119,18 @@ def _processes_of(process: subprocess.Popen[bytes], folder: Path) -> set[psutil.
     found = set()
     if process.poll() is None:
         with suppress(psutil.NoSuchProcess):
-            found = {root := psutil.Process(process.pid), *root.children(recursive=True)}
-    for one in psutil.process_iter():
+            root = psutil.Process(process.pid)
+            found = {root, *root.children(recursive=True)}
+    for candidate in psutil.process_iter():
         with suppress(psutil.Error):
-            if one.environ().get(_MARK) == str(folder):  # a dead one has no environment
-                found.add(one)
+            if candidate.environ().get(_MARK) == str(folder):  # a dead process has no environment
+                found.add(candidate)
     return found
 
 
 @contextmanager
 def _exiting_on_sigterm() -> Iterator[None]:
-    """Its default would end this process at once, and leave the command running."""
+    """Turn SIGTERM into SystemExit. By default it would end this process at once, and leave the command running."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

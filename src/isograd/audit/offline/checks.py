@@ -1,7 +1,9 @@
-"""Checks that compare two calls of the step. Each returns its first finding, from the smallest input, or None."""
+"""Compare calls of the step that must agree. Each check returns its first finding, from the smallest input, or None."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from isograd.audit.findings import Finding
@@ -13,13 +15,13 @@ _CLIPPING_GRAD_SCALE = 2.0**12  # puts the gradient's norm above any usual limit
 
 
 def check_determinism(runner: ProbeRunner) -> Finding | None:
-    """The same input gives the same gradient."""
-    # The most cut probe is repeated twice: it has the most room for randomness.
+    """Check that the same input gives the same gradient."""
+    # The probe with the most micro-batches is repeated twice, since it has the most room for randomness.
     for probe in [*_small_then_ragged(runner), runner.most_cut, runner.most_cut]:
         first = runner.gradient(probe)
         second = runner.run_uncached(probe)[0].gradient
         if second is None or not math.isfinite(first.sum()):
-            continue  # other checks name these
+            continue  # other checks report a missing or non-finite gradient
         error = relative_error(second, first)
         if error > runner.tolerance:
             return Finding("nondeterministic", f"{probe}, twice", "one gradient", f"two that differ by {error:.2g}")
@@ -27,35 +29,30 @@ def check_determinism(runner: ProbeRunner) -> Finding | None:
 
 
 def check_padding(runner: ProbeRunner) -> Finding | None:
-    """More padding changes nothing."""
-    for probe in _small_then_ragged(runner):
-        padded = replace(probe, extra_padding=6)
-        if finding := _compare(runner, "unmasked_term", padded, probe, change=", with 6 more places of padding"):
-            return finding
-    return None
+    """Check that more padding changes nothing."""
+    return _check_masking(runner, partial(replace, extra_padding=6), ", with 6 more places of padding")
 
 
 def check_unscored_tokens(runner: ProbeRunner) -> Finding | None:
-    """Unscored tokens after the end of each row change nothing."""
-    change = ", with 3 unscored tokens after each row"
-    for probe in _small_then_ragged(runner):
-        longer = probe.with_unscored_suffix((7, 8, 9))
-        if finding := _compare(runner, "unmasked_term", longer, probe, change):
-            return finding
-    return None
+    """Check that unscored tokens after the end of each row change nothing."""
+    lengthen = partial(Probe.with_unscored_suffix, suffix=(7, 8, 9))
+    return _check_masking(runner, lengthen, ", with 3 unscored tokens after each row")
 
 
 def check_masked_values(runner: ProbeRunner) -> Finding | None:
-    """Other log-probabilities at masked positions change nothing."""
+    """Check that other log-probabilities at masked positions change nothing."""
+    return _check_masking(runner, partial(replace, masked_value=-3.0), ", with -3 under the mask")
+
+
+def _check_masking(runner: ProbeRunner, alter: Callable[[Probe], Probe], change: str) -> Finding | None:
     for probe in _small_then_ragged(runner):
-        changed = replace(probe, masked_value=-3.0)
-        if finding := _compare(runner, "unmasked_term", changed, probe, change=", with -3 under the mask"):
+        if finding := _compare(runner, "unmasked_term", alter(probe), probe, change):
             return finding
     return None
 
 
 def check_non_finite_masked_values(runner: ProbeRunner) -> Finding | None:
-    """NaN, infinity or a value that overflows `exp`, at masked positions, changes nothing."""
+    """Check that NaN, infinity or a value that overflows `exp` changes nothing at masked positions."""
     probe = runner.split(runner.rows.small, per_rank=1)
     for value in (-1e4, -math.inf, math.inf, math.nan):
         changed = replace(probe, masked_value=value)
@@ -65,7 +62,7 @@ def check_non_finite_masked_values(runner: ProbeRunner) -> Finding | None:
 
 
 def check_reference_gradient(runner: ProbeRunner) -> Finding | None:
-    """If the reference's log-probabilities change the loss, they change the gradient too."""
+    """Check that if the reference's log-probabilities change the loss, they change the gradient too."""
     probe = runner.split(runner.rows.small, per_rank=1)
     shifted = replace(probe, reference_shift=1.5)
     if runner.same_loss(shifted, probe) or runner.gradient_error(shifted, probe) >= 1e-6:
@@ -76,7 +73,7 @@ def check_reference_gradient(runner: ProbeRunner) -> Finding | None:
 
 
 def check_empty_micro_batch(runner: ProbeRunner) -> Finding | None:
-    """A micro-batch with no scored token changes nothing, whether it comes first, last, or is all that a rank has.
+    """Check that a micro-batch with no scored token changes nothing, be it first, last, or all that a rank has.
 
     A row with nothing scored may rightly count as a sequence. So the baseline has that row too, among scored ones.
     """
@@ -103,7 +100,7 @@ def check_empty_micro_batch(runner: ProbeRunner) -> Finding | None:
 
 
 def check_idle_rank(runner: ProbeRunner) -> Finding | None:
-    """The step returns when some ranks have nothing to score. If it hangs, the runner raises HangError."""
+    """Check that the step returns when some ranks have nothing to score. If it hangs, the runner raises HangError."""
     try:
         runner.run(_only_rank_zero_scores(runner, runner.rows.small))
     except StepError as error:
@@ -112,7 +109,7 @@ def check_idle_rank(runner: ProbeRunner) -> Finding | None:
 
 
 def check_clipping(runner: ProbeRunner) -> Finding | None:
-    """Two inputs that give one gradient when it is not clipped give one update when it is."""
+    """Check that two inputs with the same gradient also get the same update when that gradient is clipped."""
     small = runner.rows.small * runner.world_size
     pairs = [
         (runner.split(small, per_rank=2), runner.split(small, per_rank=1)),
@@ -136,7 +133,7 @@ def check_clipping(runner: ProbeRunner) -> Finding | None:
 
 
 def check_any_difference(runner: ProbeRunner) -> Finding | None:
-    """Every rank and every cut gives the same gradient. This names no cause, but assumes nothing about the loss."""
+    """Check that every rank and cut gives the same gradient. This names no cause, but works for any loss."""
     cuts = runner.cuts_of_one_batch()
     for probe in cuts:
         if finding := _compare_ranks(runner, probe):
@@ -162,7 +159,7 @@ class _MetricMismatch(NamedTuple):
 
 
 def check_metrics(runner: ProbeRunner) -> Finding | None:
-    """Every returned metric is the same in every cut. The one finding lists all that are not."""
+    """Check that every returned metric is the same in every cut. One finding lists all the metrics that differ."""
     second_call = runner.run_uncached(runner.least_cut)[0].metrics
     mismatches = []
     for name, expected in runner.run(runner.least_cut)[0].metrics.items():
@@ -186,7 +183,7 @@ def check_metrics(runner: ProbeRunner) -> Finding | None:
 
 
 def _metric_in_each_cut(runner: ProbeRunner, name: str) -> dict[Probe, float]:
-    """Leaves out cuts in which the ranks disagree: there the metric describes a rank, not the batch."""
+    """Return the metric's value in each cut, except where the ranks disagree, since there it describes only a rank."""
     by_probe = {}
     for probe in runner.cuts_of_one_batch():
         value, *other_values = {result.metrics.get(name) for result in runner.run(probe)}
@@ -196,7 +193,7 @@ def _metric_in_each_cut(runner: ProbeRunner, name: str) -> dict[Probe, float]:
 
 
 def _counts_micro_batches(by_probe: dict[Probe, float]) -> bool:
-    """Whether the metric is the number of micro-batches, which rightly depends on the cut."""
+    """Return whether the metric is the number of micro-batches, which rightly depends on the cut."""
     counts_all = all(value == len(probe.micro_batches) for probe, value in by_probe.items())
     counts_per_rank = all(value == len(probe.ranks[0]) for probe, value in by_probe.items())
     return counts_all or counts_per_rank
@@ -207,7 +204,7 @@ def _small_then_ragged(runner: ProbeRunner) -> list[Probe]:
 
 
 def _only_rank_zero_scores(runner: ProbeRunner, micro_batch: MicroBatch) -> Probe:
-    """Rank 0 gets `micro_batch`, and every other rank one row with nothing to score."""
+    """Give rank 0 `micro_batch`, and every other rank one row with nothing to score."""
     empty = (runner.rows.unscored,)
     idle_ranks = [(empty,)] * (runner.world_size - 1)
     return Probe(ranks=((micro_batch,), *idle_ranks))
@@ -218,7 +215,7 @@ def _raised_on_empty_micro_batch(runner: ProbeRunner, error: StepError) -> Findi
 
 
 def _compare(runner: ProbeRunner, fault: str, probe: Probe, baseline: Probe, change: str = "") -> Finding | None:
-    """A finding if the gradients or the losses differ. `change` says how the inputs differ, where `str` cannot."""
+    """Return a finding if the gradients or losses differ. `change` adds what the probe's own description lacks."""
     if finding := _compare_gradients(runner, fault, probe, baseline, change):
         return finding
     if runner.same_loss(probe, baseline):

@@ -15,7 +15,7 @@ IGNORE_INDEX = -100
 
 
 def collate(rows: MicroBatch, probe: Probe, batch_kind: str, family: Family) -> Tensors:
-    """The tensors of one of `probe`'s micro-batches, in the layout that `--batches` names."""
+    """Return the tensors of one of `probe`'s micro-batches, in the layout that `--batches` names."""
     if batch_kind == "packed":
         return _packed_batch(rows)
     if batch_kind == "policy":
@@ -35,7 +35,7 @@ def _padded_batch(rows: MicroBatch, probe: Probe) -> Tensors:
 
 
 def _packed_batch(rows: MicroBatch) -> Tensors:
-    """Each tensor is [1, total length]."""
+    """Pack the rows into tensors of shape [1, total length]."""
     return {
         "input_ids": torch.cat([torch.tensor(row.ids) for row in rows]).unsqueeze(0),
         "labels": torch.cat([_labels(row) for row in rows]).unsqueeze(0),
@@ -69,12 +69,12 @@ def _preference_batch(chosen: MicroBatch, probe: Probe, family: Family) -> Tenso
 
 
 def _old_logprobs(row: Row, family: Family) -> Tensor:
-    """The model's own, so that every importance ratio is 1 and no ratio is clipped."""
+    """Return the model's own log-probabilities, so that every importance ratio is 1 and none is clipped."""
     return token_logprobs(family, row.ids).detach().float()
 
 
 def _ref_logprobs(row: Row, probe: Probe, family: Family) -> Tensor:
-    """The model's own plus a fixed offset for each token, so that a KL term is not 0."""
+    """Return the model's own log-probabilities plus a fixed offset for each token, so that a KL term is not 0."""
     offsets = torch.cos(torch.tensor(row.ids[1:], dtype=torch.float32))
     return _old_logprobs(row, family) + (0.2 + probe.reference_shift) * offsets
 
@@ -89,6 +89,6 @@ def _labels(row: Row) -> Tensor:
 
 
 def _pad_right(sequences: list[Tensor], value: float, extra: int) -> Tensor:
-    """[sequences, longest + extra]"""
+    """Stack the sequences into a tensor of shape [sequences, longest + extra]."""
     padded = pad_sequence(sequences, batch_first=True, padding_value=value)
     return pad(padded, (0, extra), value=value)

@@ -21,22 +21,16 @@ Check = Callable[[ProbeRunner], Finding | None]
 _DEFAULT_TIMEOUT = 10.0  # seconds for one call of the step
 
 # With any other fault, moving a row to a micro-batch of its own may change the result for that reason alone.
-_UNAFFECTED_BY_EMPTY_MICRO_BATCH = {
-    "count_before_shift",
-    "world_size_factor",
-    "dead_kl",
-    "nan_under_mask",
-    "clipped_too_early",
-}
+_CUT_INDEPENDENT_FAULTS = {"count_before_shift", "world_size_factor", "dead_kl", "nan_under_mask", "clipped_too_early"}
 
 
 def audit(step: StepFunction, *, model: Callable[[], Any] | None = None, **options: Any) -> Report:
-    """Find out whether a training step depends on how its batch is cut.
+    """Find out whether a step function's gradient depends on how its batch is cut, and return a `Report`.
 
     Args:
         step: `step(model, micro_batches)`, which leaves the batch's gradient in `.grad`. See docs/audit.md.
-        model: builds a small model of your own, in place of the audit's.
-        options: those of `isograd audit`: `batches`, `ranks`, `aggregation`, `family` and `timeout`.
+        model: a function that builds a small model of your own, to use in place of the audit's.
+        options: the options of `isograd audit`: `batches`, `ranks`, `aggregation`, `family` and `timeout`.
 
     Raises:
         InputError: if an option is wrong, or the step raises or leaves no gradient.
@@ -74,7 +68,7 @@ def audit(step: StepFunction, *, model: Callable[[], Any] | None = None, **optio
 
 
 def assert_clean(step: StepFunction, **options: Any) -> None:
-    """`audit` for a test suite: raise AssertionError, with the report as its message, unless it is clean."""
+    """Audit a step function in a test, and raise AssertionError with the report unless it is clean."""
     __tracebackhide__ = True  # pytest then points at the caller's line
     report = audit(step, **options)
     if report.findings:
@@ -88,7 +82,7 @@ def _skip_if(condition: bool, reason: str) -> str | None:
 
 
 class _Diagnosis:
-    """One audit's pass through the checks, which fills in `report`."""
+    """Takes one audit through the checks, and fills in `report`."""
 
     def __init__(self, runner: ProbeRunner, report: Report, declared: str | None, is_external_package: bool) -> None:
         self._runner = runner
@@ -99,13 +93,13 @@ class _Diagnosis:
 
     def run(self) -> None:
         runner, report = self._runner, self._report
-        runner.run(runner.least_cut)  # a step that cannot run at all fails here, before any check is listed
+        first_result = runner.run(runner.least_cut)[0]  # a step that cannot run fails here, before any check is listed
         self._check("one cut twice", checks.check_determinism)
         if report.findings:
-            report.not_applied["all other probes"] = "they need a step that repeats"
+            report.not_applied["all other probes"] = "they need a deterministic step"
             return
         runner.calibrate()
-        if runner.is_rough:
+        if first_result.used_16_bits:
             report.precision = runner.tolerance
             reason = "16 bits hide them, and a small term of the loss with them: audit the step in float32"
             report.not_applied[f"differences below {runner.tolerance:g}"] = reason
@@ -116,16 +110,13 @@ class _Diagnosis:
         skip_wrong_gradient = self._fix_first(set(report.faults) - {"metric_merge"})
         self._check("any difference between cuts", checks.check_any_difference, skip_wrong_gradient)
         self._check_policy_inputs()
-        self._check(
-            "clipping that binds",
-            checks.check_clipping,
-            _skip_if(not runner.grad_scale_works, "the step writes .grad itself"),
-        )
+        skip_own_gradient = _skip_if(not runner.grad_scale_works, "the step writes .grad itself")
+        self._check("clipping that binds", checks.check_clipping, skip_own_gradient)
         self._check(
             "an empty micro-batch",
             checks.check_empty_micro_batch,
             self._skip_pairs,
-            self._fix_first(set(report.faults) - _UNAFFECTED_BY_EMPTY_MICRO_BATCH),
+            self._fix_first(set(report.faults) - _CUT_INDEPENDENT_FAULTS),
         )
         self._check(
             "returned metrics",
@@ -134,20 +125,13 @@ class _Diagnosis:
             self._fix_first({"unexplained", "clipped_too_early"}),
             _skip_if(not runner.run(runner.least_cut)[0].metrics, "the step returns none"),
         )
-        self._check(
-            "a rank with nothing to score",
-            checks.check_idle_rank,
-            _skip_if(runner.world_size == 1, "needs --ranks"),
-            self._skip_pairs,
-        )
+        skip_one_rank = _skip_if(runner.world_size == 1, "needs --ranks")
+        self._check("a rank with nothing to score", checks.check_idle_rank, skip_one_rank, self._skip_pairs)
 
     def _check_masking(self) -> None:
         runner, report = self._runner, self._report
-        self._check(
-            "more padding",
-            checks.check_padding,
-            _skip_if(runner.batch_kind == "packed", "packed rows have none"),
-        )
+        skip_packed = _skip_if(runner.batch_kind == "packed", "packed rows have none")
+        self._check("more padding", checks.check_padding, skip_packed)
         self._check(
             "more unscored tokens",
             checks.check_unscored_tokens,
@@ -173,7 +157,7 @@ class _Diagnosis:
         if self._record_check(name, self._fix_first(report.faults)):
             report.findings += check_token_weights(runner, self._declared, report)
 
-        # These two have no run of their own. They tell the reader what the check above covered.
+        # These two checks make no call of their own. They tell the reader what the check above covered.
         own_loss = "the weights were read against the step's own loss, token by token"
         self._record_check("a float64 reference", _skip_if(not runner.loss_is_cross_entropy, own_loss))
         self._record_check("packed rows", self._needs_batches("packed"))
@@ -203,7 +187,7 @@ class _Diagnosis:
             self._report.findings.append(finding)
 
     def _record_check(self, name: str, *skip_reasons: str | None) -> bool:
-        """List a check as run, or as skipped for the first reason that is not None. Returns whether to run it."""
+        """List a check as run, or as skipped for the first reason that is not None. Return whether to run it."""
         for reason in skip_reasons:
             if reason is not None:
                 self._report.not_applied[name] = reason
@@ -212,10 +196,10 @@ class _Diagnosis:
         return True
 
     def _fix_first(self, faults: Collection[str]) -> str | None:
-        """A reason to skip a check, if any of `faults` has been found."""
+        """Return a reason to skip a check if any of `faults` has been found."""
         found = [fault for fault in self._report.faults if fault in faults]
         return _skip_if(bool(found), f"fix {' and '.join(found)} first, which would show here too")
 
     def _needs_batches(self, *kinds: str) -> str | None:
-        """A reason to skip a check, if the step takes none of these kinds of batch."""
+        """Return a reason to skip a check if the step takes none of these kinds of batch."""
         return _skip_if(self._runner.batch_kind not in kinds, f"needs --batches {' or '.join(kinds)}")

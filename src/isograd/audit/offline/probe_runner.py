@@ -16,11 +16,11 @@ from isograd.core.errors import require
 Weights = dict[Target, float]
 
 _FLOAT32_TOLERANCE = 1e-4  # float32 rounding is about 1e-6
-_AUTOCAST_TOLERANCE = 3e-2
+_HALF_TOLERANCE = 3e-2
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """|actual - expected| / |expected|, in the L2 norm. Infinite if either is not finite, or only `expected` is 0."""
+    """Return the relative L2 error, which is infinite if either array is not finite, or if only `expected` is 0."""
     error = float(np.linalg.norm(actual - expected))
     norm = float(np.linalg.norm(expected))
     if error == 0:
@@ -31,12 +31,12 @@ def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
 
 
 class ProbeRunner:
-    """The checks' one way to the step under audit.
+    """Runs the step under audit for all the checks, and compares its results.
 
     Attributes:
         least_cut: the ragged rows in one micro-batch for each rank. Other cuts of those rows are compared with it.
         last_probe: the probe that was last run, which is the one to name if the step raises or hangs.
-        tolerance: the relative error of a gradient that counts as rounding. `is_rough`: that of 16 bits.
+        tolerance: the relative error of a gradient that counts as rounding. It is larger in 16 bits.
         grad_scale_works: whether the step's gradient goes through the hook that applies a probe's `grad_scale`.
         loss_is_cross_entropy: whether the float64 reference can stand in for the step's loss on single tokens.
     """
@@ -49,7 +49,6 @@ class ProbeRunner:
         self.least_cut = self.split(self.rows.ragged, per_rank=1)
         self.last_probe = self.least_cut
         self.tolerance = _FLOAT32_TOLERANCE
-        self.is_rough = False
         self.grad_scale_works = True
         self.loss_is_cross_entropy = False
         # Single tokens run on one rank, but under DDP too, since a distributed step calls collectives.
@@ -65,11 +64,11 @@ class ProbeRunner:
     # Making probes
 
     def split(self, rows: tuple[Row, ...], per_rank: int) -> Probe:
-        """`rows`, cut unevenly into `per_rank` micro-batches on each of the audit's ranks."""
+        """Cut `rows` unevenly into `per_rank` micro-batches on each of the audit's ranks."""
         return split_unevenly(rows, per_rank, self.world_size)
 
     def cuts_of_one_batch(self) -> list[Probe]:
-        """The ragged rows, cut in several ways and in both orders, from least cut to most cut."""
+        """Return the ragged rows cut in several ways and in both orders, from fewest to most micro-batches."""
         ragged = self.rows.ragged
         most_per_rank = len(ragged) // self.world_size
         finer_counts = sorted({2, min(3, most_per_rank), most_per_rank})
@@ -79,33 +78,33 @@ class ProbeRunner:
 
     @property
     def most_cut(self) -> Probe:
-        """The ragged rows, in as many micro-batches as the ranks can share equally."""
+        """Return the ragged rows in as many micro-batches as the ranks can share equally."""
         return self.cuts_of_one_batch()[-1]
 
     # Running them
 
     def run_uncached(self, probe: Probe) -> list[StepResult]:
-        """Call the step, even on a probe that it has seen. Returns each rank's result."""
+        """Call the step, even on a probe that it has seen, and return each rank's result."""
         self.last_probe = probe
         if not self.grad_scale_works:
             probe = replace(probe, grad_scale=1.0)
         return self._pools[len(probe.ranks)].run(probe)
 
     def run(self, probe: Probe) -> list[StepResult]:
-        """Each rank's result. The step is called only the first time."""
+        """Return each rank's result. The step is called only once for each probe."""
         if probe not in self._cache:
             self._cache[probe] = self.run_uncached(probe)
         return self._cache[probe]
 
     def gradient(self, probe: Probe) -> np.ndarray:
-        """Rank 0's gradient, or zeros if it has none."""
+        """Return rank 0's gradient, or zeros if it has none."""
         gradient = self.run(probe)[0].gradient
         if gradient is None:
             return np.zeros(sum(weight.numel() for weight in trained_weights(tiny_model(self.family))))
         return gradient
 
     def loss_candidates(self, probe: Probe) -> list[float]:
-        """What the batch's loss may be, with rank 0's first. Empty if the step returns no loss.
+        """Return the values that the batch's loss may have, with rank 0's first, or none if the step returns no loss.
 
         Where ranks return different numbers, the batch's loss may also be their sum or their mean.
         """
@@ -117,26 +116,26 @@ class ProbeRunner:
     # Comparing results
 
     def gradient_error(self, probe: Probe, baseline: Probe) -> float:
-        """The relative L2 error of one probe's gradient against another's."""
+        """Return the relative L2 error of one probe's gradient against another's."""
         return relative_error(self.gradient(probe), self.gradient(baseline))
 
     def same_gradient(self, probe: Probe, baseline: Probe) -> bool:
-        """Whether two probes' gradients differ by no more than rounding."""
+        """Return whether two probes' gradients differ by no more than rounding."""
         return self.gradient_error(probe, baseline) <= self.tolerance
 
     def same_loss(self, probe: Probe, baseline: Probe) -> bool:
-        """Whether two probes' losses may be equal. True if the step returns none."""
+        """Return whether two probes' losses may be equal. That is so if the step returns no loss."""
         pairs = [(loss, other) for loss in self.loss_candidates(probe) for other in self.loss_candidates(baseline)]
         return not pairs or any(self.is_close(loss, other) for loss, other in pairs)
 
     def is_close(self, actual: float, expected: float) -> bool:
-        """Whether two scalars differ by no more than rounding."""
+        """Return whether two scalars differ by no more than rounding."""
         return math.isclose(actual, expected, rel_tol=10 * self.tolerance, abs_tol=1e-6)
 
     # Learning about the step
 
     def calibrate(self) -> None:
-        """Set `tolerance` and `grad_scale_works`. Raises InputError if the step leaves no gradient."""
+        """Set `tolerance` and `grad_scale_works`. Raise InputError if the step leaves no gradient."""
         result = self.run(self.least_cut)[0]
         require(
             result.called_model or self.gradient(self.least_cut).any(),
@@ -154,7 +153,7 @@ class ProbeRunner:
             "on its `micro_batches`",
         )
         if result.used_16_bits:
-            self.tolerance, self.is_rough = _AUTOCAST_TOLERANCE, True
+            self.tolerance = _HALF_TOLERANCE
         # A step that writes .grad itself bypasses the hook. Its gradient then seems to double when the scale halves.
         half_scale = replace(self.least_cut, grad_scale=self.least_cut.grad_scale / 2)
         if self.gradient_error(half_scale, self.least_cut) > 0.9:
@@ -162,16 +161,15 @@ class ProbeRunner:
             self._cache.clear()
 
     def detect_cross_entropy(self) -> None:
-        """Set `loss_is_cross_entropy`: is the gradient of the longest row a weighted sum of the reference's?"""
+        """Set `loss_is_cross_entropy` if the longest row's gradient is a weighted sum of its tokens' reference ones."""
         if self.batch_kind not in ("padded", "packed"):
             return
         longest_row = max(self.rows.ragged, key=lambda row: len(row.scored))
         self.loss_is_cross_entropy = True  # assumed for the fit
-        if self.fit_weights(self.split((longest_row,), per_rank=1)) is None:
-            self.loss_is_cross_entropy = False
+        self.loss_is_cross_entropy = self.fit_weights(self.split((longest_row,), per_rank=1)) is not None
 
     def target_loss_and_gradient(self, target: Target) -> tuple[float, np.ndarray]:
-        """The loss and gradient of one token or pair, at weight 1. The loss is NaN if the step returns none."""
+        """Return the loss and gradient of one token or pair, at weight 1. The loss is NaN if the step returns none."""
         if self.loss_is_cross_entropy:
             loss, gradient = token_cross_entropy(self.family, target.row, target.position)
             return loss, gradient.numpy()

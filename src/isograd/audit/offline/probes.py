@@ -1,9 +1,10 @@
-"""A probe is the input of one call of the step: rows, split into ranks and micro-batches."""
+"""Define a probe, the input of one call of the step: rows that are split into ranks and micro-batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import cycle, islice
 
+from isograd.audit.findings import describe_ranks
 from isograd.audit.offline.rows import Row, Target, targets_of
 from isograd.audit.schemes import BatchCounts, SequenceCounts
 
@@ -13,36 +14,36 @@ RankBatch = tuple[MicroBatch, ...]  # all the micro-batches of one rank
 
 @dataclass(frozen=True)
 class Probe:
-    """What each rank is given in one call of the step."""
+    """Describes what each rank is given in one call of the step."""
 
     ranks: tuple[RankBatch, ...]
     extra_padding: int = 0
-    """Pad tokens after the longest row of each micro-batch."""
+    """This many pad tokens follow the longest row of each micro-batch."""
     masked_value: float = 0.0
-    """What the old and reference log-probabilities hold at unscored positions."""
+    """The old and reference log-probabilities hold this value at unscored positions."""
     reference_shift: float = 0.0
-    """Moves the reference's log-probabilities further from the policy's."""
+    """A larger shift moves the reference's log-probabilities further from the policy's."""
     grad_scale: float = 2.0**-24
-    """A hook multiplies every gradient by this. The default is so small that gradient clipping never binds."""
+    """A hook multiplies every gradient by this. The default is so small that no gradient is ever clipped."""
 
     @property
     def micro_batches(self) -> list[MicroBatch]:
-        """The micro-batches of all ranks, rank by rank."""
+        """Return the micro-batches of all ranks, rank by rank."""
         return [micro_batch for rank_batch in self.ranks for micro_batch in rank_batch]
 
     @property
     def rows(self) -> list[Row]:
-        """The rows of all micro-batches, repeats included."""
+        """Return the rows of all micro-batches, repeats included."""
         return [row for micro_batch in self.micro_batches for row in micro_batch]
 
     @property
     def size(self) -> tuple[int, int]:
-        """Scored tokens, then micro-batches. Sorting by it puts the input that is easiest to read first."""
+        """Return the numbers of scored tokens and of micro-batches, which sort the easiest input to read first."""
         scored_tokens = sum(len(row.scored) for row in self.rows)
         return scored_tokens, len(self.micro_batches)
 
     def targets(self, batch_kind: str) -> list[Target]:
-        """The distinct tokens or pairs that get a weight, in order."""
+        """Return the distinct tokens or pairs that get a weight, in order."""
         all_targets = [target for row in self.rows for target in targets_of(row, batch_kind)]
         return list(dict.fromkeys(all_targets))
 
@@ -56,11 +57,11 @@ class Probe:
         return BatchCounts(sequences, world_size=len(self.ranks), has_pairs=batch_kind == "preference")
 
     def map_ranks(self, change: Callable[[RankBatch], RankBatch]) -> "Probe":
-        """A copy with `change` applied to each rank's micro-batches."""
+        """Return a copy with `change` applied to each rank's micro-batches."""
         return replace(self, ranks=tuple(change(rank_batch) for rank_batch in self.ranks))
 
     def with_unscored_suffix(self, suffix: tuple[int, ...]) -> "Probe":
-        """A copy in which every row goes on with these tokens: attended to, but not scored."""
+        """Return a copy in which `suffix` is appended to every row. Its tokens are attended to, but not scored."""
 
         def extend(micro_batch: MicroBatch) -> MicroBatch:
             return tuple(replace(row, ids=row.ids + suffix) for row in micro_batch)
@@ -68,12 +69,8 @@ class Probe:
         return self.map_ranks(lambda rank_batch: tuple(map(extend, rank_batch)))
 
     def __str__(self) -> str:
-        """The number of scored tokens in each row: `[1] [3]` is two micro-batches of one row."""
-        per_rank = [_describe(rank_batch) for rank_batch in self.ranks]
-        if len(per_rank) == 1:
-            text = per_rank[0]
-        else:
-            text = "; ".join(f"rank {rank}: {description}" for rank, description in enumerate(per_rank))
+        """List the number of scored tokens in each row: `[1] [3]` is two micro-batches of one row."""
+        text = describe_ranks([_describe(rank_batch) for rank_batch in self.ranks])
         if any(row.fully_labelled for row in self.rows):
             text += ", with fully labelled rows"
         return text
@@ -98,7 +95,7 @@ def split_unevenly(rows: tuple[Row, ...], per_rank: int, world_size: int) -> Pro
 
 
 def single_target_probe(target: Target) -> Probe:
-    """A batch that scores one token or pair, to which every way of averaging gives weight 1."""
+    """Return a probe that scores only one token or pair, to which every way of averaging gives weight 1."""
     row = target.row
     if target.position is not None:
         row = replace(row, labelled=(target.position,))

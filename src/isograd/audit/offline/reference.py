@@ -1,4 +1,4 @@
-"""Ground truth: the stock model in float64, on one sequence at a time, with no padding or packing."""
+"""Compute the ground truth: the stock model in float64, on one sequence at a time, with no padding or packing."""
 
 import copy
 from functools import cache
@@ -19,7 +19,7 @@ def _float64_model(family: Family) -> Any:
 @cache
 @torch.enable_grad()
 def token_logprobs(family: Family, ids: tuple[int, ...]) -> Tensor:
-    """The log-probability of each token after the first, with its autograd graph: [len(ids) - 1]."""
+    """Return the log-probability of each token after the first, with its autograd graph: [len(ids) - 1]."""
     logits = logits_of(_float64_model(family), ids)[:-1]
     return logits.log_softmax(-1)[range(len(ids) - 1), ids[1:]]
 
@@ -27,7 +27,7 @@ def token_logprobs(family: Family, ids: tuple[int, ...]) -> Tensor:
 @cache
 @torch.enable_grad()
 def token_cross_entropy(family: Family, row: Row, position: int) -> tuple[float, Tensor]:
-    """One token's cross-entropy, and its gradient over all parameters as one vector."""
+    """Return one token's cross-entropy, and its gradient over all parameters as one vector."""
     loss = -token_logprobs(family, row.ids)[position - 1]
     parameters = trained_weights(_float64_model(family))
     # The row's other tokens share the cached graph.

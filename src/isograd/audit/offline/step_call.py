@@ -22,7 +22,7 @@ StepFunction = Callable[..., Any]
 
 @dataclass(frozen=True)
 class StepSpec:
-    """The step under audit, the kind of batch that it takes, and the model family that it is run on."""
+    """Holds the step under audit, the kind of batch that it takes, and the model family that it is run on."""
 
     step: StepFunction
     batch_kind: str
@@ -31,17 +31,17 @@ class StepSpec:
 
 @dataclass(frozen=True)
 class StepResult:
-    """What one call left on one rank."""
+    """Holds what one call of the step left on one rank."""
 
     gradient: np.ndarray | None
-    """Over all parameters, in float64, with the probe's `grad_scale` divided out. None if the step left none."""
+    """The gradient of all parameters in float64, divided by the probe's `grad_scale`, or None if the step left none."""
     metrics: dict[str, float]
     used_16_bits: bool
     called_model: bool
 
 
 class _RecordingSGD(torch.optim.SGD):
-    """SGD that adds up the gradients that it steps on. The learning rate is the step's own business."""
+    """Runs SGD, and adds up the gradients that it steps on, so that the step may choose any learning rate."""
 
     update: Tensor | None = None
 
@@ -50,8 +50,7 @@ class _RecordingSGD(torch.optim.SGD):
         group = self.param_groups[0]
         gradient = _flat_gradient(group["params"])
         if gradient is not None:
-            earlier_updates = 0 if self.update is None else self.update
-            self.update = earlier_updates + gradient
+            self.update = gradient if self.update is None else self.update + gradient
         super().step()
         return loss
 
@@ -82,11 +81,12 @@ def call_step(spec: StepSpec, probe: Probe, rank: int) -> StepResult:
 
 
 def _record_precision(model: Any) -> list[bool]:
-    """A list to which each use of the model's embeddings appends whether it computes in 16 bits."""
+    """Return a list to which each call of the model or of its embeddings appends whether it computes in 16 bits."""
     in_16_bits: list[bool] = []
 
-    def record(table: Any, _: Any) -> None:
-        in_16_bits.append(torch.is_autocast_enabled("cpu") or any(x.itemsize == 2 for x in table.parameters()))
+    def record(module: Any, _: Any) -> None:
+        has_half_weights = any(weight.itemsize == 2 for weight in module.parameters())
+        in_16_bits.append(torch.is_autocast_enabled("cpu") or has_half_weights)
 
     for module in (model, *(x for x in model.modules() if isinstance(x, torch.nn.Embedding))):
         module.register_forward_pre_hook(record)
@@ -101,7 +101,7 @@ def _flat_gradient(parameters: Sequence[Tensor]) -> Tensor | None:
 
 
 def _scalar_metrics(returned: object) -> dict[str, float]:
-    """The numbers in what the step returned: a dict of metrics, a bare loss, or nothing."""
+    """Return the scalars in what the step returned, which may be a dict of metrics, a bare loss, or nothing."""
     named = returned if isinstance(returned, Mapping) else {"loss": returned}
     metrics = {}
     for name, value in named.items():

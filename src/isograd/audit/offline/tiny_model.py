@@ -1,4 +1,4 @@
-"""The model that a step is run on: a randomly initialised one of one layer, or the user's own."""
+"""Build the model that a step is run on: a randomly initialised one with one layer, or the user's own."""
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
@@ -17,15 +17,12 @@ VOCAB_SIZE = 64
 PAD_ID, BOS_ID, EOS_ID = 0, 1, 2
 FIRST_ORDINARY_ID = 3
 _INIT_STD = 0.25
-_CONTRACT = (
-    f"its model must turn ids [rows, length] into logits [rows, length, {VOCAB_SIZE} or more], or give those first"
-)
-_MOST_WEIGHTS = 2 * 10**6  # each token's gradient is held whole, in float64
+_MAX_WEIGHTS = 2 * 10**6  # each token's gradient is held whole, in float64
 
 
 @cache
 def tiny_model(family: Family) -> Any:
-    """The same weights in every process. The result is shared, so copy it before training it."""
+    """Return the family's model, with the same weights in every process. It is shared, so copy it to train it."""
     if callable(family):
         return _from_factory(family)
     settings: dict[str, Any] = {
@@ -59,29 +56,35 @@ def _from_factory(factory: Callable[[], nn.Module]) -> nn.Module:
         require(isinstance(model, nn.Module), f"it must return a torch module, not a {type(model).__name__}")
         count = sum(weight.numel() for weight in trained_weights(model))
         require(
-            0 < count <= _MOST_WEIGHTS, f"its model has {count:,} weights to train, and may have 1 to {_MOST_WEIGHTS:,}"
+            0 < count <= _MAX_WEIGHTS, f"its model has {count:,} weights to train, but may have 1 to {_MAX_WEIGHTS:,}"
         )
         require(all(weight.is_cpu for weight in model.parameters()), "its model must be on the CPU")
         with torch.no_grad():
             shape = logits_of(copy.deepcopy(model), (VOCAB_SIZE - 1, 3, 4)).shape
-        require(len(shape) == 2 and shape[0] == 3 and shape[1] >= VOCAB_SIZE, _CONTRACT)
+        require(
+            len(shape) == 2 and shape[0] == 3 and shape[1] >= VOCAB_SIZE,
+            f"its model must turn ids [rows, length] into logits [rows, length, {VOCAB_SIZE} or more], and return "
+            "them alone, first in a tuple, or under the key logits",
+        )
     return model
 
 
 def trained_weights(model: nn.Module) -> list[nn.Parameter]:
-    """Those whose gradient is audited."""
+    """Return the parameters whose gradient is audited."""
     return [weight for weight in model.parameters() if weight.requires_grad]
 
 
 def logits_of(model: nn.Module, ids: Sequence[int]) -> Tensor:
-    """[len(ids), vocabulary]"""
+    """Return the model's logits on one sequence, of shape [len(ids), vocabulary]."""
     output = model(torch.tensor([ids]))
-    logits = output["logits"] if isinstance(output, Mapping) else output[0] if isinstance(output, tuple) else output
+    if isinstance(output, Mapping):
+        return output["logits"][0]
+    logits = output[0] if isinstance(output, tuple) else output
     return logits[0]
 
 
 @torch.no_grad()
 def most_likely_next_token(ids: list[int]) -> int:
-    """The llama model's greedy prediction after `ids`, leaving out special tokens."""
+    """Return the llama model's greedy prediction after `ids`, leaving out special tokens."""
     logits = tiny_model("llama")(input_ids=torch.tensor([ids])).logits[0, -1]
     return FIRST_ORDINARY_ID + int(logits[FIRST_ORDINARY_ID:].argmax())

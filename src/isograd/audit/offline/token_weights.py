@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,8 +15,7 @@ from isograd.audit.schemes import CONSTANT_VARIANTS, Scheme, correct_scheme, kno
 WeightsByProbe = dict[Probe, Weights]  # smallest probe first
 
 
-@dataclass(frozen=True)
-class _Match:
+class _Match(NamedTuple):
     """Says that the step's weights are `scale` times those of `scheme`."""
 
     scheme: Scheme
@@ -26,7 +25,7 @@ class _Match:
 def check_token_weights(runner: ProbeRunner, declared: str | None, report: Report) -> list[Finding]:
     """Find faults in how the loss is averaged. `declared` is the aggregation that the user says is meant.
 
-    Also fills in the report's `aggregation` and `weights`, or says in `not_applied` why it cannot.
+    This also fills in the report's `aggregation` and `weights`, or says in `not_applied` why it cannot.
     """
     fits = {probe: runner.fit_weights(probe) for probe in _probes(runner)}
     actual = {probe: weights for probe, weights in fits.items() if weights is not None}
@@ -60,7 +59,7 @@ def check_token_weights(runner: ProbeRunner, declared: str | None, report: Repor
 
 
 def _probes(runner: ProbeRunner) -> list[Probe]:
-    """Inputs that tell all known schemes apart, smallest first."""
+    """Return inputs that tell all known schemes apart, smallest first."""
     small, fully_labelled = runner.rows.small, runner.rows.fully_labelled
     probes = [
         runner.split(small, per_rank=1),
@@ -78,12 +77,9 @@ def _probes(runner: ProbeRunner) -> list[Probe]:
 def _explain_unfitted(
     runner: ProbeRunner, unfitted: list[Probe], declared: str | None, report: Report
 ) -> list[Finding]:
-    """These probes' gradients are not weighted sums of their tokens' own."""
-
-    def packs_several_rows(probe: Probe) -> bool:
-        return any(len(micro_batch) > 1 for micro_batch in probe.micro_batches)
-
-    if runner.batch_kind == "packed" and all(map(packs_several_rows, unfitted)):
+    """Explain why the gradients of the `unfitted` probes are not weighted sums of their tokens' own gradients."""
+    all_pack_several_rows = all(len(probe.rows) > len(probe.micro_batches) for probe in unfitted)
+    if runner.batch_kind == "packed" and all_pack_several_rows:
         right = "a weighted sum of the sequences' own gradients"
         return [Finding("boundary_leak", str(unfitted[0]), right, "a gradient with something else in it")]
     reason = "the step's gradient is not a weighted sum over single tokens or pairs"
@@ -125,14 +121,14 @@ def _match_scheme(runner: ProbeRunner, actual: WeightsByProbe) -> _Match | None:
 
 
 def _has_custom_weights(runner: ProbeRunner, actual: WeightsByProbe) -> bool:
-    """Whether the weights are uneven, yet the same in every cut. Even weights that match nothing are a miscount."""
+    """Return whether the weights are uneven, yet the same in every cut. Even ones that match nothing are a miscount."""
     weights = np.array(list(actual[runner.least_cut].values()))
     is_uneven = relative_error(weights, np.full_like(weights, weights.mean())) > 0.01
     return is_uneven and all(runner.same_gradient(probe, runner.least_cut) for probe in runner.cuts_of_one_batch())
 
 
 def _classify(runner: ProbeRunner, match: _Match | None, actual: WeightsByProbe) -> tuple[list[str], str | None]:
-    """The faults that the weights show, and the aggregation that they follow, if any."""
+    """Return the faults that the weights show, and the aggregation that they follow, if any."""
     if match is None:
         if any(_loses_a_micro_batch(runner, probe, actual) for probe in runner.cuts_of_one_batch()):
             return ["lost_micro_batch"], None
@@ -156,7 +152,7 @@ def _classify(runner: ProbeRunner, match: _Match | None, actual: WeightsByProbe)
 
 
 def _loses_a_micro_batch(runner: ProbeRunner, probe: Probe, actual: WeightsByProbe) -> bool:
-    """Whether a whole micro-batch of `probe` has no weight, though its tokens have some when the batch is uncut."""
+    """Return whether a whole micro-batch of `probe` has no weight, though its tokens have some in the uncut batch."""
     least_cut = actual[runner.least_cut]
     magnitudes = [abs(weight) for weight in least_cut.values()]
     negligible = 10 * runner.tolerance * max(magnitudes)
@@ -183,7 +179,7 @@ def _faults_against_declared(detected: str, declared: str | None) -> list[str]:
 
 
 def _guess_intended(runner: ProbeRunner, match: _Match | None, detected: str | None, faults: list[str]) -> str:
-    """The aggregation whose weights a finding shows as right, when the user has declared none."""
+    """Choose the aggregation whose weights a finding shows as right, when the user has declared none."""
     is_undivided_sum = detected in ("token_sum", "token_const", "pair_sum") and faults == ["never_divided"]
     if match is None or is_undivided_sum:
         return "pair_mean" if runner.batch_kind == "preference" else "token_mean"
@@ -204,12 +200,12 @@ def _expected_weights(
 
 
 def _weighted_losses(runner: ProbeRunner, weights: Weights) -> list[float]:
-    """Each target's loss times its weight. Their sum is the loss that the step differentiated."""
+    """Return each target's loss times its weight. Their sum is the loss that the step differentiated."""
     return [weight * runner.target_loss_and_gradient(target)[0] for target, weight in weights.items()]
 
 
 def _check_returned_loss(runner: ProbeRunner, actual: WeightsByProbe) -> Finding | None:
-    """The loss that the step returns is the one that it differentiated."""
+    """Check that the loss that the step returns is the one that it differentiated."""
     for probe, weights in actual.items():
         terms = _weighted_losses(runner, weights)
         differentiated = sum(terms)
@@ -226,7 +222,7 @@ def _check_returned_loss(runner: ProbeRunner, actual: WeightsByProbe) -> Finding
 
 
 def _returns_mean_of_sum(runner: ProbeRunner, actual: WeightsByProbe, detected: str) -> bool:
-    """Whether the step differentiates a sum but returns a mean, which does not double when the batch does."""
+    """Return whether the step differentiates a sum but returns a mean, which does not double when the batch does."""
     if "mean" in detected or _check_returned_loss(runner, actual) is None:
         return False
     differentiated = sum(_weighted_losses(runner, actual[runner.least_cut]))
@@ -254,7 +250,7 @@ def _format_weights(weights: Iterable[float]) -> str:
 
 
 def _weight_map(probe: Probe, expected: Weights, actual: Weights) -> WeightMap:
-    """A row that occurs twice is listed once, where it first occurs."""
+    """List each row's right and seen weights. A row that occurs twice is listed only where it first occurs."""
     locations: dict[Row, str] = {}
     for rank, rank_batch in enumerate(probe.ranks):
         prefix = f"rank {rank}, " if len(probe.ranks) > 1 else ""

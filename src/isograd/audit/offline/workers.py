@@ -1,4 +1,4 @@
-"""Forked worker processes, one for each rank, so that the audit survives a step that hangs or crashes."""
+"""Run the step in a forked worker process for each rank, so that the audit survives a step that hangs or crashes."""
 
 import gc
 import multiprocessing
@@ -22,11 +22,11 @@ _FIRST_CALL_EXTRA_SECONDS = 20  # for what the step imports
 
 
 class StepError(Exception):
-    """The step raised an exception."""
+    """Says that the step raised an exception."""
 
 
 class HangError(Exception):
-    """The step did not return in time, or a rank died."""
+    """Says that the step did not return in time, or that a rank died."""
 
 
 class WorkerPool:
@@ -43,7 +43,7 @@ class WorkerPool:
         self._rendezvous_folder: tempfile.TemporaryDirectory[str] | None = None
 
     def run(self, probe: Probe) -> list[StepResult]:
-        """Each rank's result. Raises StepError or HangError if any rank has none."""
+        """Return each rank's result on `probe`. Raise StepError or HangError if any rank has none."""
         if not self._processes:
             self._start()
         timeout = self._timeout
@@ -131,7 +131,7 @@ def _worker_main(pipe: Connection, spec: StepSpec, rank: int, world_size: int, i
 
 
 def _describe_error(error: BaseException, step: StepFunction) -> str:
-    """The exception, with the last line that it passed in the step's own file."""
+    """Describe the exception, with the last line that it passed in the step's own file."""
     step_file = step.__code__.co_filename if hasattr(step, "__code__") else None
     own_frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == step_file]
     location = f" at {step_file}, line {own_frames[-1].lineno}" if own_frames else ""

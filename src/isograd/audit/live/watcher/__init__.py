@@ -1,12 +1,12 @@
-"""What runs inside the audited script. That may use another environment than isograd's, with no isograd in it.
+"""The watcher runs inside the audited script, whose environment may have no isograd in it.
 
-So this folder is copied there under another name. It needs torch alone, and its imports are relative.
+This folder is therefore copied there under another name. It may import only torch, and its own modules relatively.
 
-    startup     Python runs it as `sitecustomize`. It waits for the script to import torch
-    recorder    the hooks: passes, backward calls, clipping, and the optimiser step at which all ends
-    ending      the files that the audit reads, and the end of the process
-    passes      one forward pass: its tokens, its logits and its last hidden state
-    reading     each token's weight, from the gradient at either of those
-    witnesses   a few numbers of each weight's gradient, which show what happens after backward
-    variables   a policy loss's advantages, from the script's own variables
+    startup     is run by Python as `sitecustomize`, and waits for the script to import torch
+    recorder    hooks forward passes, backward calls, clipping, and the optimiser step at which the script is ended
+    ending      writes the files that the audit reads, and ends the process
+    passes      finds the tokens, the logits and the last hidden state of one forward pass
+    reading     reads each token's weight from the gradient at its logits or its last hidden state
+    witnesses   samples the parameters' gradients, to show what happens to them after backward
+    variables   looks for a policy loss's advantages among the script's own variables
 """

@@ -1,4 +1,4 @@
-"""What a watched process tells the audit, through the files of one folder, and how it ends."""
+"""Tell the audit what happened in a watched process, through the files of one folder, and end that process."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ def _path(name: str) -> str:
 
 
 def report_to(folder: str) -> None:
-    """The audit reads `folder`."""
+    """Set the folder in which this process writes its files for the audit."""
     global _folder
     _folder = folder
 
 
 def note(event: str) -> None:
-    """So that the audit can say how far a script came."""
+    """Log an event, so that the audit can say how far the script got."""
     with open(_path("events"), "a", encoding="utf-8") as file:
         file.write(f"{event}\n")
 
 
 def end(**record: Any) -> NoReturn:
-    """Wait for the audit to end this process. Leaving sooner would fail the ranks that have yet to get here."""
+    """Write `record`, and wait to be killed. Exiting sooner would fail the ranks that have yet to get here."""
     try:
         distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
         rank, ranks = (torch.distributed.get_rank(), torch.distributed.get_world_size()) if distributed else (0, 1)
@@ -52,7 +52,7 @@ def end(**record: Any) -> NoReturn:
 
 @contextmanager
 def own_errors() -> Iterator[None]:
-    """Round the watcher's code. An error in it is not the script's, which might catch it and go on to train or save."""
+    """End the process on an error in the watcher. The script might otherwise catch it, and go on to train or save."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The hooks. They record one optimiser step, write it to a file for the audit, and let the script go no further."""
+"""Hook torch to record one optimiser step, write it to a file for the audit, and let the script go no further."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from .passes import Model, Pass, looks_like_positions
 from .variables import find_variables
 from .witnesses import Witnesses, local
 
-_MOST_BACKWARD_CALLS = 1024
+_MAX_BACKWARD_CALLS = 1024
 _NO_LIMIT = 1e6  # a clip at this or more is there to measure the norm
-# module, class, function: the usual ways to save a model.
+# The usual ways to save a model, each as its module, class and function.
 _SAVERS = (
     ("transformers.modeling_utils", "PreTrainedModel", "save_pretrained"),
     ("peft.peft_model", "PeftModel", "save_pretrained"),
@@ -34,7 +34,7 @@ _SAVERS = (
 
 
 def install(folder: str) -> None:
-    """Watch this process. The audit reads `folder`."""
+    """Start to watch this process, and write the files for the audit to `folder`."""
     report_to(folder)
     with own_errors():
         _hook(Recorder())
@@ -56,7 +56,7 @@ def _hook(recorder: Recorder) -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` gets the original as its first argument."""
+    """Replace a function of `owner` by `wrapper`, which gets the original as its first argument."""
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -67,20 +67,19 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _compile(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Compiled code would skip the hooks, and compiling takes far longer than a step."""
+    """Make `torch.compile` run eagerly. Compiled code would skip the hooks, and compiling takes longer than a step."""
     torch.compiler.set_stance("force_eager")
     return original(*args, **kwargs)
 
 
 class Recorder:
-    """Of the step that is under way. Backward passes may run on other threads, so nothing here is thread-local."""
+    """Records the step that is under way. Backward passes may run on other threads, so nothing is thread-local."""
 
     def __init__(self) -> None:
         self._models: dict[nn.Module, Model | None] = {}  # by table. None for one that embeds no tokens
         self._witnesses = Witnesses(self._current_backward)
         self._depth = 0  # of backward calls, which reentrant checkpointing nests
         self._unguarded = list(_SAVERS)
-        self._skipped: list[str] = []
         self._start_step()
 
     def _start_step(self) -> None:
@@ -98,32 +97,30 @@ class Recorder:
 
     @own_errors()
     def after_module(self, module: nn.Module, args: tuple[Any, ...], keywords: dict[str, Any], output: Any) -> None:
-        """After every module of the process."""
+        """Follow the forward pass. This hook runs after every module in the process."""
         if self._depth:  # a layer is recomputed
             return
-        if isinstance(module, nn.Embedding) and isinstance(ids := args[0] if args else None, Tensor):
-            self._after_embedding(module, ids)
+        if isinstance(module, nn.Embedding) and args and isinstance(args[0], Tensor):
+            self._after_embedding(module, args[0])
         if self._open is not None:
             self._witnesses.see(module)
             self._open.see(module, keywords, output)
             if self._witnesses.has_changed:
-                end(
-                    stopped="its weights changed with no step of a torch.optim optimiser, which is what the audit reads"
-                )
+                end(stopped="its weights changed with no step of a torch.optim optimiser, which the audit needs")
 
     def _after_embedding(self, table: nn.Embedding, ids: Tensor) -> None:
         if torch.is_grad_enabled() and table not in self._models:
             self._models[table] = self._model_of(table, ids)
         model = self._models.get(table)
         if not torch.is_grad_enabled() and (model or table not in self._models):
-            self._open = None  # sampling, or a reference
+            self._open = None  # this pass samples, or scores a reference
         elif model is not None and ids.ndim > 0:
             self._open = Pass(model, ids, self._current_backward)
             self._open.variables = find_variables()
             self._passes.append(self._open)
 
     def _model_of(self, table: nn.Embedding, ids: Tensor) -> Model | None:
-        """Of a model's tables, the first that is given no positions is that of its tokens."""
+        """Return the model whose tokens `table` embeds, if any. That is its first table that is given no positions."""
         model = Model(table)
         tables = [module for module in model.backbone.modules() if isinstance(module, nn.Embedding)]
         if any(self._models.get(other) for other in tables) or (len(tables) > 1 and looks_like_positions(ids)):
@@ -134,7 +131,7 @@ class Recorder:
     # Backward, and what follows it
 
     def backward(self, original: Callable[..., None], tensors: Any, *args: Any, **kwargs: Any) -> None:
-        """In place of `torch.autograd.backward`, which `Tensor.backward` calls."""
+        """Replace `torch.autograd.backward`, which `Tensor.backward` calls, to number the backward calls."""
         if not self._depth:
             self._start_backward(tensors)
         self._depth += 1
@@ -143,45 +140,46 @@ class Recorder:
         finally:
             self._depth -= 1
         if not self._depth:
-            for done in filter(lambda one: one.readings, self._passes):
-                done.release()
+            for forward in self._passes:
+                if forward.readings:
+                    forward.release()
 
     def grad(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """In place of `torch.autograd.grad`. The audit cannot read that, but a script may train by it."""
+        """Replace `torch.autograd.grad`, to forbid saving. The audit cannot read it, but a script may train by it."""
         self._guard_saving()
         return original(*args, **kwargs)
 
     @own_errors()
     def _start_backward(self, tensors: Any) -> None:
-        if len(self._backwards) == _MOST_BACKWARD_CALLS:
-            end(stopped=f"it called backward {_MOST_BACKWARD_CALLS} times, and never stepped a torch.optim optimiser")
+        if len(self._backwards) == _MAX_BACKWARD_CALLS:
+            end(stopped=f"it called backward {_MAX_BACKWARD_CALLS} times, and never stepped a torch.optim optimiser")
         roots = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         is_loss = len(roots) == 1 and isinstance(roots[0], Tensor) and roots[0].numel() == 1
         loss = float(local(roots[0].detach())) if is_loss else None
         self._backwards.append({"loss": loss, "loss_scale": self._loss_scale})
-        if self._open is not None:  # by now the script has named what it may only have computed after the forward pass
+        if self._open is not None:  # the script may have computed its advantages only after the forward pass
             self._open.variables = find_variables() + self._open.variables
         self._open = None
         note("backward")
         self._guard_saving()
         ledger = getattr(sys.modules.get("isograd.core.ledger"), "Ledger", None)
-        if ledger is not None and not hasattr(ledger.settle, "__wrapped__"):
+        if ledger is not None and not hasattr(ledger.settle, "__wrapped__"):  # the script uses isograd's own ledger
             _wrap(ledger, "settle", self.settle)
 
     def scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
-        """In place of `GradScaler.scale`."""
+        """Replace `GradScaler.scale`, to record the loss scale."""
         scaled = original(scaler, outputs)
         self._loss_scale = scaler.get_scale()
         return scaled
 
     def update_scale(self, original: Callable[..., None], scaler: Any, *args: Any, **kwargs: Any) -> None:
-        """In place of `GradScaler.update`. To get here, the scaler must have skipped the step."""
+        """Replace `GradScaler.update`. A script gets here only if its scaler has skipped the step."""
         original(scaler, *args, **kwargs)
         if scaler.is_enabled() and self._backwards:
             self._skip("overflow")
 
     def clip(self, original: Callable[..., Any], parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        """In place of torch's clipping. It notes the gradient that would be clipped, and lifts the limit."""
+        """Replace torch's clipping functions, to record the gradient that would be clipped and leave it unclipped."""
         parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value"))
         if limit is not None and limit < _NO_LIMIT:
@@ -192,7 +190,7 @@ class Recorder:
         return original(parameters, math.inf, *args[1:], **kwargs)
 
     def settle(self, original: Callable[..., Any], ledger: Any, max_grad_norm: float = 0.0) -> Any:
-        """In place of isograd's `Ledger.settle`, whose last act is to clip."""
+        """Replace isograd's `Ledger.settle`, whose last act is to clip, in the same way as torch's clipping."""
         metrics = original(ledger)
         if max_grad_norm and self._loss_scale == 1:  # a scaler rightly unscales after that
             self._note_clip(None)
@@ -203,7 +201,7 @@ class Recorder:
         self._clips.append(self._witnesses.gradients(among=parameters))
 
     def before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Before every `Optimizer.step`. It returns only from one that has no gradient to apply."""
+        """Run before every `Optimizer.step`, and return only if that step has no gradient to apply."""
         closure = kwargs.get("closure") or (args[1] if len(args) > 1 else None)
         loss = None
         if callable(closure):  # Lightning runs its last micro-batch, and clips, in there
@@ -222,7 +220,8 @@ class Recorder:
         if not self._backwards and squared_norm == 0:  # a library makes the optimiser create its state
             return
 
-        has_signal = squared_norm != 0 or any(x.any() for one in self._witnesses.added.values() for x in one.values())
+        added = [grad for by_backward in self._witnesses.added.values() for grad in by_backward.values()]
+        has_signal = squared_norm != 0 or any(grad.any() for grad in added)
         will_overflow = bool(getattr(optimizer, "found_inf", None))  # a fused optimiser unscales and skips by itself
         if has_signal and not will_overflow:
             divisor = getattr(optimizer, "grad_scale", None)
@@ -232,43 +231,37 @@ class Recorder:
         self._skip("overflow" if will_overflow else "zero")
 
     def _skip(self, reason: str) -> None:
-        self._skipped.append(reason)
         note(reason)
         self._start_step()
 
     def _guard_saving(self) -> None:
-        """From the first backward call on, a save can only be one of a run in which no step has had a gradient."""
+        """End the script if it saves. After a backward call, it can get that far only if no step had a gradient."""
         for module, kind, name in list(self._unguarded):  # some may not have been imported yet
             owner = getattr(sys.modules.get(module), kind, None) if kind else sys.modules.get(module)
             if owner is not None and hasattr(owner, name):
                 self._unguarded.remove((module, kind, name))
                 _wrap(owner, name, lambda *_, **__: end(stopped="it was about to save"))
 
-    # The end
+    # The record for the audit
 
     def _record(self, weights: list[Tensor], squared_norm: float, divisor: float) -> dict[str, Any]:
         # A scaler has yet to unscale the gradients of any later optimiser.
         gradients = self._witnesses.gradients(among=weights if self._loss_scale != 1 else None)
         final = {name: gradient / divisor for name, gradient in gradients.items()}
         # A pass of another model, or in another mode, is a reference or an evaluation that forgot no_grad.
-        trained = {(one.model, one.is_training) for one in self._passes if one.readings}
+        trained = {(forward.model, forward.is_training) for forward in self._passes if forward.readings}
+        passes = [forward for forward in self._passes if (forward.model, forward.is_training) in trained]
         changed_since_clip = [
-            any(name in final and not torch.allclose(x, final[name], 1e-5, 0) for name, x in clipped.items())
+            any(name in final and not torch.allclose(grad, final[name], 1e-5, 0) for name, grad in clipped.items())
             for clipped in self._clips
         ]
         return {
-            "passes": [
-                {"shape": one.ids.shape, "is_half": one.is_half, "readings": one.readings, "variables": one.variables}
-                | {name: values.long().tolist() for name, values in one.beside.items()}
-                for one in self._passes
-                if one.has_graph and (one.model, one.is_training) in trained
-            ],
+            "passes": [forward.record() for forward in passes if forward.has_graph],
             "backwards": self._backwards,
             "witnesses": self._witnesses.record(final),
             "changed_since_clip": changed_since_clip,
             "squared_norm": squared_norm / divisor**2,
             "has_half_gradients": any(weight.grad.dtype.itemsize < 4 for weight in weights),  # type: ignore[union-attr]
-            "skipped": self._skipped,
         }
 
 

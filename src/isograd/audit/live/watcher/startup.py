@@ -1,4 +1,4 @@
-"""Runs first in every Python process of the command, as `sitecustomize`."""
+"""Start the watcher. Every Python process of the command runs this module first, as `sitecustomize`."""
 
 import importlib
 import importlib.util
@@ -11,7 +11,7 @@ _FOLDER = os.path.dirname(os.path.abspath(__file__))
 
 
 class _AfterTorch:
-    """Importing torch any sooner would hide from it the variables that a script sets first."""
+    """Installs the hooks once the script imports torch. An earlier import would miss the variables that it sets."""
 
     def __init__(self) -> None:
         self._is_searching = False
@@ -35,7 +35,7 @@ class _AfterTorch:
         return spec
 
 
-def _run_the_one_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     spec = PathFinder.find_spec("sitecustomize", [entry for entry in sys.path if entry != _FOLDER])
     if spec is not None and spec.loader is not None:
         spec.loader.exec_module(importlib.util.module_from_spec(spec))
@@ -43,4 +43,4 @@ def _run_the_one_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     sys.meta_path.insert(0, _AfterTorch())
-    _run_the_one_that_this_hides()
+    _run_shadowed_sitecustomize()

@@ -1,7 +1,7 @@
-"""The first few numbers of each trained weight's gradient: what each backward call added, and what is there later.
+"""Sample the first few numbers of each trained weight's gradient, as witnesses of what happens after backward.
 
-The gradient at the step is a sum of those additions, each times a factor. The factors show all that happens in
-between: DDP's mean, a scaler, a second division, a stray `zero_grad`.
+The gradient at the step is the sum of what each backward call added, times a factor for each. The factors show all that
+happens in between: DDP's mean, a scaler, a second division, a stray `zero_grad`.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .ending import own_errors
 
 _NUMBERS = 256
-_MOST_REPORTED = 32
+_MAX_REPORTED = 32
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a tensor that may be sharded."""
+    """Return this rank's part of a tensor that may be sharded."""
     return tensor.to_local() if hasattr(tensor, "placements") else tensor
 
 
@@ -30,7 +30,7 @@ def _first_numbers(tensor: Tensor) -> Tensor:
 
 
 class Witnesses:
-    """A weight goes by its module's name. FSDP gives the module other tensors in a pass than the optimiser has."""
+    """Keeps the samples by module name, since under FSDP a pass uses other tensors than the optimiser has."""
 
     def __init__(self, current_backward: Callable[[], int | None]) -> None:
         self._current_backward = current_backward
@@ -43,14 +43,16 @@ class Witnesses:
         self.has_changed = False  # some weight has another value than in an earlier pass
 
     def name_modules(self, model: nn.Module) -> None:
-        """Those of one more model."""
+        """Give a name to each module of one more model."""
         prefix = str(len(self._names))
         for name, module in model.named_modules(prefix=prefix):
             self._names.setdefault(module, name)
 
     def see(self, module: nn.Module) -> None:
-        """A module has run, and still holds the weights that it ran on."""
-        for attribute in ("weight", "bias") if module in self._names else ():
+        """Hook the weights of a module that has just run and still holds them, and notice if they have changed."""
+        if module not in self._names:
+            return
+        for attribute in ("weight", "bias"):
             weight = vars(module).get(attribute, module._parameters.get(attribute))  # FSDP1 leaves plain tensors
             if not (isinstance(weight, Tensor) and weight.requires_grad) or hasattr(weight, "placements"):
                 continue
@@ -72,12 +74,14 @@ class Witnesses:
             by_backward[backward] = by_backward.get(backward, 0) + _first_numbers(grad)
 
     def reported(self) -> list[str]:
-        """Some from all over the model. Every rank that ran the same modules chooses the same."""
+        """Choose the names of weights from all over the model. Ranks that ran the same modules choose the same."""
         names = sorted(self._places)
-        return names[:: -(-len(names) // _MOST_REPORTED) | 1] if names else []  # an odd stride takes LoRA's A and B
+        stride = (len(names) + _MAX_REPORTED - 1) // _MAX_REPORTED
+        odd_stride = stride if stride % 2 else stride + 1  # so that it takes both of LoRA's matrices, A and B
+        return names[::odd_stride]
 
     def gradients(self, among: Collection[Tensor] | None = None) -> dict[str, Tensor]:
-        """What `.grad` holds now on this rank, of all reported weights or of those `among` some."""
+        """Sample what `.grad` holds on this rank, for all reported weights or only for those that are `among` some."""
         ids = None if among is None else set(map(id, among))
         gradients = {}
         for name in self.reported():
@@ -88,7 +92,7 @@ class Witnesses:
         return gradients
 
     def record(self, final: dict[str, Tensor]) -> dict[str, Any]:
-        """As JSON values, with the gradients that the step would apply."""
+        """Return the samples as JSON values. `final` holds the gradients that the optimiser would apply."""
         return {
             name: {
                 "size": self._sizes[name],
