@@ -1,4 +1,4 @@
-"""The live audit on five real trainers, as shipped and with each fault planted. With --cost: its time and memory."""
+"""Run the live audit on five real trainers, as shipped and with each fault planted. --cost measures time and memory."""
 
 import argparse
 import contextlib
@@ -44,13 +44,14 @@ def audit(trainer: str, ranks: int, fault: str) -> dict:
 
 
 def table(trainers: list[str], all_ranks: list[int], jobs: int, with_faults: bool) -> bool:
-    """Returns whether no correct run was accused, and each fault was named and no other."""
+    """Print the table, and return whether every correct run was clean and every planted fault alone was named."""
     is_right = True
     print("| Trainer | Ranks | With no fault planted | Planted faults that are named, and nothing else |")
     print("|---|---|---|---|")
     for trainer in trainers:
         for ranks in all_ranks:
-            faults = (FAULTS + ["world_size_factor"] * (ranks > 1)) * with_faults
+            possible = [*FAULTS, "world_size_factor"] if ranks > 1 else FAULTS
+            faults = possible if with_faults else []
             with ThreadPoolExecutor(jobs) as pool:
                 runs = [pool.submit(audit, trainer, ranks, fault) for fault in ["none", *faults]]
             shipped, *planted = (run.result() for run in runs)
@@ -62,7 +63,7 @@ def table(trainers: list[str], all_ranks: list[int], jobs: int, with_faults: boo
 
 
 def confirm_lightning() -> None:
-    """The finding on Lightning's usual form, against gradients that no hook of the audit has touched."""
+    """Confirm the finding on Lightning's usual form, with gradients that no hook of the audit has touched."""
     import torch
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -71,7 +72,7 @@ def confirm_lightning() -> None:
     sys.argv[1:] = ["usual"]
     import common
 
-    def direction(weights) -> torch.Tensor:  # since the script clips
+    def direction(weights) -> torch.Tensor:  # the script clips, so only directions can be compared
         return torch.nn.functional.normalize(torch.cat([weight.grad.flatten() for weight in weights]), dim=0)
 
     seen = []
@@ -88,7 +89,7 @@ def confirm_lightning() -> None:
 
 
 def peak_and_seconds(command: list) -> tuple[float, float]:
-    """MiB of all its processes together, sampled, and the time from its start to its end."""
+    """Run a command, and return the sampled peak MiB of all its processes together, and the seconds that it took."""
     started, process, peak = time.perf_counter(), psutil.Popen(command, stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with contextlib.suppress(psutil.Error):
@@ -99,7 +100,7 @@ def peak_and_seconds(command: list) -> tuple[float, float]:
 
 
 def one_cost(head: str) -> tuple[float, float, float, float]:
-    """The seconds of a step, those that the audit adds, and the peak MiB without the audit and with it."""
+    """Return the seconds of a step, the seconds that the audit adds, and the peak MiB without and with the audit."""
     with tempfile.NamedTemporaryFile("r") as file:
         command = [sys.executable, SCRIPTS / "real_model.py", head, file.name]
         plain_peak, plain_seconds = peak_and_seconds(command)
@@ -132,7 +133,7 @@ def main() -> None:
     is_right = table(args.trainers, args.ranks, args.jobs, not args.no_faults)
     if "lightning" in args.trainers:
         confirm_lightning()
-    sys.exit(not is_right)
+    sys.exit(0 if is_right else 1)
 
 
 if __name__ == "__main__":

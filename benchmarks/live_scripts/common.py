@@ -1,4 +1,4 @@
-"""What the five scripts share: a tiny model, uneven data, and the fault to plant, which is the first argument."""
+"""Give the five scripts a tiny model, uneven data, and the fault to plant, which is their first argument."""
 
 import os
 import random
@@ -52,7 +52,7 @@ def collate(some):
 
 
 def one_step():
-    """The micro-batches of all ranks."""
+    """Return the micro-batches of all ranks for one step."""
     return [collate(records()[start : start + ROWS]) for start in range(0, ROWS * ACCUMULATION * RANKS, ROWS)]
 
 
@@ -61,7 +61,7 @@ def scored_tokens(batch):
 
 
 def planted_loss(loss, own_share):
-    """From a micro-batch's right loss. `own_share` is its tokens over those of an average rank."""
+    """Plant the fault in a micro-batch's right loss. `own_share` is its tokens over those of an average rank."""
     factors = {
         "mean_of_means": 1 / own_share / ACCUMULATION,
         "never_divided": 1 / own_share,
@@ -72,7 +72,7 @@ def planted_loss(loss, own_share):
 
 
 def planted_after_backward(module, number):
-    """After micro-batch 0, 1, ... of a step."""
+    """Plant the faults that come after the backward pass of micro-batch `number`, counted from 0."""
     if FAULT == "clipped_too_early":
         torch.nn.utils.clip_grad_norm_(module.parameters(), 1.0)
     if FAULT == "lost_micro_batch" and number == 0:
@@ -92,7 +92,7 @@ def trainer_arguments():
 
 
 def planted(trainer_class, count_tokens):
-    """transformers' or TRL's own class, or a subclass of it with the fault."""
+    """Return transformers' or TRL's own class or, if a fault is to be planted, a subclass with that fault."""
 
     class Planted(trainer_class):
         micro_batches = 0

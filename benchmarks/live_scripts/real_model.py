@@ -1,4 +1,4 @@
-"""The gradient of one step of SmolLM2, with `logits` or a `fused` head. Its seconds go to the file named second.
+"""Time one step of SmolLM2. The arguments are the head, `logits` or `fused`, and a file for the seconds.
 
 It ends where the audit does, before the update. So AdamW's state, which would hide the audit's memory, is never made.
 """

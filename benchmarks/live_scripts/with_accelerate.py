@@ -1,4 +1,4 @@
-"""An accelerate loop that divides by the tokens of the whole step."""
+"""Train in an accelerate loop that divides by the tokens of the whole step."""
 
 from itertools import islice
 

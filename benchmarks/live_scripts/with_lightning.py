@@ -1,7 +1,7 @@
-"""Lightning's accumulate_grad_batches.
+"""Train with Lightning's accumulate_grad_batches.
 
-Its usual form returns each micro-batch's mean loss, which is the argument `usual`. Otherwise the count of the whole
-step comes with each micro-batch.
+With the argument `usual`, each micro-batch returns its mean loss, as in most Lightning code. Otherwise the token count
+of the whole step comes with each micro-batch.
 """
 
 import common

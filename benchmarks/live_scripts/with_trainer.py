@@ -1,4 +1,4 @@
-"""transformers' Trainer."""
+"""Train with transformers' Trainer."""
 
 import common
 from transformers import Trainer, TrainingArguments

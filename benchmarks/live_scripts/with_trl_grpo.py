@@ -1,4 +1,4 @@
-"""TRL's GRPOTrainer, on its own samples."""
+"""Train with TRL's GRPOTrainer, on its own samples."""
 
 import common
 from datasets import Dataset

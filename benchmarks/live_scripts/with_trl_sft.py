@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer."""
+"""Train with TRL's SFTTrainer."""
 
 import common
 from datasets import Dataset

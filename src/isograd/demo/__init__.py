@@ -1,1 +1,1 @@
-"""`isograd demo`."""
+"""This package runs `isograd demo`, and holds its two tasks."""

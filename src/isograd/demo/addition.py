@@ -1,7 +1,4 @@
-"""The demo's task: sums of two-digit numbers.
-
-The demo copies this file into its run folder, and users' copies of the examples import it under this name.
-"""
+"""Write and reward the demo's sums of two-digit numbers. The demo copies this file into its run folder."""
 
 import json
 import random
@@ -13,14 +10,14 @@ Chat = list[dict[str, str]]
 
 
 def record(a: int, b: int) -> dict[str, Any]:
-    """A chat that asks for a + b after one solved example, and its answer."""
+    """Return a record whose prompt asks for a + b after one solved example."""
     turns = [("system", "Answer with only the number."), ("user", "What is 12 + 31?"), ("assistant", "43")]
     turns.append(("user", f"What is {a} + {b}?"))
     return {"prompt": [{"role": role, "content": content} for role, content in turns], "answer": str(a + b)}
 
 
 def write(folder: Path, seed: int, held_out: int = 200) -> None:
-    """train.jsonl and held_out.jsonl. A held-out sum is absent from training in both orders."""
+    """Write train.jsonl and held_out.jsonl. A held-out sum is absent from training in both orders."""
     pairs = [(a, b) for a in range(10, 50) for b in range(a, 50) if (a, b) != (12, 31)]
     random.Random(seed).shuffle(pairs)
     splits = {
@@ -32,19 +29,22 @@ def write(folder: Path, seed: int, held_out: int = 200) -> None:
 
 
 def exact(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:
-    """1 if the reply is the answer, and nothing else."""
+    """Give 1 if the reply is the answer, and nothing else."""
     return [float(chat[0]["content"].strip() == truth) for chat, truth in zip(completions, answer, strict=True)]
 
 
 def last_number(completions: list[Chat], answer: list[str], **_: Any) -> list[float]:
-    """1 if the reply's last number is the answer."""
+    """Give 1 if the reply's last number is the answer."""
     numbers = [re.findall(r"\d+", chat[0]["content"]) for chat in completions]
     return [float(found[-1:] == [truth]) for found, truth in zip(numbers, answer, strict=True)]
 
 
 def brevity(completions: list[Chat], completion_ids: list[list[int]], **_: Any) -> list[float]:
-    """The share of digits in a reply that ended. Exact answers are too rare at first to learn from alone."""
+    """Give a finished reply its share of digits. At first, exact answers are too rare to learn from alone."""
     end_of_turn = 2
-    texts = [chat[0]["content"].strip() for chat in completions]
-    shares = [sum(map(str.isdigit, text)) / max(len(text), 1) for text in texts]
-    return [share * (ids[-1] == end_of_turn) for share, ids in zip(shares, completion_ids, strict=True)]
+    rewards = []
+    for chat, ids in zip(completions, completion_ids, strict=True):
+        text = chat[0]["content"].strip()
+        digits = [character for character in text if character.isdigit()]
+        rewards.append(len(digits) / len(text) if text and ids[-1] == end_of_turn else 0.0)
+    return rewards

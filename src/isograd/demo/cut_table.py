@@ -1,4 +1,4 @@
-"""The demo's table: one ragged batch cut four ways, by isograd and by the usual mean of means."""
+"""Make the demo's table, which cuts one uneven batch in four ways, with isograd and with the usual mean of means."""
 
 import torch
 from rich.table import Table
@@ -11,12 +11,12 @@ from isograd.core.ledger import Ledger
 from isograd.engine.padded import score
 from isograd.models.language_model import LanguageModel
 
-_SCORED = [2, 60, 5, 1, 33, 9, 3, 47]
-_CUTS = [[8], [4, 4], [1, 2, 5], [1] * 8]
+_SCORED = [2, 60, 5, 1, 33, 9, 3, 47]  # the scored tokens of each row
+_CUTS = [[8], [4, 4], [1, 2, 5], [1] * 8]  # the rows of each micro-batch
 
 
 def gradient_errors() -> list[tuple[list[int], float, float]]:
-    """For each cut, the relative L2 distance of our gradient and of theirs from the uncut one."""
+    """Return each cut, with the relative L2 errors of isograd's gradient and of the mean of means."""
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     stock = LlamaForCausalLM(LlamaConfig(vocab_size=256, **sizes))
@@ -52,9 +52,9 @@ def gradient_errors() -> list[tuple[list[int], float, float]]:
 
 
 def cut_table() -> Table:
-    """`gradient_errors`, to be printed."""
+    """Format `gradient_errors` as a table."""
     title = "Gradient error against stock transformers on the uncut batch"
-    table = Table("rows in each piece", "isograd", "mean of means", title=title)
+    table = Table("rows in each micro-batch", "isograd", "mean of means", title=title)
     for cut, ours, theirs in gradient_errors():
         table.add_row(" + ".join(map(str, cut)), f"{ours:.0e}", f"{theirs:.2f}")
     return table

@@ -1,4 +1,4 @@
-"""`isograd demo`: a real model learns by RL to add, or to use tools."""
+"""Run `isograd demo`, in which a real model learns by RL to add, or to use tools."""
 
 import shutil
 from collections.abc import Callable
@@ -20,23 +20,24 @@ from isograd.runtime.files import write_errors
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUM_STEPS = 120
 
-# The tool demo. A batch holds each kind of question equally often: a kind that is outweighed is soon never answered
-# right, and its groups then give no signal.
+# These are the tool demo's settings. A batch holds each kind of question equally often, because a rarer kind is soon
+# never answered right, and its groups then give no signal.
 WARM_STEPS, WARM_BATCH, WARM_LR = 20, 9, 5e-5
 TOOL_STEPS, QUESTIONS, EPISODES, TOOL_LR = 50, 6, 6, 1e-5
-TOOL_WARMUP = 5  # Adam's first steps are its largest, and one of them can all but rule out a plan
+TOOL_WARMUP = 5  # Adam's first steps are its largest, and one of them can all but rule out a sequence of calls
 HELD_OUT = 60
 
 
 def main(demo: DemoConfig) -> None:
-    """The task's data and rewards go into the run folder, so that its config.yaml repeats the run."""
+    """Run the demo. The task's data and rewards go into the run folder, so that its config.yaml repeats the run."""
     output = Path(demo.output) if demo.output else new_output("demo")
     console = Console(markup=False, highlight=False)
-    (_tools if demo.task == "tools" else _sums)(demo, output, console)
+    run_task = _run_tools if demo.task == "tools" else _run_sums
+    run_task(demo, output, console)
     console.print(f"Its replies are in {output / 'samples.jsonl'}", soft_wrap=True)
 
 
-def _sums(demo: DemoConfig, output: Path, console: Console) -> None:
+def _run_sums(demo: DemoConfig, output: Path, console: Console) -> None:
     task = _write_task(demo, output, Path(addition.__file__), addition.write)
     console.print(cut_table())
 
@@ -61,7 +62,7 @@ def _sums(demo: DemoConfig, output: Path, console: Console) -> None:
     console.print(f"\nGreedy accuracy on sums it never trained on: {before:.1%} before, {after:.1%} after.")
 
 
-def _tools(demo: DemoConfig, output: Path, console: Console) -> None:
+def _run_tools(demo: DemoConfig, output: Path, console: Console) -> None:
     steps = demo.steps if "steps" in demo.model_fields_set else TOOL_STEPS
     write = partial(
         office.write, demonstrations=WARM_STEPS * WARM_BATCH, questions=steps * QUESTIONS, held_out=HELD_OUT
@@ -107,7 +108,8 @@ def _tools(demo: DemoConfig, output: Path, console: Console) -> None:
 
     first, last = result.metrics[0], result.metrics[-1]
     console.print("\nGreedy accuracy on questions about people it never trained on:")
-    for label, metric in {"all": "eval_reward", **{kind: f"eval_reward/{kind}" for kind in office.KINDS}}.items():
+    metrics = {"all": "eval_reward"} | {kind: f"eval_reward/{kind}" for kind in office.KINDS}
+    for label, metric in metrics.items():
         console.print(f"{label:>14}: {first[f'initial_{metric}']:6.1%} before, {last[metric]:6.1%} after")
 
 

@@ -1,4 +1,4 @@
-"""The tool demo's task: questions about an office whose directory only two tools can read.
+"""Define the tool demo's task: questions about an office whose directory only two tools can read.
 
 The demo copies this file into its run folder. Every record has an office of its own, so nothing can be memorised.
 """
@@ -56,7 +56,7 @@ CHAT_TEMPLATE = r"""
     {%- endif -%}
 {%- endfor -%}
 """
-# It reads `boss(name: Ann)` as a call.
+# This template parses `boss(name: Ann)` as a call.
 RESPONSE_TEMPLATE = {
     "start_anchor_pattern": r"\Z",
     "fields": {
@@ -74,10 +74,10 @@ RESPONSE_TEMPLATE = {
 
 
 class Office:
-    """An environment, as TRL defines one: the public methods other than `reset` are the tools."""
+    """Offers the tools, as an environment in TRL's form: every public method other than `reset` is a tool."""
 
     def reset(self, directory: dict[str, list[str]], **_: Any) -> None:
-        """The record's `directory` gives each person's boss and room."""
+        """Start an episode. The record's `directory` gives each person's boss and room."""
         self._directory = directory
 
     def boss(self, name: str) -> str:
@@ -100,7 +100,7 @@ class Office:
 def correct(
     completions: list[list[Record]], answer: list[str], kind: list[str], log_metric: Callable[..., None], **_: Any
 ) -> list[float]:
-    """1 if the episode ends in the exact answer. Each kind of question also gets a metric."""
+    """Give 1 if the episode ends in the exact answer, and log the accuracy on each kind of question."""
     endings = [messages[-1]["content"].strip() if messages else "" for messages in completions]
     scores = [float(ending == f"Answer: {truth}") for ending, truth in zip(endings, answer, strict=True)]
     for name in dict.fromkeys(kind):
@@ -110,7 +110,7 @@ def correct(
 
 
 def question(kind: str, names: list[str], chance: random.Random) -> Record:
-    """A question about the first person of a new office."""
+    """Return a record that asks about the first person of a new office."""
     staff, rooms = chance.sample(names, STAFF), chance.sample(ROOMS, STAFF)
     directory = {name: [staff[(index + 1) % STAFF], rooms[index]] for index, name in enumerate(staff)}
     text, plan = KINDS[kind]
@@ -120,7 +120,7 @@ def question(kind: str, names: list[str], chance: random.Random) -> Record:
 
 
 def demonstration(record: Record, plan: tuple[str, ...]) -> Record:
-    """A chat that makes these calls, whatever the question, and answers with the last result."""
+    """Return a chat that calls the tools of `plan`, whatever the question, and answers with the last result."""
     messages, result = _follow(plan, record["directory"])
     answer = {"role": "assistant", "content": f"Answer: {result}"}
     tools = [get_json_schema(tool) for tool in (Office().boss, Office().room)]
@@ -128,7 +128,7 @@ def demonstration(record: Record, plan: tuple[str, ...]) -> Record:
 
 
 def write(folder: Path, seed: int, demonstrations: int, questions: int, held_out: int) -> None:
-    """The two templates, and three data sets in which the kinds take turns. No held-out name is in the other two."""
+    """Write two templates, and three data sets that cycle through the kinds. Held-out names are never trained on."""
     chance = random.Random(seed)
     names = chance.sample(NAMES, len(NAMES))
     unseen, seen = names[:20], names[20:]
@@ -137,20 +137,17 @@ def write(folder: Path, seed: int, demonstrations: int, questions: int, held_out
     def ask(count: int, names: list[str]) -> list[Record]:
         return [question(kinds[index % 3], names, chance) for index in range(count)]
 
-    # Every nine in a row pair each kind with each plan, so they teach how to call, and not what to call.
+    # Every nine demonstrations pair each kind with each plan, so they teach how to call, and not what to call.
     shown = [demonstration(record, plans[index // 3 % 3]) for index, record in enumerate(ask(demonstrations, seen))]
-    for name, records in {
-        "warm_start": shown,
-        "train": ask(questions, seen),
-        "held_out": ask(held_out, unseen),
-    }.items():
+    data_sets = {"warm_start": shown, "train": ask(questions, seen), "held_out": ask(held_out, unseen)}
+    for name, records in data_sets.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     (folder / "chat_template.jinja").write_text(CHAT_TEMPLATE.lstrip())
     (folder / "response_template.json").write_text(json.dumps(RESPONSE_TEMPLATE, indent=2) + "\n")
 
 
 def _follow(plan: tuple[str, ...], directory: dict[str, list[str]]) -> tuple[list[Record], str]:
-    """The calls with their results, starting from the first person, and the last result."""
+    """Call the tools in turn, starting from the first person. Return the messages and the last result."""
     office, messages, value = Office(), [], next(iter(directory))
     office.reset(directory)
     for tool in plan:
