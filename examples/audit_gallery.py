@@ -1,4 +1,4 @@
-"""A faulty and a fixed step for each fault that `isograd audit` names.
+"""Show a faulty and a fixed step for each fault that `isograd audit` names.
 
     isograd audit examples/audit_gallery.py:mean_of_means
     isograd audit examples/audit_gallery.py:dead_kl --batches policy
@@ -13,28 +13,28 @@ from torch.nn.utils import clip_grad_norm_
 
 
 def next_token_logits(model, batch):
-    """[rows, length - 1, vocabulary], aligned with `input_ids[:, 1:]`."""
+    """Return logits of shape [rows, length - 1, vocabulary], aligned with `input_ids[:, 1:]`."""
     return model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits[:, :-1]
 
 
 def token_losses(model, batch):
-    """Each token's cross-entropy: [rows, length - 1], with 0 where a token is not scored."""
+    """Return each token's cross-entropy, of shape [rows, length - 1], with 0 where a token is not scored."""
     logits = next_token_logits(model, batch)
     return cross_entropy(logits.transpose(1, 2), batch["labels"][:, 1:], reduction="none")
 
 
 def loss_mask(batch):
-    """[rows, length - 1], true where a token is scored."""
+    """Return a mask of shape [rows, length - 1] that is true where a token is scored."""
     return batch["labels"][:, 1:] != -100
 
 
 def count(batch):
-    """The scored tokens of one micro-batch."""
+    """Count the scored tokens of one micro-batch."""
     return loss_mask(batch).sum()
 
 
 def total_count(micro_batches):
-    """The scored tokens of all micro-batches on this rank."""
+    """Count the scored tokens of all micro-batches on this rank."""
     return sum(count(batch) for batch in micro_batches)
 
 
@@ -154,7 +154,7 @@ def merged_by_rule(model, micro_batches):
 
 
 def global_count(micro_batches):
-    """The scored tokens of all micro-batches on all ranks."""
+    """Count the scored tokens of all micro-batches on all ranks."""
     tokens = total_count(micro_batches)
     dist.all_reduce(tokens)
     return tokens
@@ -183,7 +183,7 @@ def hang(model, micro_batches):
 
 
 def packed_step(model, micro_batches, targets_of):
-    """A token mean over packed rows. `targets_of(batch)` gives the shifted labels: [length]."""
+    """Take a token mean over packed rows. `targets_of(batch)` gives the shifted labels, of shape [length]."""
     tokens = sum((targets_of(batch) != -100).sum() for batch in micro_batches)
 
     def loss(batch):
@@ -230,17 +230,17 @@ def policy_step(model, micro_batches, loss_of):
 
 
 def k1(log_ratio):
-    """The plain estimator of the KL divergence, from log(policy / reference)."""
+    """Estimate the KL divergence in the plain way, from log(policy / reference)."""
     return log_ratio
 
 
 def k3(log_ratio):
-    """The estimator of the KL divergence that GRPO uses, from log(policy / reference)."""
+    """Estimate the KL divergence as GRPO does, from log(policy / reference)."""
     return torch.expm1(-log_ratio) + log_ratio
 
 
 def selected(kl_estimator):
-    """A policy loss with a KL penalty, which selects the scored tokens before it computes anything."""
+    """Return a policy loss with a KL penalty, which selects the scored tokens before it computes anything."""
 
     def loss_of(logprobs, batch, tokens):
         mask = batch["mask"]
@@ -254,7 +254,7 @@ def selected(kl_estimator):
 
 
 def policy(model, micro_batches):
-    """Correct: a policy gradient with a k3 penalty, on the scored tokens."""
+    """Correct: takes a policy gradient with a k3 penalty, on only the scored tokens."""
     return policy_step(model, micro_batches, selected(k3))
 
 

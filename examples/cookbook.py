@@ -1,6 +1,6 @@
 """Run a tinker-cookbook recipe on a model that it does not list: python examples/cookbook.py sl_loop KEY=VALUE...
 
-sl_loop and rl_loop look their chat format up by the model's name. This answers ChatML, and changes nothing else.
+sl_loop and rl_loop look their chat format up by the model's name. This script only makes that format ChatML.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The ledger in an accelerate loop: accelerate launch examples/ledger_accelerate.py"""
+"""Use the ledger in an accelerate loop: accelerate launch examples/ledger_accelerate.py"""
 
 import torch
 from accelerate import Accelerator

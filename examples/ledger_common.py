@@ -1,4 +1,4 @@
-"""What the three ledger examples share. Only `term_of` is new to a loop of your own."""
+"""This module holds what the three ledger examples share. A loop of your own needs only `term_of`."""
 
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
@@ -7,7 +7,7 @@ import isograd
 
 
 def term_of(model, batch):
-    """The loss of each scored token, with no mean taken."""
+    """Return the loss of each scored token as a `Term`, with no mean taken."""
     device = next(model.parameters()).device
     input_ids, targets = batch["input_ids"].to(device), batch["labels"][:, 1:].to(device)
     is_scored = targets != -100
@@ -23,7 +23,7 @@ def tiny_model():
 
 
 def micro_batches(step):
-    """Three, of very different numbers of scored tokens."""
+    """Return three micro-batches with very different numbers of scored tokens."""
     generator, batches = torch.Generator().manual_seed(step), []
     for length in (30, 4, 9):
         input_ids = torch.randint(64, (2, length), generator=generator)

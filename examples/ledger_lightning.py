@@ -1,4 +1,4 @@
-"""The ledger in Lightning: python examples/ledger_lightning.py [DEVICES]"""
+"""Use the ledger in Lightning: python examples/ledger_lightning.py [DEVICES]"""
 
 import sys
 

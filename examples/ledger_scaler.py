@@ -1,4 +1,4 @@
-"""The ledger in float16, with a GradScaler: python examples/ledger_scaler.py"""
+"""Use the ledger in float16, with a GradScaler: python examples/ledger_scaler.py"""
 
 import torch
 from ledger_common import micro_batches, term_of, tiny_model

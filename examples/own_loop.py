@@ -1,4 +1,4 @@
-"""isograd in a loop of your own, on ordinary padded tensors: python examples/own_loop.py [MODEL]"""
+"""Use isograd in a loop of your own, on ordinary padded tensors: python examples/own_loop.py [MODEL]"""
 
 import sys
 
@@ -27,17 +27,17 @@ advantages = losses.group_advantages(rewards, group_ids=[0, 0, 0, 0])
 loss = losses.PolicyLoss(losses.PPO(), isograd.Aggregation("token_mean"), on_policy=True)
 
 
-def gradient_step(pieces: list[list[int]]) -> dict[str, float]:
+def gradient_step(micro_batches: list[list[int]]) -> dict[str, float]:
     optimizer.zero_grad()
     ledger = isograd.Ledger(model)
-    for rows in pieces:
+    for rows in micro_batches:
         tokens = isograd.score(model, input_ids[rows], labels[rows], attention_mask[rows], advantages=advantages[rows])
         ledger.backward(loss(tokens))  # adds raw sums and counts
     return ledger.settle(max_grad_norm=1.0)  # divides once, then clips
 
 
-for pieces in ([[0, 1, 2, 3]], [[0], [1, 2, 3]], [[3], [2], [1], [0]]):
-    metrics = gradient_step(pieces)
-    print(f"{pieces}: loss {metrics['loss']:.4f}, grad_norm {metrics['grad_norm']:.3f}")
+for micro_batches in ([[0, 1, 2, 3]], [[0], [1, 2, 3]], [[3], [2], [1], [0]]):
+    metrics = gradient_step(micro_batches)
+    print(f"{micro_batches}: loss {metrics['loss']:.4f}, grad_norm {metrics['grad_norm']:.3f}")
 
 optimizer.step()

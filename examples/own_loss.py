@@ -1,4 +1,4 @@
-"""A loss of your own: isograd sft --config examples/sft.yaml --loss examples/own_loss.py:focal"""
+"""Train with a loss of your own: isograd sft --config examples/sft.yaml --loss examples/own_loss.py:focal"""
 
 from isograd import Mean, Term, Tokens
 

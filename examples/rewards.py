@@ -1,10 +1,10 @@
-"""A reward in verl's signature. TRL's, (prompts, completions, **columns), works as well."""
+"""Define a reward with verl's signature. TRL's signature, (prompts, completions, **columns), works as well."""
 
 import re
 
 
 def closeness(data_source: str, solution_str: str, ground_truth: str, extra_info: dict) -> float:
-    """1 for the right number, falling to 0 at a distance of 40, and 0 for anything but a number."""
+    """Give 1 for the right number, less for a near one, and 0 at a distance of 40 or for anything but a number."""
     if not re.fullmatch(r"[0-9]{1,6}", solution_str.strip()):
         return 0.0
     distance = abs(int(solution_str) - int(ground_truth))

@@ -1,4 +1,4 @@
-"""An RL loop on the Tinker SDK that learns to add. Start `isograd serve`, run the `export` line that it prints, then:
+"""Teach a model to add by RL, on the Tinker SDK. Start `isograd serve`, run the `export` line that it prints, then:
 
 python examples/tinker_loop.py [STEPS]
 """
@@ -9,7 +9,23 @@ import sys
 
 import tinker
 
-from isograd.demo import addition
+
+def prompt_for(a, b):
+    """Return the token ids of a chat that asks for a + b after one solved example."""
+    chat = [
+        {"role": "system", "content": "Answer with only the number."},
+        {"role": "user", "content": "What is 12 + 31?"},
+        {"role": "assistant", "content": "43"},
+        {"role": "user", "content": f"What is {a} + {b}?"},
+    ]
+    return tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+
+
+def reward_for(text, answer):
+    """Give 1 for the exact answer, and up to 0.5 more for a number that is close to it."""
+    closeness = max(0, 1 - abs(int(text) - answer) / 40) if text.isdecimal() else 0
+    return float(text == str(answer)) + 0.5 * closeness
+
 
 # Without this variable the SDK would talk to Tinker's hosted service.
 service = tinker.ServiceClient(base_url=os.environ["TINKER_BASE_URL"])
@@ -21,26 +37,25 @@ tokenizer, chance = trainer.get_tokenizer(), random.Random(0)
 
 for step in range(int(sys.argv[1]) if len(sys.argv) > 1 else 60):
     sampler = trainer.save_weights_and_get_sampling_client().result()
-    sums = [addition.record(chance.randint(10, 49), chance.randint(10, 49)) for _ in range(4)]
-    prompts = [tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True)["input_ids"] for row in sums]
-    params = [tinker.SamplingParams(max_tokens=8, seed=chance.getrandbits(31)) for _ in sums]
-    futures = [
-        sampler.sample(tinker.ModelInput.from_ints(ids), 8, own) for ids, own in zip(prompts, params, strict=True)
-    ]
+    sums = [(chance.randint(10, 49), chance.randint(10, 49)) for _ in range(4)]
+    prompts, futures = [prompt_for(a, b) for a, b in sums], []
+    for prompt in prompts:
+        params = tinker.SamplingParams(max_tokens=8, seed=chance.getrandbits(31))
+        futures.append(sampler.sample(tinker.ModelInput.from_ints(prompt), 8, params))
 
     data, exact = [], []
-    for row, prompt, future in zip(sums, prompts, futures, strict=True):
+    for (a, b), prompt, future in zip(sums, prompts, futures, strict=True):
         samples = future.result().sequences
         texts = [tokenizer.decode(sample.tokens, skip_special_tokens=True).strip() for sample in samples]
-        exact += [text == row["answer"] for text in texts]
-        near = [max(0, 1 - abs(int(text) - int(row["answer"])) / 40) if text.isdecimal() else 0 for text in texts]
-        rewards = [right + 0.5 * close for right, close in zip(exact[-len(texts) :], near, strict=True)]
+        exact += [text == str(a + b) for text in texts]
+        rewards = [reward_for(text, a + b) for text in texts]
         for sample, reward in zip(samples, rewards, strict=True):
             ids, on_prompt = prompt + sample.tokens, [0.0] * (len(prompt) - 1)
+            advantage = reward - sum(rewards) / len(rewards)
             inputs = {
                 "target_tokens": ids[1:],
                 "logprobs": on_prompt + sample.logprobs,
-                "advantages": on_prompt + [reward - sum(rewards) / len(rewards)] * len(sample.tokens),
+                "advantages": on_prompt + [advantage] * len(sample.tokens),
             }
             data.append(tinker.Datum(model_input=tinker.ModelInput.from_ints(ids[:-1]), loss_fn_inputs=inputs))
 

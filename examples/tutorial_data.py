@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 
 chance = random.Random(0)
-sums = [(a, b) for a in range(10, 50) for b in range(a, 50)]  # each once, so that no stage has seen another's
+sums = [(a, b) for a in range(10, 50) for b in range(a, 50)]  # no sum occurs in two of the files
 chance.shuffle(sums)
 
 

@@ -1,4 +1,4 @@
-"""A tool loop on Anthropic's messages, streamed. See docs/agents.md."""
+"""Run a tool loop on Anthropic's Messages API, with streaming. See docs/rl.md."""
 
 from anthropic import AsyncAnthropic
 
@@ -7,7 +7,7 @@ TOOLS = [{"name": "add", "description": "Add two numbers.", "input_schema": NUMB
 
 
 def run_tool(call):
-    """A bad call is the model's own mistake. It reads the error, and the episode goes on."""
+    """Run a tool call. A bad call is the model's own mistake, so it reads the error and the episode goes on."""
     result = {"type": "tool_result", "tool_use_id": call.id}
     try:
         return result | {"content": str(call.input["a"] + call.input["b"])}

@@ -1,4 +1,4 @@
-"""A tool loop on OpenAI's chat completions. See docs/agents.md."""
+"""Run a tool loop on OpenAI's Chat Completions API. See docs/rl.md."""
 
 import json
 
@@ -9,7 +9,7 @@ TOOLS = [{"type": "function", "function": {"name": "add", "description": "Add tw
 
 
 def run_tool(function):
-    """A bad call is the model's own mistake. It reads the error, and the episode goes on."""
+    """Run a tool call. A bad call is the model's own mistake, so it reads the error and the episode goes on."""
     try:
         arguments = json.loads(function.arguments)
         return str(arguments["a"] + arguments["b"])

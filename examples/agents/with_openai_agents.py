@@ -1,4 +1,4 @@
-"""An agent of the OpenAI Agents SDK, on its default API, Responses. See docs/agents.md."""
+"""Run an agent of the OpenAI Agents SDK, on its default Responses API. See docs/rl.md."""
 
 from agents import Agent, MaxTurnsExceeded, ModelBehaviorError, OpenAIProvider, RunConfig, Runner, function_tool
 

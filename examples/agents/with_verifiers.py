@@ -1,4 +1,4 @@
-"""An environment of verifiers 0.3, whose rubric gives the reward. See docs/agents.md."""
+"""Run an environment of verifiers 0.3, whose rubric gives the reward. See docs/rl.md."""
 
 import verifiers as vf
 from datasets import Dataset
@@ -14,7 +14,7 @@ def correct(completion, answer):
     return float(answer in (completion[-1]["content"] or "")) if completion else 0.0
 
 
-# It insists on a data set, though the records come from --data.
+# verifiers requires a data set, though the records come from --data.
 questions = Dataset.from_list([{"question": "What is 1 + 1?", "answer": "2"}])
 env = vf.ToolEnv(dataset=questions, tools=[add], rubric=vf.Rubric([correct]), max_turns=4)
 
