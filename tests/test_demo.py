@@ -18,11 +18,13 @@ from isograd.demo import addition, main as demo, office
 from isograd.demo.cut_table import gradient_errors
 
 
-def test_the_demo(tmp_path):
-
+def test_only_the_mean_of_means_depends_on_the_cut():
     errors = gradient_errors()
     assert all(ours < 1e-5 for _, ours, _ in errors)
     assert all(theirs > 0.1 for _, _, theirs in errors[1:])
+
+
+def test_no_held_out_sum_is_trained_on(tmp_path):
     addition.write(tmp_path, seed=0)
     train, held_out = ((tmp_path / f"{name}.jsonl").read_text().splitlines() for name in ("train", "held_out"))
     sums = [
@@ -32,6 +34,9 @@ def test_the_demo(tmp_path):
     assert len(sums[1]) == len(held_out) >= 100
     assert not sums[0] & sums[1]
 
+
+@pytest.mark.slow
+def test_the_demo_on_the_real_model(tmp_path):
     command = [sys.executable, "-m", "isograd", "demo", "--steps", "1", "--output", tmp_path / "demo"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "mean of means" in result.stdout

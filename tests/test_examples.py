@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from serving import Server
 
+from isograd.demo import addition
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -35,6 +37,13 @@ def test_config(with_sums, file):
     assert "note:" not in with_sums.stderr
 
 
+def test_the_examples_sums_are_the_demos(tmp_path, monkeypatch):
+    run_script(monkeypatch, "sums.py", tmp_path / "example")
+    addition.write(tmp_path, seed=0)
+    for name in ("train.jsonl", "held_out.jsonl"):
+        assert (tmp_path / "example" / name).read_text() == (tmp_path / name).read_text()
+
+
 def test_own_loss(with_sums):
     (row,) = with_sums.run("sft --config examples/sft.yaml --loss examples/own_loss.py:focal --steps 1")
     assert row["loss"] == row["focal"] > row["doubt"] > 0
@@ -47,11 +56,10 @@ def test_own_loop(model_dir, monkeypatch, capsys):
     assert len({line.partition(": ")[2] for line in lines}) == 1
 
 
+@pytest.mark.slow
 def test_tinker_loop(model_dir, tmp_path):
     with Server(model_dir, tmp_path / "state") as server:
-        command, environment = (
-            [sys.executable, EXAMPLES / "tinker_loop.py", "2"],
-            os.environ | {"TINKER_BASE_URL": server.url},
-        )
+        command = [sys.executable, EXAMPLES / "tinker_loop.py", "2"]
+        environment = os.environ | {"TINKER_BASE_URL": server.url}
         result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert "step 2" in result.stdout, result.stderr

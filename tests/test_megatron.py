@@ -221,6 +221,7 @@ def gpt_step(model, mode, weighted, count_first):
     return ledger.settle()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tensor", "pipeline", "data"), [(2, 1, 1), (1, 2, 1), (2, 2, 2)])
 def test_the_gradient_is_the_uncut_one_under_tensor_and_pipeline_parallelism(tensor, pipeline, data):
     llama, reference, uncut = tiny.model(), tiny.model(dtype=torch.float64), []

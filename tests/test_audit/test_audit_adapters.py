@@ -5,6 +5,7 @@ import pytest
 from isograd.audit import adapters, assert_clean, audit
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "settings", "options", "faults"),
     [
@@ -40,7 +41,7 @@ def test_a_subclass_of_trainer():
 @pytest.mark.parametrize(
     ("settings", "options", "aggregation"),
     [
-        ({}, {"ranks": 2}, "token_mean"),
+        pytest.param({}, {"ranks": 2}, "token_mean", marks=pytest.mark.slow),
         ({"objective": "gspo", "aggregation": "seq_mean_token_mean", "kl_coef": 0.1}, {}, "seq_mean_token_mean"),
         ({"objective": "dpo"}, {}, "pair_mean"),
     ],

@@ -18,8 +18,8 @@ def test_json_and_html_reports(tmp_path, capsys):
     assert main(["audit", f"{step_file}:mean_of_means", "--json", "--html", str(page_file)]) == 1
 
     report = json.loads(capsys.readouterr().out)
-    released = {"findings", "aggregation", "cut_difference", "probes", "not_applied", "weights"}
-    assert set(report) == released | {"verdict", "open_questions", "precision"}
+    results = {"verdict", "findings", "aggregation", "cut_difference", "weights"}
+    assert set(report) == results | {"probes", "not_applied", "open_questions", "precision"}
     (finding,) = report["findings"]
     assert list(finding) == ["fault", "cause", "input", "right", "seen", "mend"]
     assert (finding["fault"], finding["input"]) == ("mean_of_means", "[1] [3]")
@@ -46,6 +46,7 @@ def test_a_clean_step_exits_0_and_lists_skipped_checks(capsys):
     assert "Not probed: packed rows" in output
 
 
+@pytest.mark.slow
 def test_settings_reach_the_adapter(capsys):
     assert main(["audit", "isograd", "--set", "objective=ppo", "kl_coef=1e-1", "--ranks", "2", "--json"]) == 0
     # The default objective, sft, is clean too, but has no reference to change.

@@ -131,8 +131,12 @@ def dpo(model, batches):
     return backward(dpo_losses(model, batch).sum() / pairs for batch in batches)
 
 
-CASES = [
+QUICK_CASES = [
     (num_items_in_batch, {}, "token_mean"),
+    (dr_grpo, {}, "seq_mean_token_const"),
+    (dpo, {"batches": "preference"}, "pair_mean"),
+]
+SLOW_CASES = [
     (reweighted_means, {}, "token_mean"),
     (divide_at_the_end, {"aggregation": "token_mean"}, "token_mean"),
     (gather_and_multiply, {}, "token_mean"),
@@ -145,13 +149,15 @@ CASES = [
     (token_sum, {}, "token_sum"),
     (constant_divisor, {}, "token_const"),
     (sequence_mean, {}, "seq_mean_token_mean"),
-    (dr_grpo, {}, "seq_mean_token_const"),
     (no_sync, {"ranks": 3}, "token_mean"),
-    (dpo, {"batches": "preference"}, "pair_mean"),
 ]
 
 
-@pytest.mark.parametrize(("step", "options", "aggregation"), CASES, ids=[step.__name__ for step, _, _ in CASES])
+@pytest.mark.parametrize(
+    ("step", "options", "aggregation"),
+    [pytest.param(*case, id=case[0].__name__) for case in QUICK_CASES]
+    + [pytest.param(*case, id=case[0].__name__, marks=pytest.mark.slow) for case in SLOW_CASES],
+)
 def test_a_correct_step_is_clean(step, options, aggregation):
     report = audit(step, **options)
     assert report.findings == []

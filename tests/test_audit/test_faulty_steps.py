@@ -23,16 +23,28 @@ from isograd import InputError
 from isograd.audit import assert_clean, audit
 from isograd.audit.findings import FAULTS
 
-GALLERY_NAMES = [faulty.__name__ for faulty, _, _ in gallery.GALLERY]
+FAULTY = {faulty.__name__: (faulty, options) for faulty, _, options in gallery.GALLERY}
+FIXED = {fixed.__name__: (fixed, options) for _, fixed, options in gallery.GALLERY}  # several faults share a fix
+
+
+def gallery_cases(steps):
+    return [
+        pytest.param(step, options, id=name, marks=[pytest.mark.slow] if "ranks" in options else [])
+        for name, (step, options) in steps.items()
+    ]
 
 
 def test_the_gallery_covers_every_fault():
-    assert sorted(GALLERY_NAMES) == sorted(FAULTS)
+    assert sorted(faulty.__name__ for faulty, _, _ in gallery.GALLERY) == sorted(FAULTS)
 
 
-@pytest.mark.parametrize(("faulty", "fixed", "options"), gallery.GALLERY, ids=GALLERY_NAMES)
-def test_a_gallery_step_has_its_fault_and_its_fix_has_none(faulty, fixed, options):
+@pytest.mark.parametrize(("faulty", "options"), gallery_cases(FAULTY))
+def test_a_faulty_gallery_step_has_its_fault(faulty, options):
     assert audit(faulty, **options).faults == [faulty.__name__]
+
+
+@pytest.mark.parametrize(("fixed", "options"), gallery_cases(FIXED))
+def test_a_fixed_gallery_step_is_clean(fixed, options):
     assert_clean(fixed, **options)
 
 
@@ -171,7 +183,7 @@ CASES = [
 ]
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "options", "fault"), CASES, ids=[step.__name__ for step, _, _ in CASES])
 def test_another_form_of_a_fault(step, options, fault):
     assert audit(step, **options).faults == [fault]

@@ -46,10 +46,11 @@ def three_steps(common):
     ("name", "ranks", "bound"),
     [
         ("scaler", 1, 5e-3),
-        ("accelerate", 1, 1e-4),
-        ("accelerate", 2, 1e-4),
-        ("lightning", 1, 1e-4),
-        ("lightning", 2, 1e-4),
+        *(
+            pytest.param(name, ranks, 1e-4, marks=pytest.mark.slow)
+            for name in ("accelerate", "lightning")
+            for ranks in (1, 2)
+        ),
     ],
 )
 def test_an_example(common, name, ranks, bound):

@@ -31,7 +31,7 @@ def elsewhere(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module", autouse=True)
 def imported():
-    """Or every fork would import by itself what these load."""
+    """Load what these calls import, so that each fork need not."""
     tiny.with_lora(tiny.model(), ["q_proj"])
     torch.optim.SGD(Own().parameters())
 
@@ -64,7 +64,7 @@ def audited(script, ranks=1, declared=None):
 
 
 def fused(model, batch):
-    """No module makes logits."""
+    """Compute the losses as a fused head does, with no module that outputs logits."""
     hidden = model(**batch, hidden_only=True)[:, :-1]
     head = getattr(model, "module", model).head
     return cross_entropy(
@@ -121,7 +121,7 @@ def test_a_correct_script_is_clean_and_its_weights_are_read(setup):
     assert as_text(report).startswith("Clean") != bool(report.precision)
 
 
-@pytest.mark.every(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["mean_of_means", "lost_micro_batch"])
 @pytest.mark.parametrize("setup", SETUPS)
 def test_a_fault_is_named_in_every_setup(setup, fault):
@@ -132,6 +132,7 @@ def test_a_fault_is_named_in_every_setup(setup, fault):
 @pytest.mark.parametrize(
     ("planted", "ranks", "options", "fault"),
     [
+        ("mean_of_means", 1, {}, "mean_of_means"),
         *(
             (name, ranks, {}, name)
             for name in ("divided_twice", "never_divided", "clipped_too_early")

@@ -47,6 +47,7 @@ def is_gone(pid):
         return True
 
 
+@pytest.mark.slow
 def test_only_the_report_is_on_stdout_and_the_audit_itself_needs_no_torch():
     code = "import sys; from isograd.cli import main; code = main(); assert 'torch' not in sys.modules; sys.exit(code)"
     line = [sys.executable, "-c", code, "audit", "--live", "--json", "--", sys.executable, LOOPS, "mean_of_means"]
@@ -56,6 +57,7 @@ def test_only_the_report_is_on_stdout_and_the_audit_itself_needs_no_torch():
     assert "This goes to the audit's stderr" in ended.stderr and not os.listdir()
 
 
+@pytest.mark.slow
 def test_an_inconclusive_audit_exits_3_and_its_reports_hold_no_argument_of_the_script(capsys):
     Path("train.py").write_text(SMOOTHED)
     command = [sys.executable, "train.py", "--hub_token", "hunter2", "hunter2.py"]
@@ -65,6 +67,7 @@ def test_an_inconclusive_audit_exits_3_and_its_reports_hold_no_argument_of_the_s
     assert f"Audit of {Path(sys.executable).name} train.py<" in page and "hunter2" not in page + shown.out + shown.err
 
 
+@pytest.mark.slow
 def test_torchrun():
     report = audit_live([BIN / "torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", LOOPS])
     assert (report.verdict, report.aggregation) == ("clean", "token_mean") and "rank 1" in report.weights[0].input
@@ -79,7 +82,11 @@ def test_accelerate_launch(capsys):
 
 @pytest.mark.parametrize(
     ("ending", "timeout", "message"),
-    [("raise RuntimeError", 60, "crashed, with exit code 1"), ("time.sleep(600)", 3, "hangs"), ("", 60, "never steps")],
+    [
+        ("raise RuntimeError", 60, "crashed, with exit code 1"),
+        pytest.param("time.sleep(600)", 3, "hangs", marks=pytest.mark.slow),
+        ("", 60, "never steps"),
+    ],
 )
 def test_a_script_that_does_not_get_there_leaves_no_process(capsys, ending, timeout, message):
     assert main(["audit", "--live", "--timeout", str(timeout), "--", sys.executable, "-c", STRAY + ending]) == 2
@@ -87,6 +94,7 @@ def test_a_script_that_does_not_get_there_leaves_no_process(capsys, ending, time
     assert is_gone(int(Path("stray").read_text()))
 
 
+@pytest.mark.slow
 def test_sigterm_ends_the_script_too():
     line = [sys.executable, "-m", "isograd", "audit", "--live", "--", sys.executable, "-c", STRAY + "stray.wait()"]
     with subprocess.Popen(line) as audit:

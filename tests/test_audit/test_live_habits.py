@@ -127,6 +127,7 @@ HABITS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("habit", HABITS)
 def test_a_habit_changes_no_verdict(habit):
     report = audited(partial(loop, **HABITS[habit]))
@@ -135,6 +136,7 @@ def test_a_habit_changes_no_verdict(habit):
     assert audited(partial(loop, False, **HABITS[habit])).faults == ["mean_of_means"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_confident_model(dtype):
     model = confident(dtype)
@@ -226,6 +228,7 @@ def test_two_optimisers(is_scaled):
     assert audited(script).verdict == "clean"
 
 
+@pytest.mark.slow
 def test_no_sync_and_a_short_last_step():
     def script(is_right):
         model = nn.parallel.DistributedDataParallel(Own())

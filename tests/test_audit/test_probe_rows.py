@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import pytest
 import torch
 
 from isograd.audit.offline.rows import probe_rows
@@ -22,6 +23,7 @@ assert torch.equal(torch.get_rng_state(), random_state), "the import changed the
 """
 
 
+@pytest.mark.slow
 def test_the_import_builds_no_model_and_keeps_the_random_state():
     result = subprocess.run([sys.executable, "-c", IMPORT_SCRIPT], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
