@@ -129,7 +129,8 @@ def _token_normalizers(batch: BatchCounts, group: np.ndarray) -> Iterator[Scheme
     yield Scheme("token_mean", ("count_before_shift",), _inverse_total(batch.labelled, group))
     yield Scheme("seq_mean_token_mean", ("count_before_shift",), per_row / np.maximum(batch.labelled, 1))
     # Shifting a packed row as a whole drops only its first sequence's first label.
-    packed_labels = np.where(batch.is_first, batch.scored, batch.labelled)
+    packed_labels = batch.labelled.copy()
+    packed_labels[batch.is_first] = batch.scored[batch.is_first]
     yield Scheme("token_mean", ("count_before_shift",), _inverse_total(packed_labels, group), is_rare=True)
 
     for second_division in (per_token, per_row):

@@ -63,7 +63,7 @@ def _run_sums(demo: DemoConfig, output: Path, console: Console) -> None:
 
 
 def _run_tools(demo: DemoConfig, output: Path, console: Console) -> None:
-    steps = demo.steps if "steps" in demo.model_fields_set else TOOL_STEPS
+    steps = demo.steps or TOOL_STEPS
     write = partial(
         office.write, demonstrations=WARM_STEPS * WARM_BATCH, questions=steps * QUESTIONS, held_out=HELD_OUT
     )
