@@ -10,8 +10,8 @@ from fastapi import Request
 from isograd.config.fields import flag
 from isograd.endpoint.conversation import Conversation
 from isograd.endpoint.protocols.answer import Answer
-from isograd.endpoint.protocols.json_object import FieldError
 from isograd.endpoint.protocols.request import ChatRequest, Json
+from isograd.endpoint.protocols.validation import FieldError
 from isograd.sampling.settings import Sampling
 
 _RESEND_HEADER = "x-stainless-retry-count"  # of OpenAI's and Anthropic's clients

@@ -13,8 +13,8 @@ from fastapi import APIRouter, HTTPException, Request, Response
 from isograd.core.errors import InputError
 from isograd.endpoint.protocols import anthropic_messages, openai_chat, openai_responses
 from isograd.endpoint.protocols.answer import Answer
-from isograd.endpoint.protocols.json_object import FieldError, JsonObject
 from isograd.endpoint.protocols.request import ChatRequest, Json
+from isograd.endpoint.protocols.validation import FieldError, JsonObject
 
 # Each protocol is a module with the functions read, response, stream and error, and with a HISTORY_FIELD.
 _CHAT_ROUTES = {"/chat/completions": openai_chat, "/responses": openai_responses, "/messages": anthropic_messages}

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from isograd.endpoint.protocols.answer import Answer, server_sent_event
-from isograd.endpoint.protocols.json_object import JsonObject
 from isograd.endpoint.protocols.request import (
     ChatRequest,
     Json,
@@ -18,6 +17,7 @@ from isograd.endpoint.protocols.request import (
     read_tool,
     tool_call,
 )
+from isograd.endpoint.protocols.validation import JsonObject
 
 HISTORY_FIELD = "messages"
 

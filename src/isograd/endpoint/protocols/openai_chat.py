@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from isograd.endpoint.protocols.answer import Answer, arguments_text, server_sent_event
-from isograd.endpoint.protocols.json_object import JsonObject
 from isograd.endpoint.protocols.request import (
     ChatRequest,
     Json,
@@ -15,6 +14,7 @@ from isograd.endpoint.protocols.request import (
     read_tool,
     tool_call,
 )
+from isograd.endpoint.protocols.validation import JsonObject
 
 HISTORY_FIELD = "messages"
 

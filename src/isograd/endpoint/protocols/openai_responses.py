@@ -5,7 +5,6 @@ from dataclasses import replace
 
 from isograd.endpoint.protocols import openai_chat
 from isograd.endpoint.protocols.answer import Answer, arguments_text, server_sent_event
-from isograd.endpoint.protocols.json_object import JsonObject
 from isograd.endpoint.protocols.request import (
     ChatRequest,
     Json,
@@ -17,6 +16,7 @@ from isograd.endpoint.protocols.request import (
     read_tool,
     tool_call,
 )
+from isograd.endpoint.protocols.validation import JsonObject
 
 HISTORY_FIELD = "input"
 error = openai_chat.error

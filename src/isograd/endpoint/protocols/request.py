@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isograd.core.errors import notify
-from isograd.endpoint.protocols.json_object import FieldError, JsonObject
+from isograd.endpoint.protocols.validation import FieldError, JsonObject
 from isograd.sampling.settings import Sampling
 
 Json = dict[str, Any]

@@ -16,7 +16,7 @@ from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
 from isograd.sequences.example import Example, integers
 from isograd.server.backend.adapters import AdapterSpec
-from isograd.server.backend.batch import SampleQueue, Samples, SampleTask
+from isograd.server.backend.sample_queue import SampleQueue, Samples, SampleTask
 from isograd.server.backend.shared_model import Parameters, SharedModel
 from isograd.server.requests import SampleRequest, SamplingParams
 

@@ -7,15 +7,15 @@ from functools import partial
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require
 from isograd.sampling.settings import Sampling
-from isograd.server.backend.batch import Samples, SampleTask
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint
+from isograd.server.backend.sample_queue import Samples, SampleTask
 from isograd.server.backend.sampling import SamplingBackend
 from isograd.server.fair_queue import Job
 from isograd.server.jobs import Jobs
 from isograd.server.requests import CreateSampler, SampleAddress, SampleRequest, parse
 from isograd.server.results import Json
+from isograd.server.service.sampling_turns import SamplingTurns
 from isograd.server.service.sessions import SamplingSession, Sessions, session_name
-from isograd.server.service.turns import SamplingTurns
 from isograd.server.store import CheckpointKey, MissingError, Store
 from isograd.server.wire import samples_as_proto
 

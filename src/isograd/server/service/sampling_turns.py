@@ -5,8 +5,8 @@ from collections.abc import Hashable
 from functools import partial
 
 from isograd.config.options.serve import ServeConfig
-from isograd.server.backend.batch import SampleQueue, SampleTask
 from isograd.server.backend.checkpoints import Snapshot, read_checkpoint
+from isograd.server.backend.sample_queue import SampleQueue, SampleTask
 from isograd.server.backend.sampling import SamplingBackend
 from isograd.server.fair_queue import Job
 from isograd.server.jobs import Jobs
