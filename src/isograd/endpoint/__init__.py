@@ -1,1 +1,1 @@
-"""Model calls in the form of a chat: conversations that keep their exact ids, and the HTTP routes over them."""
+"""This package turns chats into model calls that keep their exact token ids, and serves such chats over HTTP."""

@@ -1,4 +1,4 @@
-"""One episode's model calls, each with the exact ids that the model read and wrote."""
+"""Make one episode's model calls, and record the exact token ids that the model read and wrote in each."""
 
 import hashlib
 import itertools
@@ -23,12 +23,12 @@ Seed = tuple[int, ...]
 
 
 class LimitReached(InputError):
-    """No further call fits in the episode. That truncates it, and is no failure."""
+    """Signals that no further call fits in the episode. The episode is then truncated, which is not a failure."""
 
 
 @dataclass(frozen=True)
 class ModelCall:
-    """What the model read, and what it then wrote."""
+    """Holds the prompt that the model read, and the sample that it then wrote."""
 
     prompt_ids: list[int]
     sample: Sample
@@ -36,21 +36,20 @@ class ModelCall:
 
 @dataclass(frozen=True)
 class Reply:
-    """A call, read as an assistant's turn.
+    """Holds a model call, parsed as an assistant's turn.
 
-    message: in transformers' chat form. It has `content`, and may have `reasoning_content` and `tool_calls`. Each of
-        those has an id, and its arguments as an object.
-    is_malformed: the model began a tool call that cannot be read, which is left in the content.
+    `message` is in transformers' chat format. It has `content`, and may have `reasoning_content` and `tool_calls`.
+    Each tool call has an id, and its arguments as an object.
     """
 
     message: Message
     call: ModelCall
     finish_reason: Literal["stop", "length", "tool_calls"]
-    is_malformed: bool = False
+    is_malformed: bool = False  # the model began a tool call that cannot be parsed, which is left in the content
 
 
 class _ChatFormat(NamedTuple):
-    """What all conversations with one tokenizer share."""
+    """Holds the chat machinery that all conversations with one tokenizer share."""
 
     dialect: Dialect
     escaper: Escaper
@@ -69,15 +68,15 @@ def _format_of(encoder: Encoder) -> _ChatFormat:
 
 
 def check_tool_support(encoder: Encoder) -> None:
-    """Refuse a chat template that leaves out tools, calls or results, or whose calls cannot be parsed."""
+    """Reject a chat template that leaves out tools, calls or results, or whose calls cannot be parsed."""
     _format_of(encoder).parser.check_tools()
 
 
 class Conversation:
-    """A tree of histories. Calls may run concurrently, on one event loop. One that is cancelled leaves no trace.
+    """Makes and records model calls. They may run concurrently on one event loop, and a cancelled one is forgotten.
 
-    settings: of each call that brings none. max_turns: how many calls it may make.
-    limit_reached: whether it has raised `LimitReached`.
+    `settings` apply to each call that has none of its own, and `max_turns` limits the number of calls. `limit_reached`
+    becomes true once a call has raised `LimitReached`.
     """
 
     def __init__(
@@ -85,11 +84,11 @@ class Conversation:
     ) -> None:
         self.settings, self.max_turns, self.limit_reached = settings, max_turns, False
         self._encoder, self._generator, self._seed = encoder, generator, seed
-        self._calls: dict[Seed, ModelCall | None] = {}  # by seed, in the order in which they began. None while it runs
+        self._calls: dict[Seed, ModelCall | None] = {}  # by seed, in starting order. A running call is None
 
     @property
     def calls(self) -> list[ModelCall]:
-        """Those that have ended, in the order in which they began."""
+        """Return the calls that have finished, in the order in which they began."""
         return [call for call in self._calls.values() if call]
 
     async def reply(
@@ -99,9 +98,9 @@ class Conversation:
         settings: Sampling | None = None,
         template_options: Mapping[str, Any] | None = None,
     ) -> Reply:
-        """The assistant's next turn. Earlier replies among the messages keep their ids: see `History`."""
-        prompt = self.prompt_for(messages, tools, template_options)
-        settings, seed = self._in_effect(settings, prompt.ids), self._seed_for(prompt.ids)
+        """Sample the assistant's next turn. Earlier replies in `messages` keep their token ids: see `History`."""
+        prompt = self._prompt_for(messages, tools, template_options)
+        settings, seed = self._settings_for(settings, prompt.ids), self._seed_for(prompt.ids)
         call = await self._call(prompt.ids, settings, seed)
 
         in_reasoning = self._encoder.replies.ends_in_reasoning(prompt.text)
@@ -114,22 +113,19 @@ class Conversation:
             return Reply(message, call, "tool_calls")
         return Reply(message, call, "stop" if call.sample.stopped else "length", is_malformed)
 
-    def prompt_for(
-        self, messages: Sequence[Message], tools: Tools = None, template_options: Mapping[str, Any] | None = None
-    ) -> Rendered:
-        """What the model would read before its reply to these messages. This is no call."""
-        if tools:
-            check_tool_support(self._encoder)
-        return self._history.render(messages, tools, template_options or {})
+    def count_tokens(self, messages: Sequence[Message], tools: Tools, forbids_reasoning: bool) -> int:
+        """Return the length of the prompt for a reply to these messages. This uses no turn."""
+        return len(self._prompt_for(messages, tools, self.options_for(forbids_reasoning)).ids)
 
     def options_for(self, forbids_reasoning: bool) -> dict[str, Any]:
-        """The template's options for a request that does or does not forbid reasoning."""
+        """Return the chat template's options for a request that does or does not forbid reasoning."""
         return options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
 
     async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> ModelCall:
-        """For a prompt that is tokenised already. As a conversation's first call, it has the conversation's seed."""
+        """Sample from a prompt that is tokenised already. If this is the first call, it uses the seed unchanged."""
         ids = list(prompt_ids)
-        return await self._call(ids, self._in_effect(settings, ids), self._seed_for(ids) if self._calls else self._seed)
+        seed = self._seed_for(ids) if self._calls else self._seed
+        return await self._call(ids, self._settings_for(settings, ids), seed)
 
     def discard(self, call: ModelCall) -> None:
         """Forget a call whose reply never reached whoever asked for it."""
@@ -137,12 +133,17 @@ class Conversation:
 
     @cached_property
     def _history(self) -> History:
-        """Made on first use, since a prompt that is tokenised already needs no chat template."""
+        """Create the history on first use, since a prompt that is tokenised already needs no chat template."""
         dialect, escaper, _ = _format_of(self._encoder)
         return History(dialect, escaper)
 
-    def _in_effect(self, settings: Sampling | None, prompt_ids: list[int]) -> Sampling:
-        """The settings of one more call, with its stop tokens and the room that it has."""
+    def _prompt_for(self, messages: Sequence[Message], tools: Tools, options: Mapping[str, Any] | None) -> Rendered:
+        if tools:
+            check_tool_support(self._encoder)
+        return self._history.render(messages, tools, options or {})
+
+    def _settings_for(self, settings: Sampling | None, prompt_ids: list[int]) -> Sampling:
+        """Return the settings of one more call, with stop tokens and a length that fits. Raise if none fits."""
         room = self._encoder.max_length - len(prompt_ids)
         if self.max_turns is not None and len(self._calls) >= self.max_turns:
             self.limit_reached = True
@@ -158,7 +159,7 @@ class Conversation:
         return replace(settings, max_new_tokens=min(settings.max_new_tokens, room), stop_tokens=stop_tokens)
 
     def _seed_for(self, prompt_ids: list[int]) -> Seed:
-        """From the prompt, and from how often it has been asked. The order of other calls plays no part."""
+        """Derive a seed from the prompt and how often it was asked, so that the order of calls does not matter."""
         place = int(_digest(prompt_ids)[:15], 16)
         seeds = ((*self._seed, place, repeat) for repeat in itertools.count())
         return next(seed for seed in seeds if seed not in self._calls)

@@ -1,4 +1,4 @@
-"""An agent's requests in one episode. Each reply that reaches the agent is scored once, and no other."""
+"""Answer an agent's requests in one episode. Each reply that reaches the agent is scored once, and no other is."""
 
 import asyncio
 import hashlib
@@ -14,20 +14,17 @@ from isograd.endpoint.protocols.request import ChatRequest, Json
 from isograd.endpoint.protocols.validation import FieldError
 from isograd.sampling.settings import Sampling
 
-_RESEND_HEADER = "x-stainless-retry-count"  # of OpenAI's and Anthropic's clients
+_RESEND_HEADER = "x-stainless-retry-count"  # OpenAI's and Anthropic's clients count their retries in it
 
 
 @dataclass
 class _Exchange:
-    """One reply, and the HTTP requests that have asked for it.
-
-    resends: the highest count that any of them stated. waiting: how many of them are open.
-    """
+    """Tracks one reply, and the HTTP requests that have asked for it."""
 
     chat: ChatRequest
     answering: asyncio.Task[Answer]
-    resends: int = 0
-    waiting: int = 0
+    resends: int = 0  # the highest retry count that any of the requests stated
+    waiting: int = 0  # how many of the requests are open
     is_delivered: bool = False
 
     @property
@@ -36,7 +33,7 @@ class _Exchange:
 
 
 class EpisodeCalls:
-    """distribution: the run's temperature, top_k and top_p, from which a request may not depart."""
+    """Holds one episode's replies. A request must keep to `distribution`: the run's temperature, top_k and top_p."""
 
     def __init__(self, conversation: Conversation, tokenizer: Any, distribution: Json) -> None:
         self._conversation, self._tokenizer, self._distribution = conversation, tokenizer, distribution
@@ -44,7 +41,7 @@ class EpisodeCalls:
         self._delivered: list[_Exchange] = []
 
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
-        """If this is cancelled, sampling goes on: a client that has timed out is about to ask again."""
+        """Return the request's reply. If this is cancelled, sampling goes on, since a timed-out client will retry."""
         exchange = await self._exchange_for(request, chat)
         exchange.waiting += 1
         try:
@@ -57,9 +54,8 @@ class EpisodeCalls:
         return answer
 
     def count_tokens(self, chat: ChatRequest) -> int:
-        """The length of this request's prompt. Asking uses no turn."""
-        options = self._conversation.options_for(chat.forbids_reasoning)
-        return len(self._conversation.prompt_for(chat.messages, chat.tools, options).ids)
+        """Return the length of the request's prompt in tokens. This uses no turn."""
+        return self._conversation.count_tokens(chat.messages, chat.tools, chat.forbids_reasoning)
 
     async def close(self) -> None:
         """Stop sampling, and take the replies that never reached the agent out of the conversation."""
@@ -72,12 +68,12 @@ class EpisodeCalls:
 
     @property
     def answers(self) -> list[Answer]:
-        """Those that reached the agent, in that order."""
+        """Return the answers that reached the agent, in the order in which they did."""
         return [exchange.answering.result() for exchange in self._delivered]
 
     @property
     def messages(self) -> list[Json]:
-        """Each reply, after what its request had added since the model's last turn. The first request is left out."""
+        """Return the transcript after the first request: each reply, preceded by the new messages of its request."""
         messages: list[Json] = []
         for exchange in self._delivered:
             history = exchange.chat.messages
@@ -87,7 +83,7 @@ class EpisodeCalls:
         return messages
 
     async def _exchange_for(self, request: Request, chat: ChatRequest) -> _Exchange:
-        """That of an earlier request, if this one repeats it by accident. Otherwise a new one."""
+        """Return the exchange of an earlier request if this request is a retry of it, and otherwise start one."""
         settings = self._settings(chat)
         key = request.headers.get("idempotency-key", "")
         digest = hashlib.sha256(f"{request.url.path} {key} ".encode() + await request.body()).digest()
@@ -97,10 +93,11 @@ class EpisodeCalls:
         alike = self._exchanges.setdefault(digest, [])
         usable = [exchange for exchange in reversed(alike) if not exchange.has_failed]
         abandoned = [one for one in usable if not one.is_delivered and not one.waiting]
-        # Of several equal requests that are all resent, each finds its own, since a count is taken only once.
-        marked = usable if key or resends else []
-        marked.sort(key=lambda one: (one.resends >= resends, one.is_delivered))
-        exchange = next(iter(abandoned + marked), None)
+        # Several equal requests may all be retried. Each finds its own reply, by preferring one that has not yet
+        # seen this retry count.
+        retried = usable if key or resends else []
+        retried.sort(key=lambda one: (one.resends >= resends, one.is_delivered))
+        exchange = next(iter(abandoned + retried), None)
         if exchange is None:
             exchange = _Exchange(chat, asyncio.create_task(self._sample(chat, settings)))
             alike.append(exchange)
@@ -112,7 +109,7 @@ class EpisodeCalls:
         return Answer(await self._conversation.reply(chat.messages, chat.tools, settings, options), self._tokenizer)
 
     def _settings(self, chat: ChatRequest) -> Sampling:
-        """A request may shorten its reply, but not change the distribution: the loss knows only the run's."""
+        """Return the request's settings. It may shorten its reply, but the loss assumes the run's distribution."""
         if chat.seed is not None:
             raise FieldError("seed", "it would make a group's episodes all alike. Leave it out, and use --seed")
         for name, own in self._distribution.items():

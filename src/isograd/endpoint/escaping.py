@@ -1,7 +1,7 @@
-"""Text that spells a control token, and must reach the model as text.
+"""Escape text that looks like a control token, so that it reaches the model as ordinary text.
 
-A chat template gives one string, in which its own tokens and a tool's imitation of them look alike. So before
-rendering, each imitation is replaced by a placeholder, which `encode` turns back into ordinary tokens.
+A chat template renders one string, in which its own tokens and a tool's imitation of them look alike. So before
+rendering, each imitation is replaced by a placeholder, which `Escaper.encode` turns into ordinary tokens.
 """
 
 import re
@@ -16,13 +16,13 @@ from isograd.data.tokenize.seams import encode
 from isograd.templates.reasoning import find_markers
 from isograd.templates.template import ANSWER, FOLLOW_UP, Template, assistant, user
 
-# Letters and digits pass through any template's filters. No placeholder is ever tokenised, so chance leaves no trace.
+# Letters and digits pass through any template's filters. No placeholder is tokenised, so runs stay reproducible.
 _MARK = f"isograd{secrets.token_hex(8)}x"
 _PLACEHOLDER = re.compile(f"{_MARK}([0-9a-f]*)x")
 
 
 def unescaped(text: str) -> str:
-    """The text with its placeholders spelt out again."""
+    """Return the text with each placeholder replaced by the text that it stands for."""
     return _PLACEHOLDER.sub(lambda match: bytes.fromhex(match[1]).decode(), text)
 
 
@@ -31,9 +31,9 @@ def _placeholder(text: str) -> str:
 
 
 class Escaper:
-    """A control token is any added token, special or not, apart from those of white space alone.
+    """Escapes control tokens, which are all added tokens, special or not, except those that are only white space.
 
-    within_turns: the added tokens that neither open nor close a turn. A prompt may name them, as it does `<think>`.
+    within_turns: the added tokens that neither open nor close a turn, such as `<think>`. A prompt may use them.
     """
 
     def __init__(self, template: Template) -> None:
@@ -44,11 +44,11 @@ class Escaper:
         markers = find_markers(template)
         framing = set(template.added_tokens_in(turns)) - {markers.start, markers.end}
         self.within_turns = frozenset(added) - framing - {self._tokenizer.bos_token, self._tokenizer.eos_token}
-        # Such a token is also found in other spellings, such as capitals.
+        # The tokenizer also recognises a normalised token in other spellings, such as capitals.
         self._normalises = any(token.normalized for token in self._tokenizer.added_tokens_decoder.values())
 
     def escape(self, value: Any, keep: Collection[str] = ()) -> Any:
-        """The value with a placeholder for each control token in its texts and keys, other than those to `keep`."""
+        """Replace each control token in the value's strings and keys by a placeholder, except the tokens in `keep`."""
         if isinstance(value, dict):
             return {self.escape(key, keep): self.escape(item, keep) for key, item in value.items()}
         if isinstance(value, list):
@@ -60,7 +60,7 @@ class Escaper:
         return _placeholder(value) if is_disguised else text
 
     def encode(self, text: str) -> list[int]:
-        """The ids of a rendering. Between two control tokens, text with a placeholder is read with no added tokens."""
+        """Tokenise a rendered chat. A stretch of text that has a placeholder is tokenised without added tokens."""
         ids: list[int] = []
         done = 0
         while (found := text.find(_MARK, done)) >= 0:
@@ -85,7 +85,7 @@ class Escaper:
 
     @cached_property
     def _bare_tokenizer(self) -> Tokenizer:
-        """Its one added token goes before a text, which then gets no leading space, as in the middle of a chat."""
+        """Return a tokenizer whose only added token is `_MARK`. Text after it gets no leading space, as mid-chat."""
         backend = self._tokenizer.backend_tokenizer
         bare = Tokenizer(backend.model)
         bare.normalizer, bare.pre_tokenizer = backend.normalizer, backend.pre_tokenizer

@@ -1,7 +1,7 @@
-"""The ids of a conversation's next prompt, in which earlier replies keep the ids that were sampled.
+"""Build the token ids of a conversation's next prompt, so that earlier replies keep the ids that were sampled.
 
-The chat template decides what the model reads, as it does at inference. Where its text goes on from an earlier call,
-that call's ids stand for the start, and only the rest is encoded. Where it does not, the prompt is encoded anew.
+The chat template decides what the model reads, as it does at inference. If the rendered text continues an earlier call,
+that call's ids are reused as the prefix, and only the rest is tokenised. Otherwise the whole prompt is.
 """
 
 import json
@@ -20,7 +20,7 @@ from isograd.templates.template import FOLLOW_UP, Message, Tools, reasoning_of
 
 @dataclass(frozen=True)
 class Rendered:
-    """A prompt. `text` has placeholders for escaped tokens, and `depth` is the number of its messages."""
+    """Holds a rendered prompt. `text` has placeholders for escaped tokens, and `depth` is the number of messages."""
 
     ids: list[int]
     text: str
@@ -36,20 +36,20 @@ class _Turn:
 
 
 class History:
-    """The turns of one conversation. They form a tree: any of them may be continued, more than once."""
+    """Remembers the turns of one conversation. They form a tree, since any turn may be continued more than once."""
 
     def __init__(self, dialect: Dialect, escaper: Escaper) -> None:
         self._dialect, self._escaper, self._template = dialect, escaper, dialect.template
         self._tokenizer = dialect.template.tokenizer
-        self._turns: dict[str, list[_Turn]] = {}  # by the meaning of their message
+        self._turns: dict[str, list[_Turn]] = {}  # by `_meaning` of their message
 
     def add(self, prompt: Rendered, sample: Sample, message: Message) -> None:
-        """Remember a reply, as the message that was made of it."""
+        """Remember a reply, together with its prompt and the message that it was parsed into."""
         (own_copy,) = _normalised([json.loads(json.dumps(message))])
         self._turns.setdefault(_meaning(own_copy), []).append(_Turn(prompt, sample, own_copy))
 
     def render(self, messages: Sequence[Message], tools: Tools, options: Mapping[str, Any]) -> Rendered:
-        """The prompt for a reply to these messages. `options` are keywords of the template."""
+        """Return the prompt for a reply to these messages. `options` are passed to the chat template."""
         messages, tools = _normalised(messages), tools_of(list(tools or ()))
         matches = [self._matches(message) for message in messages]
         shown = [self._shown(message, turns) for message, turns in zip(messages, matches, strict=True)]
@@ -71,14 +71,14 @@ class History:
         return Rendered(self._escaper.encode(text), text, len(messages), tools)
 
     def _matches(self, message: Message) -> list[_Turn]:
-        """The turns whose reply this message repeats. Any whose calls have the same ids come first."""
+        """Return the remembered turns whose reply this message repeats. Turns with the same call ids come first."""
         turns = self._turns.get(_meaning(message), []) if message["role"] == "assistant" else []
         return sorted(turns, key=lambda turn: (_call_ids(turn.message) != _call_ids(message), turn.sample.tokens))
 
     def _shown(self, message: Message, turns: list[_Turn]) -> Message:
-        """The message for the template. A reply of the model's is spelt the same in every prompt."""
+        """Return the message as the template gets it. A reply of the model's is spelt the same in every prompt."""
         if turns:
-            # What the model spelt out in ordinary tokens, perhaps from a tool's output, must stay ordinary too.
+            # A control token that the model spelt in ordinary tokens, perhaps copying a tool, must stay ordinary.
             written = set(self._tokenizer.convert_ids_to_tokens(turns[0].sample.tokens))
             keep = {token for token in written if token and not self._dialect.stop_tokens.fullmatch(token)}
             own = self._escaper.escape(turns[0].message, keep)
@@ -92,7 +92,7 @@ class History:
         return self._template.adapt(message)
 
     def _end_of_reply(self, turn: _Turn, text: str) -> int | None:
-        """Where the stop token of this turn's reply begins. None, if the text changes the prompt or the reply."""
+        """Return where this turn's stop token begins in `text`, or None if the text alters its prompt or reply."""
         if not text.startswith(turn.prompt.text):
             return None
         stop = self._dialect.stop_tokens.search(text, len(turn.prompt.text))
@@ -109,12 +109,12 @@ class History:
         return stop.start() if all(part.strip() in rendered for part in needed) else None
 
     def _without_stop(self, sample: Sample) -> list[int]:
-        """The template's stop token takes its place. That closes a reply that was cut off."""
+        """Return the sampled ids without the stop token. The template's own follows, even after a cut-off reply."""
         return sample.tokens[:-1] if sample.tokens[-1] in self._dialect.stops.ids else sample.tokens
 
 
 def _normalised(messages: Sequence[Message]) -> list[Message]:
-    """With text for content, objects for arguments, and no null values."""
+    """Return the messages with text for content, objects for arguments, and no null values."""
     filled = [
         message | {"content": ""} if isinstance(message, dict) and message.get("content") is None else message
         for message in messages
@@ -123,7 +123,7 @@ def _normalised(messages: Sequence[Message]) -> list[Message]:
 
 
 def _meaning(message: Message) -> str:
-    """The same for two assistant's messages that differ only as a client's echo may."""
+    """Return a key that stays the same when a client sends an assistant's message back with harmless changes."""
     calls = [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
     return json.dumps([message["content"].strip(), reasoning_of(message).strip(), calls], sort_keys=True, default=str)
 

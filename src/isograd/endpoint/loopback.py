@@ -1,4 +1,4 @@
-"""The endpoint of a training run: a loopback port, and a key for each episode that is being played."""
+"""Serve the OpenAI and Anthropic routes to a training run's agents, on a loopback port."""
 
 import asyncio
 import secrets
@@ -9,20 +9,21 @@ from contextlib import asynccontextmanager
 import uvicorn
 from fastapi import FastAPI, HTTPException, Request
 from starlette.requests import ClientDisconnect
+from typing_extensions import override
 
 from isograd.data.limits import MAX_WRITTEN_CHARACTERS
 from isograd.endpoint.episode_calls import EpisodeCalls
 from isograd.endpoint.protocols.answer import Answer
 from isograd.endpoint.protocols.request import ChatRequest
-from isograd.endpoint.routes import api_key, create_router
+from isograd.endpoint.routes import Host, api_key, create_router
 from isograd.runtime.open_files import raise_open_file_limit
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep a connection, so that none is closed under a request
 
 
-class LoopbackEndpoint:
-    """It serves on the event loop on which it is created, from then until `close`."""
+class LoopbackEndpoint(Host):
+    """Gives each running episode an API key. It serves on the event loop on which it is created, until `close`."""
 
     def __init__(self, model_name: str) -> None:
         self._model_name = model_name
@@ -41,7 +42,7 @@ class LoopbackEndpoint:
             ws="none",
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            log_config=None,  # the process's logging is the user's
+            log_config=None,  # leave the user's logging configuration alone
             access_log=False,
         )
         self._server = uvicorn.Server(config)
@@ -49,7 +50,7 @@ class LoopbackEndpoint:
 
     @asynccontextmanager
     async def key_for(self, calls: EpisodeCalls) -> AsyncIterator[str]:
-        """A key that leads to these calls, until the block ends and closes them."""
+        """Yield an API key whose requests go to `calls`. When the block ends, the key expires and the calls close."""
         key = f"isograd-{secrets.token_urlsafe(24)}"
         self._episodes[key] = calls
         try:
@@ -65,8 +66,8 @@ class LoopbackEndpoint:
             connection.transport.abort()
         await self._serving
 
+    @override
     async def admit(self, request: Request) -> bytes:
-        """See `Host`."""
         self._calls_of(request)
         if int(request.headers.get("content-length", 0)) > MAX_WRITTEN_CHARACTERS:
             raise HTTPException(413, f"the request is over {MAX_WRITTEN_CHARACTERS // 2**20} MiB")
@@ -75,23 +76,23 @@ class LoopbackEndpoint:
         except ClientDisconnect:
             raise HTTPException(400, "the connection was closed before the end of the request") from None
 
+    @override
     async def model_names(self) -> list[str]:
-        """See `Host`."""
         return [self._model_name]
 
     async def check_model(self, name: str) -> None:
-        """A request may name any model, and gets the one that is trained."""
+        """Accept any name, since every request gets the model that is being trained."""
 
+    @override
     async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
-        """See `Host`."""
         return self._calls_of(request).count_tokens(chat)
 
+    @override
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
-        """See `Host`."""
         try:
             return await self._calls_of(request).answer(request, chat)
         except asyncio.CancelledError:
-            self._calls_of(request)  # if its episode has ended meanwhile, the client hears that
+            self._calls_of(request)  # raises a 401 if the episode has ended meanwhile
             raise
 
     def _calls_of(self, request: Request) -> EpisodeCalls:

@@ -1,4 +1,4 @@
-"""From sampled ids to an assistant's message, with its reasoning and its tool calls."""
+"""Parse sampled token ids into an assistant's message, with its reasoning and its tool calls."""
 
 import json
 from collections.abc import Sequence
@@ -27,49 +27,48 @@ from isograd.templates.template import (
     reasoning_of,
 )
 
-_PROBE_ARGUMENTS = {"key": ARGUMENT}
-_PROBE_CALL = probe_calls(_PROBE_ARGUMENTS)
+_PROBE_CALL = probe_calls({"key": ARGUMENT})
 _SHOWN_TOOL = "isogradtool"
 
 
 class Parsed(NamedTuple):
-    """is_malformed: the model began a tool call that cannot be read. The message then holds it as text."""
+    """Holds the assistant's message that a reply was parsed into."""
 
     message: Message
-    is_malformed: bool = False
+    is_malformed: bool = False  # the model began a tool call that cannot be parsed, so the message holds it as text
 
 
 class _Format(NamedTuple):
-    """is_own: it is from our table, whose entries see neither the prompt nor the stop token."""
+    """Describes one way in which models write tool calls."""
 
     response_template: ResponseTemplate
-    is_own: bool
+    is_own: bool  # it is one of `known_formats`, which are given neither the prompt nor the stop token
 
 
 class ReplyParser:
-    """Tool calls are parsed by transformers: with the user's response template, the tokenizer's, or one of ours."""
+    """Parses replies. transformers finds the tool calls, by the user's response template, the tokenizer's or ours."""
 
     def __init__(self, dialect: Dialect, reader: ReplyReader, response_template: ResponseTemplate | None) -> None:
         self._dialect, self._reader, self._given = dialect, reader, response_template
         self._template, self._tokenizer = dialect.template, dialect.template.tokenizer
-        # A template with no key for reasoning would lose any that was taken out of the content.
+        # If the template has no key for reasoning, it must stay in the content, or the next prompt would lose it.
         self._has_reasoning_key = REASONING in self._template.probe(assistant(ANSWER, REASONING))
 
     def check_tools(self) -> None:
-        """Refuse a chat template that leaves out tools, calls or results, or whose calls cannot be parsed."""
+        """Reject a chat template that leaves out tools, calls or results, or whose calls cannot be parsed."""
         _ = self._format
 
     def parse(
         self, prompt_ids: list[int], sample: Sample, settings: Sampling, tools: Tools, in_reasoning: bool
     ) -> Parsed:
-        """A reply that was cut off calls nothing, even if its arguments are complete."""
+        """Parse one reply. A reply that was cut off calls no tool, even if the call's arguments are complete."""
         is_malformed = False
         if tools and sample.stopped:
             try:
                 if message := self._with_calls(self._format, prompt_ids, sample.tokens, tools, in_reasoning):
                     self._check_calls(message, tools)
                     return Parsed(message)
-            except Exception:  # the parser and the template raise what they like at what the model wrote
+            except Exception:  # the parser and the template may raise any error on what the model wrote
                 is_malformed = True
         text = self._reader.read(sample.tokens, settings.stop_tokens or (), settings.stop_strings, in_reasoning)
         return Parsed(self._without_calls(text, in_reasoning), is_malformed)
@@ -97,8 +96,8 @@ class ReplyParser:
         return _message(content.strip(), reasoning_of(parsed)) | {"tool_calls": calls}
 
     def _check_calls(self, message: Message, tools: Tools) -> None:
-        """The message must be fit to send as JSON, and to render in the next prompt."""
-        json.dumps(message, ensure_ascii=False, allow_nan=False).encode()
+        """Raise an error unless the message can be sent as JSON, and rendered and tokenised in the next prompt."""
+        json.dumps(message, ensure_ascii=False, allow_nan=False).encode()  # fails on half of a surrogate pair too
         calls = [call | {"id": PROBE_RESULT["tool_call_id"]} for call in message["tool_calls"]]
         template = self._template
         template.render([*template.probe_question, template.adapt(message | {"tool_calls": calls})], tools)
@@ -128,7 +127,8 @@ class ReplyParser:
         return form
 
     def _require_tools_shown(self) -> None:
-        tools = [*PROBE_TOOLS, PROBE_TOOLS[0] | {"function": PROBE_TOOLS[0]["function"] | {"name": _SHOWN_TOOL}}]  # type: ignore[operator]
+        tool: dict[str, Any] = PROBE_TOOLS[0]
+        tools = [*PROBE_TOOLS, tool | {"function": tool["function"] | {"name": _SHOWN_TOOL}}]
         text = self._template.probe(_PROBE_CALL, PROBE_RESULT, tools=tools, add_generation_prompt=True)
         marks = {"the tools": _SHOWN_TOOL, "tool calls": ARGUMENT, "tool results": RESULT}
         missing = [name for name, mark in marks.items() if mark not in text]
@@ -141,15 +141,14 @@ class ReplyParser:
     def _reads_probe(self, form: _Format) -> bool:
         try:
             message = self._with_calls(form, *self._probe_turn)
-        except Exception:  # as in `parse`
+        except Exception:  # the parser may raise any error
             return False
-        return message is not None and [call["function"] for call in message["tool_calls"]] == [
-            call["function"] for call in _PROBE_CALL["tool_calls"]
-        ]
+        expected = [call["function"] for call in _PROBE_CALL["tool_calls"]]
+        return message is not None and [call["function"] for call in message["tool_calls"]] == expected
 
     @cached_property
     def _probe_turn(self) -> tuple[list[int], list[int], Tools, bool]:
-        """A prompt, and the tool call with which the model would answer it."""
+        """Return an example for `_with_calls`: a prompt, and the tool call with which the model would answer it."""
         chat = Chat([*self._template.probe_question, _PROBE_CALL], PROBE_TOOLS)
         ((turn,),) = Conversation(chat, self._dialect).sequences()
         ids, labels = encode_turn(self._tokenizer, turn)
@@ -162,7 +161,7 @@ def _message(content: str, reasoning: str = "") -> Message:
 
 
 def _functions(calls: Sequence[Any]) -> list[Any]:
-    """The name and arguments of each call. One region of a reply may hold a list of calls."""
+    """Return the name and arguments of each call, as a flat list. One region of a reply may hold several calls."""
     functions = []
     for call in calls:
         inner = call.get("function", call) if isinstance(call, dict) else call
@@ -171,7 +170,7 @@ def _functions(calls: Sequence[Any]) -> list[Any]:
 
 
 def _call(function: Any) -> dict[str, Any]:
-    """The parser lets any JSON through."""
+    """Check one parsed function, since the parser lets any JSON through, and return it as a tool call."""
     name, arguments = function["name"], function.get("arguments")
     require(name and isinstance(name, str), "a tool call needs a name")
     require(isinstance(arguments, dict | None), "a tool call's arguments must be an object")

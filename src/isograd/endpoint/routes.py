@@ -1,4 +1,4 @@
-"""The OpenAI and Anthropic routes, for both `--agent` and `isograd serve`."""
+"""Define the OpenAI and Anthropic routes, which both `--agent` and `isograd serve` use."""
 
 import asyncio
 import json
@@ -14,35 +14,35 @@ from isograd.core.errors import InputError
 from isograd.endpoint.protocols import anthropic_messages, openai_chat, openai_responses
 from isograd.endpoint.protocols.answer import Answer
 from isograd.endpoint.protocols.request import ChatRequest, Json
-from isograd.endpoint.protocols.validation import FieldError, JsonObject
+from isograd.endpoint.protocols.validation import FieldError, field_errors, parse_json
 
-# Each protocol is a module with the functions read, response, stream and error, and with a HISTORY_FIELD.
+# Each protocol is a module with the functions `read`, `response`, `stream` and `error`, and a `HISTORY_FIELD`.
 _CHAT_ROUTES = {"/chat/completions": openai_chat, "/responses": openai_responses, "/messages": anthropic_messages}
 _COUNTING_ROUTES = {"/responses/input_tokens": openai_responses, "/messages/count_tokens": anthropic_messages}
-# Anthropic's client adds /v1 to its base URL, which for OpenAI's ends in /v1.
+# OpenAI's client wants a base URL that ends in /v1, and Anthropic's client adds another /v1 to the same URL.
 _PREFIXES = ("/v1", "/v1/v1")
 _CLIENT_HAS_LEFT = 499
 
 
 class Host(Protocol):
-    """Whose models the routes serve. An `HTTPException` keeps its status, and an `InputError` is a 400."""
+    """Supplies the models behind the routes. Its `HTTPException` keeps its status, and its `InputError` is a 400."""
 
     async def admit(self, request: Request) -> bytes:
-        """Check the request's key and size, and give its body."""
+        """Check the request's API key and size, and return its body."""
 
     async def model_names(self) -> list[str]:
-        """For /v1/models."""
+        """Return the names that /v1/models lists."""
 
     async def check_model(self, name: str) -> None:
         """Raise a 404 unless a request may ask for this model."""
 
     async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
-        """The length of the request's prompt."""
+        """Return the length of the request's prompt in tokens."""
 
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
-        """Sample the reply. It must honour or refuse `chat.sampling` and `chat.seed`.
+        """Sample the reply, either honouring or rejecting `chat.sampling` and `chat.seed`.
 
-        It is cancelled if the client leaves. If it returns, the answer is sent.
+        The call is cancelled if the client disconnects. If it returns, the answer is sent.
         """
 
 
@@ -50,11 +50,11 @@ _Handler = Callable[[Host, Request, bytes], Awaitable[Response]]
 
 
 def create_router(host: Host) -> APIRouter:
-    """Every route under /v1."""
+    """Return a router with every route under /v1."""
     router = APIRouter()
 
     def add(path: str, methods: list[str], handle: _Handler, protocol: ModuleType | None = None) -> None:
-        """Each route first admits its request, and gives its errors in its protocol or else in that of the client."""
+        """Add a route that admits its request first. It reports errors in `protocol`, or else in the client's."""
 
         async def respond(request: Request) -> Response:
             return await handle(host, request, await host.admit(request))
@@ -78,13 +78,18 @@ def create_router(host: Host) -> APIRouter:
 
 
 def api_key(request: Request) -> str:
-    """The key as either client sends it. Empty if there is none."""
+    """Return the API key from OpenAI's or Anthropic's header, or an empty string if there is none."""
     return request.headers.get("x-api-key") or request.headers.get("authorization", "").removeprefix("Bearer ")
 
 
+def _read(protocol: ModuleType, body: bytes) -> ChatRequest:
+    with field_errors():
+        return protocol.read(parse_json(body))
+
+
 async def _chat(protocol: ModuleType, host: Host, request: Request, body: bytes) -> Response:
-    """A stream starts once the reply is whole, so it too can fail with a status."""
-    chat = protocol.read(JsonObject.parse(body))
+    """Answer a chat request. A stream starts only once the reply is complete, so it too can fail with a status."""
+    chat = _read(protocol, body)
     if chat.messages[-1]["role"] == "assistant":
         raise FieldError(
             protocol.HISTORY_FIELD, "it ends in the assistant's turn, and continuing a partial reply is not supported"
@@ -113,7 +118,7 @@ async def _unless_client_leaves(request: Request, answering: asyncio.Future[Answ
 
 
 async def _count_tokens(protocol: ModuleType, host: Host, request: Request, body: bytes) -> Response:
-    tokens = await host.count_tokens(request, protocol.read(JsonObject.parse(body)))
+    tokens = await host.count_tokens(request, _read(protocol, body))
     return _json_response(protocol.token_count(tokens))
 
 
@@ -129,7 +134,7 @@ async def _retrieve_model(host: Host, request: Request, _body: bytes) -> Respons
 
 
 def _model(name: str) -> Json:
-    """With the fields of both OpenAI and Anthropic."""
+    """Describe a model with the fields of both OpenAI and Anthropic."""
     for_openai = {"object": "model", "created": 0, "owned_by": "isograd"}
     for_anthropic = {"type": "model", "created_at": "1970-01-01T00:00:00Z", "lifecycle": "active"}
     return {"id": name, "display_name": name} | for_openai | for_anthropic

@@ -1,4 +1,4 @@
-"""Honouring a request that forbids the model to reason."""
+"""Switch reasoning off for a request that forbids it."""
 
 from typing import Any
 
@@ -10,8 +10,8 @@ _THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "
 
 
 def options_without_reasoning(template: Template) -> dict[str, Any]:
-    """The template's options that switch reasoning off. A template with reasoning and no switch is refused."""
-    # A text counts only if the template names it: gpt-oss's would print any effort, and its model reasons anyway.
+    """Return the template options that switch reasoning off. Raise an error if the model reasons and has no switch."""
+    # A text value counts only if the template names it: gpt-oss's prints any effort, and the model reasons anyway.
     options: dict[str, Any] = {
         name: value
         for name, value in _THINKING_OFF.items()

@@ -1,1 +1,1 @@
-"""The OpenAI and Anthropic protocols: reading their requests and writing their responses."""
+"""This package reads the requests and writes the responses of the OpenAI and Anthropic protocols."""

@@ -1,4 +1,4 @@
-"""A reply on its way to a client, and the parts of a response that the protocols spell alike."""
+"""Hold a reply on its way to a client, and write the parts of a response that the protocols have in common."""
 
 import json
 import time
@@ -12,7 +12,7 @@ from isograd.endpoint.protocols.request import ChatRequest, Json
 
 @dataclass(frozen=True)
 class Answer:
-    """A request that is resent gets the same one, so the response is the same to the byte."""
+    """Holds a reply with its id and time. A retried request gets the same answer, and so an identical response."""
 
     reply: Reply
     tokenizer: Any
@@ -21,36 +21,36 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """Without the reasoning and the tool calls."""
+        """Return the reply's text, without the reasoning and the tool calls."""
         return self.reply.message.get("content") or ""
 
     @property
     def reasoning(self) -> str:
-        """Empty if there is none."""
+        """Return the reply's reasoning, which is empty if there is none."""
         return self.reply.message.get("reasoning_content") or ""
 
     @property
     def tool_calls(self) -> list[Json]:
-        """In transformers' form, with the arguments as an object."""
+        """Return the tool calls in transformers' format, with the arguments as an object."""
         return self.reply.message.get("tool_calls") or []
 
     @property
     def prompt_ids(self) -> list[int]:
-        """The ids that the model was given."""
+        """Return the token ids that the model was given."""
         return self.reply.call.prompt_ids
 
     @property
     def token_ids(self) -> list[int]:
-        """The ids that it sampled, with the one that stopped it."""
+        """Return the token ids that the model sampled, including the stop token."""
         return self.reply.call.sample.tokens
 
     @property
     def reasoning_tokens(self) -> int:
-        """How many tokens spell the reasoning, without its markers. They are part of the reply's, for its usage."""
+        """Return how many of the reply's tokens are reasoning, not counting the markers around it."""
         return min(len(self.tokenizer.encode(self.reasoning, add_special_tokens=False)), len(self.token_ids))
 
     def logprobs(self, request: ChatRequest) -> list[Json]:
-        """One entry for each of `token_ids`, as OpenAI spells it."""
+        """Return the log-probability of each sampled token, in OpenAI's format."""
         entries = []
         for token, logprob in zip(self.token_ids, self.reply.call.sample.logprobs, strict=True):
             text = self.tokenizer.decode([token])
@@ -59,7 +59,7 @@ class Answer:
         return entries
 
     def token_fields(self, request: ChatRequest) -> Json:
-        """Those of `prompt_token_ids`, `token_ids` and `logprobs` that the request asks for, under vLLM's names."""
+        """Return whichever of vLLM's fields `prompt_token_ids`, `token_ids` and `logprobs` the request asks for."""
         fields: Json = {}
         if request.token_ids:
             fields |= {"prompt_token_ids": self.prompt_ids, "token_ids": self.token_ids}
@@ -69,11 +69,11 @@ class Answer:
 
 
 def arguments_text(call: Json) -> str:
-    """A tool call's arguments, as JSON."""
+    """Return a tool call's arguments as JSON text."""
     return json.dumps(call["function"]["arguments"], ensure_ascii=False)
 
 
 def server_sent_event(data: Json) -> str:
-    """Named by its type, if it has one. The JSON is ASCII, so nothing in a reply can pass for the end of a line."""
+    """Format one event of a stream. The JSON is ASCII, so nothing in a reply can be taken for the end of a line."""
     name = f"event: {data['type']}\n" if "type" in data else ""
     return f"{name}data: {json.dumps(data)}\n\n"

@@ -1,23 +1,16 @@
-"""Anthropic's messages: POST /v1/messages."""
+"""Serve Anthropic's messages protocol: POST /v1/messages."""
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator, PositiveInt
+
+from isograd.core.errors import require
+from isograd.endpoint.protocols import request as common
 from isograd.endpoint.protocols.answer import Answer, server_sent_event
-from isograd.endpoint.protocols.request import (
-    ChatRequest,
-    Json,
-    joined,
-    offered_tools,
-    read_caller,
-    read_request,
-    read_text,
-    read_text_part,
-    read_tool,
-    tool_call,
-)
-from isograd.endpoint.protocols.validation import JsonObject
+from isograd.endpoint.protocols.request import ChatRequest, Json, TextPart
+from isograd.endpoint.protocols.validation import Fields, Items, checked, chosen_by, only
 
 HISTORY_FIELD = "messages"
 
@@ -32,32 +25,104 @@ _ERROR_TYPES = {
 }
 
 
-def read(body: JsonObject) -> ChatRequest:
-    """The request that this body makes."""
-    # First, since the tool runner then sends the request again without a thread. See `error`.
-    body.allow_only("thread", fix="Messages are not stored: send the whole history")
-    messages = [message for turn in body.objects("messages") for message in _read_turn(turn)]
-    if not messages:
-        body.refuse("messages", "there must be one at least")
-    if system := read_text(body, "system"):
+class _Thinking(Fields):
+    thinking: str
+    ignored = ("type", "cache_control", "signature")
+
+
+class _ToolUse(Fields):
+    caller: common.DirectCaller = None
+    id: str
+    name: str
+    input: Json
+    ignored = ("type", "cache_control")
+
+
+class _ToolResult(Fields):
+    status: Annotated[Any, only("completed", "failed")] = None
+    tool_use_id: str
+    content: common.Content = ()
+    ignored = ("type", "cache_control", "is_error")  # chat templates mark no errors: the model reads the error's text
+
+
+_AssistantBlock = Annotated[Fields, chosen_by("type", {"thinking": _Thinking, "tool_use": _ToolUse}, TextPart)]
+_UserBlock = Annotated[Fields, chosen_by("type", {"tool_result": _ToolResult}, TextPart)]
+
+
+class _Turn(Fields):
+    role: Literal["system", "user", "assistant"]
+    content: common.Content
+
+
+class _UserTurn(Fields):
+    role: Literal["user"]
+    content: Annotated[Items[_UserBlock], BeforeValidator(common.text_as_one_part)]
+
+
+class _AssistantTurn(Fields):
+    role: Literal["assistant"]
+    content: Annotated[Items[_AssistantBlock], BeforeValidator(common.text_as_one_part)]
+
+
+class _Tool(common.Function):
+    type: Annotated[Any, only("custom", fix="Tools that run on the server are not offered")] = None
+    input_schema: Json | None = None
+    ignored = (*common.Function.ignored, "eager_input_streaming")
+
+
+class _ToolChoice(Fields):
+    type: str = "auto"
+    disable_parallel_tool_use: bool = False
+
+
+class _ThinkingOptions(Fields):
+    type: str = "adaptive"
+    display: Annotated[Any, only("summarized")] = None  # the response has the whole reasoning
+
+
+def _of_type(*supported: str, cause: str) -> BeforeValidator:
+    """Return an annotation that rejects an object as a whole if its `type` names a feature that is not supported."""
+
+    def check(sent: Any) -> Any:
+        kind = sent.get("type") if isinstance(sent, dict) else None
+        require(kind in supported or not isinstance(kind, str), cause)
+        return sent
+
+    return BeforeValidator(check)
+
+
+_AnyTurn = Annotated[_Turn, chosen_by("role", {"user": _UserTurn, "assistant": _AssistantTurn}, _Turn)]
+_NO_BUDGET = "only adaptive and disabled are supported: the model cannot be held to a budget"
+
+
+class _Body(common.CommonBody):
+    # This comes first, since the SDK's tool runner then sends the request again without a thread. See `error`.
+    thread: Annotated[Any, only(fix="Messages are not stored: send the whole history")] = None
+    messages: Annotated[Items[_AnyTurn], checked(bool, "there must be at least one")]
+    system: common.Content = ()
+    tools: Items[_Tool] = ()
+    tool_choice: Annotated[_ToolChoice, _of_type("auto", "none", cause=common.CANNOT_FORCE_TOOL)] = _ToolChoice()
+    thinking: Annotated[_ThinkingOptions, _of_type("adaptive", "disabled", cause=_NO_BUDGET)] = _ThinkingOptions()
+    max_tokens: PositiveInt | None = None
+    stop_sequences: common.StopStrings = ()
+    speed: Annotated[Any, only("standard")] = None
+    ignored = (*common.CommonBody.ignored, "inference_geo", "diagnostics")
+
+
+def read(sent: Any) -> ChatRequest:
+    """Validate a request's JSON, and return what it asks for."""
+    body = _Body.model_validate(sent)
+    messages = [message for turn in body.messages for message in _read_turn(turn)]
+    if system := common.text_of(body.system):
         messages.insert(0, {"role": "system", "content": system})
-    tools = []
-    for tool in body.objects("tools"):
-        tool.allow_only("type", "custom", fix="Tools that run on the server are not offered")
-        tool.skip("eager_input_streaming")
-        tools.append(read_tool(tool, "input_schema"))
-    choice = body.object("tool_choice")
-    allows_several_calls = not choice.take("disable_parallel_tool_use", bool)
-    tools = offered_tools(tools, choice.take("type", str, "auto"), allows_several_calls)
-    body.allow_only("speed", "standard")
-    body.skip("inference_geo", "diagnostics")
-    forbids_reasoning = _forbids_reasoning(body)
-    request = read_request(body, messages, tools, ("max_tokens",), "stop_sequences")
-    return replace(request, forbids_reasoning=forbids_reasoning)
+    tools = [tool.as_tool(tool.input_schema) for tool in body.tools]
+    tools = common.offered_tools(tools, body.tool_choice.type, not body.tool_choice.disable_parallel_tool_use)
+    no_reasoning = body.thinking.type == "disabled"
+    return body.as_request(messages, tools, body.max_tokens, body.stop_sequences, no_reasoning)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
-    """The body of a plain response."""
+    """Return the body of a response that is not streamed."""
     blocks: list[Json] = []
     if answer.reasoning:
         blocks.append({"type": "thinking", "thinking": answer.reasoning, "signature": ""})
@@ -80,7 +145,7 @@ def response(request: ChatRequest, answer: Answer) -> Json:
 
 
 def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
-    """Each block in one delta. The token fields come with the message's start, which clients keep."""
+    """Yield the events of a stream, each block in one delta. Token fields go in the first event, which clients keep."""
     whole = response(request, answer)
     ending = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
     empty: Json = {**whole, **dict.fromkeys(ending), "content": [], "usage": whole["usage"] | {"output_tokens": 0}}
@@ -95,55 +160,34 @@ def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
 
 
 def token_count(tokens: int) -> Json:
-    """The body of a response to /v1/messages/count_tokens."""
+    """Return the body of a response to /v1/messages/count_tokens."""
     return {"input_tokens": tokens}
 
 
 def error(status: int, message: str, field: str | None) -> Json:
-    """The body of an error. It has no place for the field, which the message names."""
+    """Return the body of an error response. The protocol has no key for the field, so only the message names it."""
     details: Json = {"type": _ERROR_TYPES.get(status, "invalid_request_error"), "message": message}
     if field == "thread":
-        # The SDK's tool runner asks for a thread by default. At this code it goes on without one.
+        # The SDK's tool runner asks for a thread by default. When it gets this code, it goes on without one.
         details["details"] = {"error_code": "thread_unsupported_request"}
     return {"type": "error", "error": details}
 
 
-def _forbids_reasoning(body: JsonObject) -> bool:
-    thinking = body.object("thinking")
-    kind = thinking.take("type", str, "adaptive")
-    if kind not in ("adaptive", "disabled"):
-        body.refuse("thinking", "only adaptive and disabled are supported: the model cannot be held to a budget")
-    thinking.allow_only("display", "summarized")  # the reasoning is given whole
-    return kind == "disabled"
-
-
-def _read_turn(turn: JsonObject) -> list[Json]:
-    """Each tool result becomes a message of its own, before the user's text."""
-    role = turn.need("role", str)
-    if role not in ("system", "user", "assistant"):
-        turn.refuse("role", "it must be user or assistant")
-    if not turn.holds("content", list):
-        return [{"role": role, "content": turn.need("content", str)}]
-
-    message: Json = {"role": role, "content": ""}
+def _read_turn(turn: _Turn | _UserTurn | _AssistantTurn) -> list[Json]:
+    """Turn one turn into messages. Each tool result becomes a message of its own, before the user's text."""
+    message: Json = {"role": turn.role, "content": ""}
     results = []
-    for block in turn.objects("content"):
-        block.skip("cache_control")
-        match role, block.need("type", str):
-            case "assistant", "thinking":
-                block.skip("signature")
-                message["reasoning_content"] = joined(message.get("reasoning_content", ""), block.need("thinking", str))
-            case "assistant", "tool_use":
-                read_caller(block)
-                call = tool_call(block.need("id", str), block.need("name", str), block.need("input", dict))
-                message.setdefault("tool_calls", []).append(call)
-            case "user", "tool_result":
-                block.skip("is_error")  # chat templates have no such mark: the model reads the error's text
-                block.allow_only("status", "completed", "failed")
-                call_id = block.need("tool_use_id", str)
-                results.append({"role": "tool", "content": read_text(block, "content"), "tool_call_id": call_id})
-            case _, kind:
-                message["content"] = joined(message["content"], read_text_part(block, kind))
+    for block in turn.content:
+        match block:
+            case TextPart():
+                message["content"] = common.joined(message["content"], block.text)
+            case _Thinking():
+                message["reasoning_content"] = common.joined(message.get("reasoning_content", ""), block.thinking)
+            case _ToolUse():
+                message.setdefault("tool_calls", []).append(common.tool_call(block.id, block.name, block.input))
+            case _ToolResult():
+                text = common.text_of(block.content)
+                results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
     return results if results and not message["content"] else [*results, message]
 
 
@@ -151,11 +195,12 @@ def _stop_sequence(request: ChatRequest, answer: Answer) -> str | None:
     if answer.reply.finish_reason != "stop":
         return None
     sampled = answer.tokenizer.decode(answer.token_ids)
-    return min((stop for stop in request.sampling["stop_strings"] if stop in sampled), key=sampled.index, default=None)
+    found = [stop for stop in request.sampling["stop_strings"] if stop in sampled]
+    return min(found, key=sampled.index, default=None)
 
 
 def _split_block(block: Json) -> tuple[Json, Json]:
-    """The block without its content, and the delta that brings it."""
+    """Return the block without its content, and the delta that supplies the content."""
     kind = block["type"]
     if kind == "tool_use":
         return block | {"input": {}}, {"type": "input_json_delta", "partial_json": json.dumps(block["input"])}

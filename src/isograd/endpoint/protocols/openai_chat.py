@@ -1,51 +1,101 @@
-"""OpenAI's chat completions: POST /v1/chat/completions."""
+"""Serve OpenAI's chat completions protocol: POST /v1/chat/completions."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Annotated, Any, Literal
 
+from pydantic import Field, PositiveInt
+
+from isograd.endpoint.protocols import request as common
 from isograd.endpoint.protocols.answer import Answer, arguments_text, server_sent_event
-from isograd.endpoint.protocols.request import (
-    ChatRequest,
-    Json,
-    read_openai_tool_choice,
-    read_reasoning_effort,
-    read_request,
-    read_text,
-    read_tool,
-    tool_call,
-)
-from isograd.endpoint.protocols.validation import JsonObject
+from isograd.endpoint.protocols.request import ChatRequest, Json
+from isograd.endpoint.protocols.validation import Fields, Items, checked, chosen_by, only
 
 HISTORY_FIELD = "messages"
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+# The Responses protocol has these fields too.
+ToolChoice = Annotated[Any, checked(lambda choice: choice in ("auto", "none"), common.CANNOT_FORCE_TOOL)]
+ReasoningEffort = Annotated[Any, only("none", fix="The chat template's options say how much the model reasons")]
+TextFormat = Annotated[Any, only({"type": "text"}, fix="Ask for the format in the prompt")]
 
 
-def read(body: JsonObject) -> ChatRequest:
-    """The request that this body makes."""
-    messages = [_read_message(message) for message in body.objects("messages")]
-    if not messages:
-        body.refuse("messages", "there must be one at least")
-    tools = []
-    for tool in body.objects("tools"):
-        tool.allow_only("type", "function")
-        tool.skip("cache_control")
-        tools.append(read_tool(tool.object("function"), "parameters"))
-    body.allow_only("response_format", {"type": "text"}, fix="Ask for the format in the prompt")
-    body.allow_only("modalities", ["text"])
-    body.allow_only("verbosity", "medium")
-    body.skip("prediction")  # a hint for speed
-    forbids_reasoning = read_reasoning_effort(body, "reasoning_effort")
-    stream_options = body.object("stream_options")
-    stream_options.skip("include_obfuscation", "continuous_usage_stats")
-    includes_usage = stream_options.take("include_usage", bool, False)
-    tools = read_openai_tool_choice(body, tools)
-    request = read_request(body, messages, tools, ("max_tokens", "max_completion_tokens"), "stop")
-    return replace(request, usage_chunk=includes_usage, forbids_reasoning=forbids_reasoning)
+class _CalledFunction(Fields):
+    arguments: Annotated[Any, checked(lambda sent: isinstance(sent, str | dict), "it must be text or an object")]
+    name: str
+    ignored = ("parsed_arguments",)
+
+
+class _ToolCall(Fields):
+    type: Annotated[Any, only("function")] = None
+    function: _CalledFunction = Field({}, validate_default=True)  # so that an error names the field that it lacks
+    id: str
+    ignored = ("index",)
+
+
+class _Message(Fields):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: common.Content = ()
+    name: str = ""
+    ignored = ("annotations", "parsed", "provider_specific_fields", "cache_control")  # the clients' own notes
+
+
+class _ToolMessage(_Message):
+    tool_call_id: str
+
+
+class _AssistantMessage(_Message):
+    reasoning_content: str = ""
+    reasoning: str = ""
+    tool_calls: Items[_ToolCall] = ()
+
+
+class _Function(common.Function):
+    parameters: Json | None = None
+
+
+class _Tool(Fields):
+    type: Annotated[Any, only("function")] = None
+    function: _Function = Field({}, validate_default=True)
+    ignored = ("cache_control",)
+
+
+class _StreamOptions(Fields):
+    include_usage: bool = False
+    ignored = ("include_obfuscation", "continuous_usage_stats")
+
+
+_AnyMessage = Annotated[_Message, chosen_by("role", {"tool": _ToolMessage, "assistant": _AssistantMessage}, _Message)]
+
+
+class _Body(common.CommonBody):
+    messages: Annotated[Items[_AnyMessage], checked(bool, "there must be at least one")]
+    tools: Items[_Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    stop: common.StopStrings = ()
+    stream_options: _StreamOptions = _StreamOptions()
+    reasoning_effort: ReasoningEffort = None
+    response_format: TextFormat = None
+    modalities: Annotated[Any, only(["text"])] = None
+    verbosity: Annotated[Any, only("medium")] = None
+    ignored = (*common.CommonBody.ignored, "prediction")  # a prediction is only a hint for speed
+
+
+def read(sent: Any) -> ChatRequest:
+    """Validate a request's JSON, and return what it asks for."""
+    body = _Body.model_validate(sent)
+    messages = [_read_message(message) for message in body.messages]
+    tools = [tool.function.as_tool(tool.function.parameters) for tool in body.tools]
+    tools = common.offered_tools(tools, body.tool_choice, body.parallel_tool_calls)
+    max_tokens = min(filter(None, [body.max_tokens, body.max_completion_tokens]), default=None)
+    request = body.as_request(messages, tools, max_tokens, body.stop, no_reasoning=body.reasoning_effort == "none")
+    return replace(request, usage_chunk=body.stream_options.include_usage)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
-    """The body of a plain response."""
+    """Return the body of a response that is not streamed."""
     message: Json = {"role": "assistant", "content": answer.text if answer.text or not answer.tool_calls else None}
     if answer.reasoning:
         message["reasoning_content"] = answer.reasoning
@@ -67,7 +117,7 @@ def response(request: ChatRequest, answer: Answer) -> Json:
 
 
 def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
-    """The role, the whole message as one delta, the finish reason, and the usage if it was asked for."""
+    """Yield the events of a stream: the role, the whole message as one delta, the finish reason and any usage."""
     whole = response(request, answer)
     (choice,) = whole["choices"]
     delta, finish_reason = choice.pop("message"), choice.pop("finish_reason")
@@ -86,38 +136,25 @@ def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
 
 
 def error(status: int, message: str, field: str | None) -> Json:
-    """The body of an error."""
+    """Return the body of an error response."""
     kind = "invalid_request_error" if status < 500 else "server_error"
     code = "invalid_api_key" if status == 401 else None
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 
-def _read_message(given: JsonObject) -> Json:
-    role = given.need("role", str)
-    if role not in _ROLES:
-        given.refuse("role", f"it must be one of {', '.join(_ROLES)}")
-    message: Json = {"role": role, "content": read_text(given, "content")}
-    if name := given.take("name", str):
-        message["name"] = name
-    if role == "tool":
-        message["tool_call_id"] = given.need("tool_call_id", str)
-    if role == "assistant":
-        spellings = [given.take(key, str) for key in ("reasoning_content", "reasoning")]
-        if reasoning := spellings[0] or spellings[1]:
+def _read_message(sent: _Message) -> Json:
+    message: Json = {"role": sent.role, "content": common.text_of(sent.content)}
+    if sent.name:
+        message["name"] = sent.name
+    if isinstance(sent, _ToolMessage):
+        message["tool_call_id"] = sent.tool_call_id
+    if isinstance(sent, _AssistantMessage):
+        if reasoning := sent.reasoning_content or sent.reasoning:
             message["reasoning_content"] = reasoning
-        if calls := [_read_call(call) for call in given.objects("tool_calls")]:
+        calls = [common.tool_call(call.id, call.function.name, call.function.arguments) for call in sent.tool_calls]
+        if calls:
             message["tool_calls"] = calls
-    given.skip("annotations", "parsed", "provider_specific_fields", "cache_control")  # clients' own notes
     return message
-
-
-def _read_call(call: JsonObject) -> Json:
-    call.allow_only("type", "function")
-    call.skip("index")
-    function = call.object("function")
-    function.skip("parsed_arguments")
-    arguments = function.need("arguments", dict if function.holds("arguments", dict) else str)
-    return tool_call(call.need("id", str), function.need("name", str), arguments)
 
 
 def _written_call(call: Json) -> Json:

@@ -1,29 +1,21 @@
-"""OpenAI's Responses: POST /v1/responses. None is stored, so each request brings its whole history."""
+"""Serve OpenAI's Responses protocol: POST /v1/responses. Nothing is stored, so a request brings its whole history."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Annotated, Any, ClassVar, Literal
 
-from isograd.endpoint.protocols import openai_chat
+from pydantic import BeforeValidator, PositiveInt
+
+from isograd.endpoint.protocols import openai_chat, request as common
 from isograd.endpoint.protocols.answer import Answer, arguments_text, server_sent_event
-from isograd.endpoint.protocols.request import (
-    ChatRequest,
-    Json,
-    read_caller,
-    read_openai_tool_choice,
-    read_reasoning_effort,
-    read_request,
-    read_text,
-    read_tool,
-    tool_call,
-)
-from isograd.endpoint.protocols.validation import JsonObject
+from isograd.endpoint.protocols.request import ChatRequest, Json
+from isograd.endpoint.protocols.validation import Fields, Items, checked, chosen_by, only
 
 HISTORY_FIELD = "input"
 error = openai_chat.error
 
-_ROLES = ("system", "developer", "user", "assistant")
 _TEXT_LOGPROBS = "message.output_text.logprobs"
-# The fields that a response repeats from its request, each with its value if the request has none.
+# A response repeats these fields of its request. The values are for a request that leaves them out.
 _ECHOED: Json = {
     "instructions": None,
     "max_output_tokens": None,
@@ -39,34 +31,99 @@ _ECHOED: Json = {
 }
 
 
-def read(body: JsonObject) -> ChatRequest:
-    """The request that this body makes."""
-    echo = _ECHOED | body.peek(*_ECHOED)
-    for key in ("previous_response_id", "conversation"):
-        body.allow_only(key, fix="Responses are not stored: send the whole history as input")
-    messages = _read_input(body)
-    if instructions := body.take("instructions", str):
-        messages.insert(0, {"role": "system", "content": instructions})
-    tools = []
-    for tool in body.objects("tools"):
-        tool.allow_only("type", "function")
-        tools.append(read_tool(tool, "parameters"))
+class _Item(Fields):
+    type: str = "message"
+    ignored: ClassVar[tuple[str, ...]] = ("id", "status", "phase", "parsed_arguments", "provider_data")
+
+
+class _Message(_Item):
+    type: Annotated[str, only("message", "reasoning", "function_call", "function_call_output")] = "message"
+    role: Literal["system", "developer", "user", "assistant"]
+    content: common.Content = ()
+
+
+class _Reasoning(_Item):
+    content: common.Content = ()
+    ignored = (*_Item.ignored, "summary", "encrypted_content")
+
+
+class _Call(_Item):
+    caller: common.DirectCaller = None
+    call_id: str
+    name: str
+    arguments: str
+
+
+class _CallOutput(_Item):
+    caller: common.DirectCaller = None
+    output: common.Content = ()
+    call_id: str
+    name: str = ""
+
+
+class _Tool(common.Function):
+    type: Annotated[Any, only("function")] = None
+    parameters: Json | None = None
+
+
+class _TextOptions(Fields):
+    format: openai_chat.TextFormat = None
+    verbosity: Annotated[Any, only("medium")] = None
+
+
+class _ReasoningOptions(Fields):
+    effort: openai_chat.ReasoningEffort = None
+    context: Annotated[Any, only("auto")] = None
+    mode: Annotated[Any, only("standard")] = None
+    ignored = ("summary", "generate_summary")  # the response has the whole reasoning
+
+
+def _text_as_one_item(sent: Any) -> Any:
+    return [{"role": "user", "content": sent}] if isinstance(sent, str) else sent
+
+
+_ITEM_TYPES = {"reasoning": _Reasoning, "function_call": _Call, "function_call_output": _CallOutput}
+_Input = Annotated[
+    Items[Annotated[_Item, chosen_by("type", _ITEM_TYPES, _Message)]], BeforeValidator(_text_as_one_item)
+]
+_NotStored = Annotated[Any, only(fix="Responses are not stored: send the whole history as input")]
+
+
+class _Body(common.CommonBody):
+    previous_response_id: _NotStored = None
+    conversation: _NotStored = None
+    input: Annotated[_Input, checked(bool, "it must be text, or hold at least one item")]
+    instructions: str = ""
+    tools: Items[_Tool] = ()
+    tool_choice: openai_chat.ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    max_output_tokens: PositiveInt | None = None
+    stop: common.StopStrings = ()
+    text: _TextOptions = _TextOptions()
+    reasoning: _ReasoningOptions = _ReasoningOptions()
+    include: Items[Any] = ()  # all but `_TEXT_LOGPROBS` concerns hosted tools, images or encrypted reasoning
+    truncation: Annotated[Any, only("disabled")] = None
+    background: Annotated[Any, only(False)] = None
+    ignored = (*common.CommonBody.ignored, "storage_routing", "max_tool_calls")  # the last counts only hosted tools
+
+
+def read(sent: Any) -> ChatRequest:
+    """Validate a request's JSON, and return what it asks for."""
+    body = _Body.model_validate(sent)
+    messages = _read_input(body.input)
+    if body.instructions:
+        messages.insert(0, {"role": "system", "content": body.instructions})
+    tools = [tool.as_tool(tool.parameters) for tool in body.tools]
+    echo = _ECHOED | {key: sent[key] for key in _ECHOED if sent.get(key) is not None}
     echo["tools"] = [{"type": "function", "parameters": None} | tool["function"] for tool in tools]
-    text = body.object("text")
-    text.allow_only("format", {"type": "text"}, fix="Ask for the format in the prompt")
-    text.allow_only("verbosity", "medium")
-    forbids_reasoning = _forbids_reasoning(body.object("reasoning"))
-    body.skip("max_tool_calls", "storage_routing")  # the first counts only the calls of hosted tools
-    body.allow_only("truncation", "disabled")
-    body.allow_only("background", False)
-    # All else that can be included belongs to hosted tools, images or encrypted reasoning, of which there are none.
-    text_logprobs = _TEXT_LOGPROBS in body.take("include", list, [])
-    request = read_request(body, messages, read_openai_tool_choice(body, tools), ("max_output_tokens",), "stop")
-    return replace(request, text_logprobs=text_logprobs, forbids_reasoning=forbids_reasoning, echo=echo)
+    tools = common.offered_tools(tools, body.tool_choice, body.parallel_tool_calls)
+    no_reasoning = body.reasoning.effort == "none"
+    request = body.as_request(messages, tools, body.max_output_tokens, body.stop, no_reasoning)
+    return replace(request, text_logprobs=_TEXT_LOGPROBS in body.include, echo=echo)
 
 
 def response(request: ChatRequest, answer: Answer) -> Json:
-    """The body of a plain response."""
+    """Return the body of a response that is not streamed."""
     is_cut_off = answer.reply.finish_reason == "length"
     status = "incomplete" if is_cut_off else "completed"
     input_tokens, output_tokens = len(answer.prompt_ids), len(answer.token_ids)
@@ -91,7 +148,7 @@ def response(request: ChatRequest, answer: Answer) -> Json:
 
 
 def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
-    """Each item of the output in one delta, and then the whole response."""
+    """Yield the events of a stream: each item of the output in one delta, and then the whole response."""
     whole = response(request, answer)
     empty: Json = {**whole, "status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
     events: list[Json] = [{"type": f"response.{stage}", "response": empty} for stage in ("created", "in_progress")]
@@ -103,61 +160,38 @@ def stream(request: ChatRequest, answer: Answer) -> Iterator[str]:
 
 
 def token_count(tokens: int) -> Json:
-    """The body of a response to /v1/responses/input_tokens."""
+    """Return the body of a response to /v1/responses/input_tokens."""
     return {"object": "response.input_tokens", "input_tokens": tokens}
 
 
-def _forbids_reasoning(reasoning: JsonObject) -> bool:
-    reasoning.skip("summary", "generate_summary")  # the reasoning is given whole
-    reasoning.allow_only("context", "auto")
-    reasoning.allow_only("mode", "standard")
-    return read_reasoning_effort(reasoning, "effort")
-
-
-def _read_input(body: JsonObject) -> list[Json]:
-    """One turn of the model is several items: its reasoning, its text, and each of its calls."""
-    if body.holds("input", str):
-        return [{"role": "user", "content": body.take("input", str)}]
+def _read_input(items: Items[_Item]) -> list[Json]:
+    """Turn items into messages. The reasoning, the text and the calls of one assistant turn become one message."""
     messages: list[Json] = []
-    for item in body.objects("input"):
-        item.skip("id", "status", "phase", "parsed_arguments", "provider_data")
-        message = _read_item(item)
+    for message in map(_read_item, items):
         if messages and _continues_turn(messages[-1], message):
-            calls = [*messages[-1].get("tool_calls", ()), *message.get("tool_calls", ())]
             messages[-1]["content"] += message["content"]
-            messages[-1] |= {"tool_calls": calls} if calls else {}
+            if "tool_calls" in message:
+                messages[-1].setdefault("tool_calls", []).extend(message["tool_calls"])
         else:
             messages.append(message)
-    if not messages:
-        body.refuse("input", "it must be text, or hold one item at least")
     return messages
 
 
-def _read_item(item: JsonObject) -> Json:
-    match item.take("type", str, "message"):
-        case "message":
-            role = item.need("role", str)
-            if role not in _ROLES:
-                item.refuse("role", f"it must be one of {', '.join(_ROLES)}")
-            return {"role": role, "content": read_text(item, "content")}
-        case "reasoning":
-            item.skip("summary", "encrypted_content")
-            return {"role": "assistant", "content": "", "reasoning_content": read_text(item, "content")}
-        case "function_call":
-            read_caller(item)
-            call = tool_call(item.need("call_id", str), item.need("name", str), item.need("arguments", str))
-            return {"role": "assistant", "content": "", "tool_calls": [call]}
-        case "function_call_output":
-            read_caller(item)
-            result = {"role": "tool", "content": read_text(item, "output"), "tool_call_id": item.need("call_id", str)}
-            name = item.take("name", str)
-            return result | {"name": name} if name else result
-        case kind:
-            item.refuse("type", f"{kind[:40]} is not supported, only messages, reasoning and function calls")
+def _read_item(item: _Item) -> Json:
+    if isinstance(item, _Reasoning):
+        return {"role": "assistant", "content": "", "reasoning_content": common.text_of(item.content)}
+    if isinstance(item, _Call):
+        call = common.tool_call(item.call_id, item.name, item.arguments)
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+    if isinstance(item, _CallOutput):
+        result = {"role": "tool", "content": common.text_of(item.output), "tool_call_id": item.call_id}
+        return result | {"name": item.name} if item.name else result
+    assert isinstance(item, _Message)
+    return {"role": item.role, "content": common.text_of(item.content)}
 
 
 def _continues_turn(turn: Json, item: Json) -> bool:
-    """A turn opens with its reasoning, and has one text."""
+    """Return whether the item belongs to this assistant turn. Reasoning or a second text starts a new turn."""
     is_second_text = turn["content"] and item["content"]
     return turn["role"] == item["role"] == "assistant" and "reasoning_content" not in item and not is_second_text
 

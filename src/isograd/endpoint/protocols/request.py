@@ -1,155 +1,159 @@
-"""What a request asks for, in whichever protocol it came, and the parts that the protocols spell alike."""
+"""Define the request that all three protocols are read into, and the fields that they have in common."""
 
 import json
-import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Annotated, Any, ClassVar
 
-from isograd.core.errors import notify
-from isograd.endpoint.protocols.validation import FieldError, JsonObject
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from isograd.core.errors import notify, require
+from isograd.endpoint.protocols.validation import FieldError, Fields, Items, checked, only
 from isograd.sampling.settings import Sampling
 
 Json = dict[str, Any]
 
-_TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text")
+_TEXT_TYPES = ("text", "input_text", "output_text", "reasoning_text")
 _MAX_STOP_STRINGS, _MAX_STOP_LENGTH = 64, 256
+CANNOT_FORCE_TOOL = "only auto and none are supported: the model cannot be made to call a tool"
 
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """messages, tools: in transformers' chat form.
-
-    sampling: the fields of `Sampling` that the request states.
-    token_ids, logprobs: whether the response is to hold them.
-    tokens_as_ids: in its log-probabilities, a token is spelt token_id:N.
-    usage_chunk: a stream of chat completions is to end in the usage.
-    text_logprobs: the text of a response is to hold the log-probabilities.
-    forbids_reasoning: the model is to answer without reasoning first.
-    echo: the request's fields that its response repeats.
-    """
+    """Holds what a request asks for, whichever protocol it came in."""
 
     model: str
-    messages: list[Json]
+    messages: list[Json]  # the messages and the tools are in transformers' chat format
     tools: list[Json] | None
-    sampling: Json
+    sampling: Json  # the fields of `Sampling` that the request sets
     seed: int | None
     stream: bool
-    token_ids: bool
-    logprobs: bool
-    tokens_as_ids: bool
-    usage_chunk: bool = False
-    text_logprobs: bool = False
-    forbids_reasoning: bool = False
-    echo: Json = field(default_factory=dict)
+    token_ids: bool  # the response includes the token ids
+    logprobs: bool  # the response includes the log-probabilities
+    tokens_as_ids: bool  # the log-probabilities name each token as token_id:N
+    forbids_reasoning: bool  # the model must answer without reasoning first
+    usage_chunk: bool = False  # a stream of chat completions ends with the usage
+    text_logprobs: bool = False  # the text item of a Responses result includes the log-probabilities
+    echo: Json = field(default_factory=dict)  # the fields of the request that its response repeats
 
     def settings(self, defaults: Sampling) -> Sampling:
-        """`defaults`, with what the request states. Its stop strings are added to theirs."""
+        """Return `defaults` with the request's settings applied. The stop strings of both are kept."""
         stop_strings = (*defaults.stop_strings, *self.sampling.get("stop_strings", ()))
         return replace(replace(defaults, **self.sampling), stop_strings=stop_strings)
 
 
-def read_request(
-    body: JsonObject, messages: list[Json], tools: list[Json], max_tokens_keys: tuple[str, ...], stop_key: str
-) -> ChatRequest:
-    """The last step of each protocol: read the fields that they share, vLLM's among them, and refuse what is left."""
-    sampling = _read_distribution(body)
-    for key in max_tokens_keys:
-        if (limit := body.take(key, int)) is not None:
-            if limit < 1:
-                body.refuse(key, "it must be positive")
-            sampling["max_new_tokens"] = min(limit, sampling.get("max_new_tokens", limit))
-    sampling["stop_strings"] = _read_stop_strings(body, stop_key)
-
-    for key in ("frequency_penalty", "presence_penalty", "min_p", "top_logprobs"):
-        body.allow_only(key, 0)
-    body.allow_only("repetition_penalty", 1)
-    body.allow_only("n", 1, fix="Send one request for each sample")
-    body.allow_only("chat_template_kwargs", {}, fix="The template's options are fixed at the start")
-    body.skip("metadata", "service_tier", "store", "user", "safety_identifier", "cache_salt", "stream_options")
-    body.skip("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "cache_control")
-    request = ChatRequest(
-        model=body.take("model", str, ""),
-        messages=_with_tool_names(messages),
-        tools=tools or None,
-        sampling=sampling,
-        seed=body.take("seed", int),
-        stream=body.take("stream", bool, False),
-        token_ids=body.take("return_token_ids", bool, False),
-        logprobs=body.take("logprobs", bool, False),
-        tokens_as_ids=body.take("return_tokens_as_token_ids", bool, False),
+def _stop_strings(sent: Any) -> tuple[str, ...]:
+    strings = sent if isinstance(sent, list) else [sent]
+    are_usable = all(isinstance(string, str) and 0 < len(string) <= _MAX_STOP_LENGTH for string in strings)
+    require(
+        are_usable and len(strings) <= _MAX_STOP_STRINGS,
+        f"it must be up to {_MAX_STOP_STRINGS} texts, of 1 to {_MAX_STOP_LENGTH} characters each",
     )
-    body.refuse_unread()
-    return request
+    return tuple(strings)
 
 
-def read_text(parent: JsonObject, key: str) -> str:
-    """A content that is text, or a list of text parts."""
-    if parent.holds(key, list):
-        return joined(*(read_text_part(part, part.need("type", str)) for part in parent.objects(key)))
-    return parent.take(key, str, "")
+def text_as_one_part(content: Any) -> Any:
+    """Turn a message's content into a list of parts. Plain text is short for a single text part."""
+    require(isinstance(content, str | list), "it must be text or a list")
+    return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+
+class TextPart(Fields):
+    """Holds one part of a message's content. Any part other than text, such as an image, is rejected."""
+
+    type: Annotated[str, checked(lambda kind: kind in _TEXT_TYPES, "only text is supported")]
+    text: str
+    ignored: ClassVar[tuple[str, ...]] = ("cache_control", "prompt_cache_breakpoint")
+    ignored += ("annotations", "citations", "logprobs", "parsed", "parsed_output")  # from a response that is sent back
+
+
+Content = Annotated[Items[TextPart], BeforeValidator(text_as_one_part)]
+StopStrings = Annotated[tuple[str, ...], PlainValidator(_stop_strings)]
+DirectCaller = Annotated[Any, only({"type": "direct"})]  # the model made the call itself, not from code that it runs
+
+
+class Function(Fields):
+    """Describes a tool, apart from its schema, for which each protocol has its own key."""
+
+    name: str
+    description: str | None = None
+    strict: bool = False
+    defer_loading: Annotated[Any, only(False)] = None
+    allowed_callers: Annotated[Any, only(["direct"])] = None
+    ignored: ClassVar[tuple[str, ...]] = ("cache_control",)
+
+    def as_tool(self, schema: Json | None) -> Json:
+        """Return the tool as chat templates take it, so that the prompt is the same in every protocol."""
+        if self.strict:  # the default of agent frameworks, so it cannot be rejected
+            notify("a request marks a tool as strict, but sampling is not constrained: a call may break its schema")
+        fields = {"name": self.name, "description": self.description, "parameters": schema}
+        return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
+
+
+class CommonBody(Fields):
+    """Lists the fields that a request may have in every protocol, including those that vLLM adds."""
+
+    model: str = ""
+    temperature: float | None = Field(None, ge=0)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = None
+    seed: int | None = None
+    stream: bool = False
+    logprobs: bool = False
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    frequency_penalty: Annotated[Any, only(0)] = None
+    presence_penalty: Annotated[Any, only(0)] = None
+    repetition_penalty: Annotated[Any, only(1)] = None
+    min_p: Annotated[Any, only(0)] = None
+    top_logprobs: Annotated[Any, only(0)] = None
+    n: Annotated[Any, only(1, fix="Send one request for each sample")] = None
+    chat_template_kwargs: Annotated[Any, only({}, fix="The template's options are fixed at the start")] = None
+    ignored: ClassVar[tuple[str, ...]] = ("metadata", "service_tier", "store", "user", "safety_identifier")
+    ignored += ("stream_options", "cache_control", "cache_salt")
+    ignored += ("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention")
+
+    def as_request(
+        self, messages: list[Json], tools: list[Json], max_tokens: int | None, stop: StopStrings, no_reasoning: bool
+    ) -> ChatRequest:
+        """Combine these fields with those that each protocol spells in its own way."""
+        stated = {"temperature": self.temperature, "top_p": self.top_p, "max_new_tokens": max_tokens}
+        sampling: Json = {name: value for name, value in stated.items() if value is not None}
+        if self.top_k is not None:
+            sampling["top_k"] = self.top_k if self.top_k > 0 else None  # vLLM's 0 and -1 mean all tokens
+        return ChatRequest(
+            model=self.model,
+            messages=_with_tool_names(messages),
+            tools=tools or None,
+            sampling=sampling | {"stop_strings": stop},
+            seed=self.seed,
+            stream=self.stream,
+            token_ids=self.return_token_ids,
+            logprobs=self.logprobs,
+            tokens_as_ids=self.return_tokens_as_token_ids,
+            forbids_reasoning=no_reasoning,
+        )
 
 
 def joined(*texts: str) -> str:
-    """Several blocks of one message as one text. Each starts a line, as in vLLM, so that no two words run together."""
+    """Join the texts of one message. Each starts a line, as in vLLM, so that no two words run together."""
     return "\n".join(filter(None, texts))
 
 
-def read_text_part(part: JsonObject, kind: str) -> str:
-    """Its text. A part of any other kind, such as an image, is refused."""
-    if kind not in _TEXT_PARTS:
-        part.refuse("type", f"only text is supported, not {kind[:40]}")
-    part.skip("cache_control", "prompt_cache_breakpoint")
-    part.skip("annotations", "citations", "logprobs", "parsed", "parsed_output")  # from a response that is sent back
-    return part.need("text", str)
+def text_of(content: Content) -> str:
+    """Return the whole text of a message's content."""
+    return joined(*(part.text for part in content))
 
 
-def read_tool(function: JsonObject, schema_key: str) -> Json:
-    """A tool as chat templates take it. It is the same in every protocol, and so is the prompt."""
-    if function.take("strict", bool):  # the default of agent frameworks, so it cannot be refused
-        notify("a request marks a tool as strict, but sampling is not constrained: a call may break the tool's schema")
-    function.skip("cache_control")
-    function.allow_only("defer_loading", False)
-    function.allow_only("allowed_callers", ["direct"])
-    fields = {
-        "name": function.need("name", str),
-        "description": function.take("description", str),
-        "parameters": function.take(schema_key, dict),
-    }
-    return {"type": "function", "function": {key: value for key, value in fields.items() if value is not None}}
-
-
-def offered_tools(tools: list[Json], choice: Any, allows_several_calls: bool) -> list[Json]:
-    """What the model is shown. Sampling is not constrained, so it cannot be made to call a tool, or only one."""
-    if choice not in ("auto", "none"):
-        raise FieldError("tool_choice", "only auto and none are supported: the model cannot be made to call a tool")
+def offered_tools(tools: list[Json], choice: str, allows_several_calls: bool) -> list[Json]:
+    """Return the tools that the model is shown. Sampling is not constrained, so it cannot be limited to one call."""
     if tools and choice == "auto" and not allows_several_calls:
-        raise FieldError(
-            "parallel_tool_calls", "the model cannot be held to one call. Leave out this, or disable_parallel_tool_use"
-        )
+        cause = "the model cannot be held to one call. Leave out this, or disable_parallel_tool_use"
+        raise FieldError("parallel_tool_calls", cause)
     return tools if choice == "auto" else []
 
 
-def read_openai_tool_choice(body: JsonObject, tools: list[Json]) -> list[Json]:
-    """The tools that are offered, by OpenAI's two fields."""
-    choice = body.take("tool_choice", dict if body.holds("tool_choice", dict) else str, "auto")
-    return offered_tools(tools, choice, body.take("parallel_tool_calls", bool, True))
-
-
-def read_reasoning_effort(parent: JsonObject, key: str) -> bool:
-    """Whether OpenAI's field for the effort forbids reasoning. No other effort can be honoured."""
-    effort = parent.take(key, str)
-    if effort not in (None, "none"):
-        parent.refuse(key, 'only "none" is supported. The chat template\'s options say how much the model reasons')
-    return effort == "none"
-
-
-def read_caller(call: JsonObject) -> None:
-    """Accept the mark of a tool call that the model made itself, and not from code that it runs."""
-    call.allow_only("caller", {"type": "direct"})
-
-
 def tool_call(call_id: str, name: str, arguments: Json | str) -> Json:
-    """A call in a history. Templates take its arguments as an object, so text is parsed if it holds one."""
+    """Return a tool call as chat templates take it. Arguments that are the JSON text of an object are parsed."""
     if isinstance(arguments, str):
         try:
             parsed = json.loads(arguments or "{}")
@@ -159,31 +163,8 @@ def tool_call(call_id: str, name: str, arguments: Json | str) -> Json:
     return {"type": "function", "id": call_id, "function": {"name": name, "arguments": arguments}}
 
 
-def _read_distribution(body: JsonObject) -> Json:
-    sampling: Json = {}
-    if (temperature := body.take("temperature", float)) is not None:
-        if not 0 <= temperature < math.inf:
-            body.refuse("temperature", "it must be finite, and cannot be negative")
-        sampling["temperature"] = temperature
-    if (top_p := body.take("top_p", float)) is not None:
-        if not 0 < top_p <= 1:
-            body.refuse("top_p", "it must be above 0 and at most 1")
-        sampling["top_p"] = top_p
-    if (top_k := body.take("top_k", int)) is not None:
-        sampling["top_k"] = top_k if top_k > 0 else None  # vLLM's 0 and -1 mean all tokens
-    return sampling
-
-
-def _read_stop_strings(body: JsonObject, key: str) -> tuple[str, ...]:
-    strings = [body.take(key, str)] if body.holds(key, str) else body.take(key, list, [])
-    are_usable = all(isinstance(string, str) and 0 < len(string) <= _MAX_STOP_LENGTH for string in strings)
-    if not are_usable or len(strings) > _MAX_STOP_STRINGS:
-        body.refuse(key, f"it must be up to {_MAX_STOP_STRINGS} texts, of 1 to {_MAX_STOP_LENGTH} characters each")
-    return tuple(strings)
-
-
 def _with_tool_names(messages: list[Json]) -> list[Json]:
-    """Some templates print the tool's name with its result, and the protocols give only the call's id."""
+    """Add the tool's name to each tool result. Some templates print it, and the protocols give only the call's id."""
     names: dict[str, str] = {}
     for message in messages:
         names |= {call["id"]: call["function"]["name"] for call in message.get("tool_calls", ())}

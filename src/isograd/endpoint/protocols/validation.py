@@ -1,114 +1,106 @@
-"""Reading a request's JSON so that no field is ignored: whatever a protocol does not take is refused by name."""
+"""Validate JSON requests with pydantic, so that no field is silently ignored and each error names its field."""
 
 import json
-from typing import Any, NoReturn, Self
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from isograd.core.errors import InputError
-from isograd.data.limits import TOO_DEEP, checked_size
-from isograd.data.spelling import is_text
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, ValidationError, model_validator
+from pydantic_core import from_json
 
-_KIND_NAMES = {
-    str: "text",
-    int: "an integer",
-    float: "a number",
-    bool: "true or false",
-    list: "a list",
-    dict: "an object",
-}
+from isograd.core.errors import InputError, require
+from isograd.data.limits import checked_size
+
+T = TypeVar("T")
+# A JSON list. Validation stops at the first wrong item, since a request may hold millions.
+Items = Annotated[tuple[T, ...], Field(strict=False, fail_fast=True)]
+
+# Our words for pydantic's types of error. The other types keep pydantic's own message.
+_CAUSES = {"extra_forbidden": "this field is not supported. Leave it out", "missing": "it is missing"}
 
 
 class FieldError(InputError):
-    """A field of a request that is wrong, or cannot be honoured."""
+    """Reports a field of a request that is wrong or not supported. `field` is a path such as `messages[0].role`."""
 
     def __init__(self, field: str, cause: str) -> None:
         super().__init__(f"{field}: {cause}")
         self.field = field
 
 
-class JsonObject:
-    """A request, or an object inside one. A null stands for a field that is not there."""
+@contextmanager
+def field_errors() -> Iterator[None]:
+    """Turn pydantic's error in this block into a `FieldError` that names the first wrong field."""
+    try:
+        yield
+    except ValidationError as failure:
+        errors = failure.errors(include_input=False, include_url=False)
+        # If the first wrong object also has an unsupported `type`, report that, since it explains the other errors.
+        its_type = ((*errors[0]["loc"][:-1], "type"), "value_error")
+        error = next((error for error in errors if (error["loc"], error["type"]) == its_type), errors[0])
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:80]}" for part in error["loc"])
+        message = error["msg"].removeprefix("Value error, ").replace("Input should", "it must")
+        raise FieldError(path.removeprefix(".") or "the request", _CAUSES.get(error["type"], message)) from None
 
-    def __init__(self, fields: Any, path: str = "") -> None:
-        if not isinstance(fields, dict):
-            raise FieldError(path or "the request", "it must be an object")
-        self._unread = {key: value for key, value in fields.items() if value is not None}
-        self._prefix = f"{path}." if path else ""
-        self._inner: list[JsonObject] = []
 
+def parse_json(body: bytes) -> Any:
+    """Parse a request's body, which has the same limits on size and depth as a record of training data."""
+    try:
+        sent = from_json(body, allow_inf_nan=False)
+        checked_size(sent)
+    except InputError as error:
+        raise InputError(str(error).replace("record", "request")) from None
+    except ValueError as error:
+        fix = "Send UTF-8, with no NaN, no infinity and no half of a surrogate pair"
+        raise InputError(f"the request is not valid JSON: {error}. {fix}") from None
+    return sent
+
+
+class Fields(BaseModel):
+    """Describes one JSON object of an OpenAI or Anthropic request. Types are strict, and null means absent.
+
+    An unknown field is rejected, unless its value is an empty list or object, which asks for nothing.
+    ignored: the fields that may have any value, because they cannot affect what is sampled.
+    """
+
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+    ignored: ClassVar[tuple[str, ...]] = ()
+
+    @model_validator(mode="before")
     @classmethod
-    def parse(cls, body: bytes) -> Self:
-        """A request is held to the limits of a record."""
-        try:
-            fields = json.loads(body, parse_constant=_refuse_constant)
-            checked_size(fields)
-        except RecursionError:
-            raise InputError(TOO_DEEP.replace("record", "request")) from None
-        except InputError as error:
-            raise InputError(str(error).replace("record", "request")) from None
-        except ValueError as error:
-            raise InputError(f"the request is not valid JSON: {error}") from None
-        if not is_text(json.dumps(fields, ensure_ascii=False)):
-            raise InputError("the request holds half of a surrogate pair, which is not text")
-        return cls(fields)
+    def _drop_fields_without_effect(cls, sent: Any) -> Any:
+        def has_effect(name: str, value: Any) -> bool:
+            if name in cls.model_fields:
+                return value is not None
+            return name not in cls.ignored and value not in (None, [], {})
 
-    def take(self, key: str, kind: type, default: Any = None) -> Any:
-        """The field's value, which must be of this kind."""
-        value = self._unread.pop(key, default)
-        if kind is float and type(value) is int and abs(value) < 2**53:
-            return float(value)
-        if value is not None and type(value) is not kind:
-            self.refuse(key, f"it must be {_KIND_NAMES[kind]}")
+        require(isinstance(sent, dict), "it must be an object")
+        return {name: value for name, value in sent.items() if has_effect(name, value)}
+
+
+def checked(is_valid: Callable[[Any], bool], cause: str) -> AfterValidator:
+    """Return a field's annotation that rejects, with this cause, any value for which `is_valid` is false."""
+
+    def check(value: Any) -> Any:
+        require(is_valid(value), cause)
         return value
 
-    def need(self, key: str, kind: type) -> Any:
-        """As `take`, of a field that must be there."""
-        if key not in self._unread:
-            self.refuse(key, "it is missing")
-        return self.take(key, kind)
-
-    def peek(self, *keys: str) -> dict[str, Any]:
-        """Those of these fields that are there, as they were sent. They are still to be read."""
-        return {key: self._unread[key] for key in keys if key in self._unread}
-
-    def holds(self, key: str, kind: type) -> bool:
-        """Whether the field is there, and of this kind."""
-        return type(self._unread.get(key)) is kind
-
-    def object(self, key: str) -> "JsonObject":
-        """An inner object, which is empty if the field is not there."""
-        return self._track(self.take(key, dict, {}), key)
-
-    def objects(self, key: str) -> list["JsonObject"]:
-        """A list of inner objects."""
-        return [self._track(item, f"{key}[{index}]") for index, item in enumerate(self.take(key, list, []))]
-
-    def skip(self, *keys: str) -> None:
-        """Accept fields that have no bearing on what is sampled."""
-        for key in keys:
-            self._unread.pop(key, None)
-
-    def allow_only(self, key: str, *neutral: Any, fix: str = "Leave it out") -> None:
-        """Accept a field that is not supported, at the values with which it changes nothing."""
-        if key in self._unread and self._unread.pop(key) not in neutral:
-            supported = f"only {' or '.join(map(json.dumps, neutral))} is" if neutral else "it is not"
-            self.refuse(key, f"{supported} supported. {fix}")
-
-    def refuse(self, key: str, cause: str) -> NoReturn:
-        """Raise the `FieldError`."""
-        raise FieldError(self._prefix + key[:80], cause)
-
-    def refuse_unread(self) -> None:
-        """Here and in every inner object. An empty list or object says nothing, and passes."""
-        for key, value in self._unread.items():
-            if value not in ([], {}):
-                self.refuse(key, "this field is not supported. Leave it out")
-        for inner in self._inner:
-            inner.refuse_unread()
-
-    def _track(self, fields: Any, name: str) -> "JsonObject":
-        self._inner.append(JsonObject(fields, self._prefix + name))
-        return self._inner[-1]
+    return AfterValidator(check)
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is no number")
+def only(*neutral: Any, fix: str = "Leave it out") -> AfterValidator:
+    """Return the annotation of an unsupported field. It is accepted only at these values, which change nothing."""
+    supported = f"only {' or '.join(map(json.dumps, neutral))} is" if neutral else "it is not"
+    return checked(lambda value: value in neutral, f"{supported} supported. {fix}")
+
+
+def chosen_by(key: str, models: Mapping[str, type[Fields]], otherwise: type[Fields]) -> PlainValidator:
+    """Return the annotation of a union in which the value of `key` chooses the model.
+
+    Unlike pydantic's own tagged union, it leaves the tag out of an error's path, and the tag may be absent.
+    """
+
+    def validate(sent: Any) -> Fields:
+        tag = sent.get(key) if isinstance(sent, dict) else None
+        return models.get(str(tag), otherwise).model_validate(sent)
+
+    return PlainValidator(validate)
