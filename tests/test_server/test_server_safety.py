@@ -14,7 +14,7 @@ from tinker.proto import tinker_public_pb2 as pb
 
 from isograd import InputError
 from isograd.server.guard import Signer
-from isograd.server.wire import call_from_proto, parse_proto
+from isograd.server.wire import parse_proto, request_from_proto
 
 LIMITS = "--max-body-mib 1 --max-tokens 60000 --max-models 8 --max-samplers 2 --max-lora-rank 8"
 
@@ -183,7 +183,7 @@ def test_mangled_protobuf_is_the_users_error(changes):
     for place, value in changes:
         body[place % len(body)] = value
     with suppress(InputError):  # any other exception fails the test
-        call = call_from_proto(parse_proto(bytes(body)), False, 100)
+        call = request_from_proto(parse_proto(bytes(body)), False, 100)
         assert all(array.size <= 100 for datum in call.data for array in datum.arrays.values())
 
 

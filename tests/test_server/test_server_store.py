@@ -24,7 +24,7 @@ def test_a_crash_between_the_two_renames_of_an_export_leaves_the_old_one(tmp_pat
     save_export(store, "old")
     with monkeypatch.context() as crash, pytest.raises(SystemExit):
         crash.setattr(Path, "replace", lambda *_: exit())
-        crash.setattr(Store, "_settle", lambda *_: None)
+        crash.setattr(Store, "_finish_or_roll_back", lambda *_: None)
         save_export(store, "new")
     assert not list(tmp_path.glob("checkpoints/**/weights"))
     assert exported_text(Store(tmp_path)) == "old"

@@ -1,1 +1,1 @@
-"""`isograd serve`. A request goes from `routes` to `service`, waits in `jobs`, and is computed by `backend`."""
+"""This package is `isograd serve`. A request goes from `routes` to `service`, waits in `jobs` and runs in `backend`."""

@@ -1,22 +1,24 @@
-"""The server's side of the OpenAI and Anthropic routes: which models there are, and who may ask how much."""
+"""Supply the server's models and limits to the OpenAI and Anthropic routes."""
 
 import asyncio
 import json
 import secrets
-import threading
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
+from typing_extensions import override
 
 from isograd.core.errors import require
 from isograd.endpoint.conversation import Conversation
 from isograd.endpoint.protocols.answer import Answer
 from isograd.endpoint.protocols.request import ChatRequest
+from isograd.endpoint.routes import Host
+from isograd.runtime.event_loop import BackgroundLoop
+from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
 from isograd.server.backend.sampling import DEFAULT_NEW_TOKENS
@@ -31,20 +33,22 @@ T = TypeVar("T")
 _MAX_CHARACTERS_PER_TOKEN = 64  # on average. A longer text cannot fit the model, and is not even tokenised
 
 
-class ChatHost:
-    """A `Host` that keeps nothing between requests: each brings its whole history."""
+class ChatHost(Host):
+    """Answers chat requests. It keeps nothing between them, since each request brings its whole history."""
 
     def __init__(self, service: Service) -> None:
         self._service = service
         self._open, self._max_open = 0, max_connections() // 3  # each holds a connection until it is answered
+        # Chats are rendered and tokenised on a thread of their own, so that a long one never delays a heartbeat.
+        self._loop = BackgroundLoop()  # never closed, since it is needed until the process ends
 
+    @override
     async def admit(self, request: Request) -> bytes:
-        """See `Host`."""
         await authorise(request)
         return await read_body(request)
 
     async def model_names(self) -> list[str]:
-        """The base model's names, and the paths of its saved sampler weights."""
+        """Return the base model's names, and the paths of the sampler weights that were saved from it."""
         names = self._service.config.names
         stored = await run_in_threadpool(self._service.store.listing)
         paths = [
@@ -53,7 +57,7 @@ class ChatHost:
         return names + paths
 
     async def check_model(self, name: str) -> None:
-        """The name must be one of the base model's, or the path of a checkpoint."""
+        """Raise a 404 unless the name is one of the base model's, or the path of a checkpoint."""
         names = self._service.config.names
         if name in names:
             return
@@ -65,38 +69,29 @@ class ChatHost:
                 )
             await run_in_threadpool(self._service.store.file, CheckpointKey.parse(name))
 
+    @override
     async def count_tokens(self, request: Request, chat: ChatRequest) -> int:
-        """See `Host`."""
         await self.check_model(chat.model)
-        return await self._off_the_servers_loop(self._count_tokens(chat))
+        return await self._run_in_background(self._count_tokens(chat))
 
+    @override
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
-        """See `Host`."""
         await self.check_model(chat.model)
-        return await self._off_the_servers_loop(self._answer(chat))
+        return await self._run_in_background(self._answer(chat))
 
-    async def _off_the_servers_loop(self, work: Coroutine[Any, Any, T]) -> T:
+    async def _run_in_background(self, work: Coroutine[Any, Any, T]) -> T:
         self._open += 1
         try:
             with _with_status():
                 if self._open > self._max_open:
                     work.close()
                     raise BusyError(f"the server holds {self._max_open} chat requests open. Try again")
-                return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+                return await asyncio.wrap_future(self._loop.submit(work))
         finally:
             self._open -= 1
 
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """Chats are rendered and tokenised on a thread of their own, so that a long one never delays a heartbeat."""
-        loop = asyncio.new_event_loop()
-        threading.Thread(target=loop.run_forever, daemon=True).start()
-        return loop
-
     async def _count_tokens(self, chat: ChatRequest) -> int:
-        conversation = self._conversation_for(chat)
-        options = conversation.options_for(chat.forbids_reasoning)
-        return len(conversation.prompt_for(chat.messages, chat.tools, options).ids)
+        return self._conversation_for(chat).count_tokens(chat.messages, chat.tools, chat.forbids_reasoning)
 
     async def _answer(self, chat: ChatRequest) -> Answer:
         conversation = self._conversation_for(chat)
@@ -112,7 +107,8 @@ class ChatHost:
             f"the messages have {size} characters, far more than the maximum context length of {encoder.max_length} "
             "tokens. Shorten them",
         )
-        generator = _ServedGenerator(service.sampling, None if chat.model in service.config.names else chat.model, size)
+        checkpoint = None if chat.model in service.config.names else chat.model
+        generator = _ServedGenerator(service.sampling, checkpoint, size)
         seed = secrets.randbits(63) if chat.seed is None else chat.seed % 2**64
         settings = chat.settings(Sampling(max_new_tokens=service.max_length or DEFAULT_NEW_TOKENS))
         return Conversation(encoder, generator, settings, (seed,))
@@ -120,7 +116,7 @@ class ChatHost:
 
 @contextmanager
 def _with_status() -> Iterator[None]:
-    """The routes would answer these errors with a 400."""
+    """Give a `MissingError` or a `BusyError` its own HTTP status. The routes would otherwise answer with a 400."""
     try:
         yield
     except (MissingError, BusyError) as error:
@@ -128,15 +124,15 @@ def _with_status() -> Iterator[None]:
 
 
 @dataclass(frozen=True)
-class _ServedGenerator:
-    """A `Generator` for the base model or a checkpoint. `size` is what its request takes of the server's queue."""
+class _ServedGenerator(Generator):
+    """Samples from the base model or a checkpoint, through the server's queue."""
 
     sampling: SamplingService
-    path: str | None
-    size: int
+    path: str | None  # the checkpoint, or None for the base model
+    size: int  # what the request counts towards the queue's limit on bytes
 
+    @override
     async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
-        """See `Generator`."""
         seeds = (seed,) if isinstance(seed, int) else tuple(seed)
         result = await asyncio.wrap_future(self.sampling.sample_once(self.path, prompt, settings, seeds, self.size))
         return result.samples[0]

@@ -1,4 +1,4 @@
-"""A checkpoint's file: safetensors, with a JSON header under the metadata key `isograd`."""
+"""Read and write a checkpoint's file: safetensors, with a JSON header under the metadata key `isograd`."""
 
 import json
 import time
@@ -27,7 +27,7 @@ class _StoredAdapter(BaseModel):
 class _Header(BaseModel):
     model_config = ConfigDict(strict=True)
     base_model: str
-    base_fingerprint: BaseFingerprint | None = None
+    base_fingerprint: BaseFingerprint | None = None  # the earliest checkpoints have none
     shape: _StoredAdapter
     normalization: str
     steps: NonNegativeInt
@@ -36,7 +36,7 @@ class _Header(BaseModel):
 
 
 def read_header(file: Path) -> dict[str, Any]:
-    """What a checkpoint says about itself, with every key that the server reads."""
+    """Return a checkpoint's header, after checking its format and every key that the server reads."""
     damaged = f"the checkpoint {file.stem} is damaged"
     try:
         with safe_open(file, "pt") as opened:
@@ -55,6 +55,6 @@ def read_header(file: Path) -> dict[str, Any]:
 
 
 def write_checkpoint(file: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-    """Write tensors and their header, to which this adds the format and the time."""
+    """Write tensors and their header, adding the format version and the current time."""
     header = header | {"format_version": FORMAT_VERSION, "time": time.time()}
     save_file({name: tensor.cpu() for name, tensor in tensors.items()}, file, {"isograd": json.dumps(header)})

@@ -1,4 +1,4 @@
-"""Staying within the limit on open files. Each connection takes one, and the SDK opens one for each pending request."""
+"""Keep connections within the limit on open files. The SDK opens a connection for each pending request."""
 
 import asyncio
 import logging
@@ -18,13 +18,13 @@ _POLLS_FOR_EVERY_SESSION = 4
 
 
 def max_connections() -> int:
-    """A quarter of the open files stays free, for checkpoints and the process's own."""
+    """Return how many connections may be open. A quarter of the file limit is left for checkpoints and other files."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return soft * 3 // 4
 
 
 class Listener(socket.socket):
-    """A bound socket that accepts up to `max_connections` at a time. Further ones wait in the system's backlog."""
+    """Accepts up to `max_connections` at a time on a bound socket. Further ones wait in the system's backlog."""
 
     def __init__(self, host: str, port: int) -> None:
         super().__init__(socket.AF_INET6 if ":" in host else socket.AF_INET, proto=socket.IPPROTO_TCP)
@@ -39,7 +39,7 @@ class Listener(socket.socket):
             raise InputError(f"cannot listen on {host}:{port}: {error.strerror}. Choose another --port") from None
 
     def accept(self) -> tuple[socket.socket, Any]:
-        """As `socket.accept`. At the limit, it reports that no connection is waiting."""
+        """Accept a connection as `socket.accept` does. At the limit, report that no connection is waiting."""
         if self._has_open(self._limit):
             if not self._has_warned:
                 self._has_warned = True
@@ -52,7 +52,7 @@ class Listener(socket.socket):
         return connection, address
 
     def is_crowded(self) -> bool:
-        """Whether half of the connections that it may accept are open."""
+        """Return whether at least half of the allowed connections are open."""
         return self._has_open(self._limit // 2)
 
     def _has_open(self, count: int) -> bool:
@@ -62,7 +62,7 @@ class Listener(socket.socket):
 
 
 def close_when_crowded(app: ASGIApp, listener: Listener) -> ASGIApp:
-    """Wrap an application so that idle keep-alive connections cannot take the places of those that wait."""
+    """Wrap an application so that idle keep-alive connections cannot lock out clients that wait to connect."""
 
     async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_close(message: Message) -> None:
@@ -76,14 +76,14 @@ def close_when_crowded(app: ASGIApp, listener: Listener) -> ASGIApp:
 
 
 class LongPolls:
-    """Polls that are held open until their job finishes. They may take a third of the connections."""
+    """Holds polls open until their job finishes. They may take up to a third of the connections."""
 
     def __init__(self) -> None:
         self.limit = max_connections() // 3
         self._held: Counter[str] = Counter()
 
     def has_room(self, owner: str) -> bool:
-        """A session may always hold a few, so that another's many do not slow it down."""
+        """Return whether this session may hold another poll. It may always hold a few, however many others hold."""
         return self._held.total() < self.limit or self._held[owner] < _POLLS_FOR_EVERY_SESSION
 
     async def wait(self, job: Job) -> None:

@@ -1,4 +1,4 @@
-"""The order in which jobs run: sessions take turns, and so do the models and samplers of one session."""
+"""Order the jobs fairly: sessions take turns, and so do the models and samplers of one session."""
 
 import uuid
 from collections import OrderedDict, deque
@@ -11,29 +11,21 @@ from isograd.server.results import Reply, Result
 
 @dataclass(eq=False)
 class Job:
-    """Work for the model's thread.
-
-    owner: the session that it belongs to.
-    lane: the model that it is for, or the weights that it samples from. A lane's jobs run in the order of arrival.
-    size: the bytes of its request.
-    read_only: it changes neither weights nor files, so the server may save and exit while it runs.
-    must_run: it runs even if its session ends first, and so does all that is before it in its lane.
-    internal: no client asked for it, so it counts towards no limit and leaves no result, and an error is logged.
-    """
+    """Describes one piece of work for the model's thread."""
 
     work: Callable[[], Result]
-    owner: str
-    lane: Hashable = None
-    size: int = 0
-    read_only: bool = False
-    must_run: bool = False
-    internal: bool = False
+    owner: str  # the session that the job belongs to
+    lane: Hashable = None  # the model that it is for, or the weights that it samples. A lane runs in order of arrival
+    size: int = 0  # the bytes of its request
+    read_only: bool = False  # it changes neither weights nor files, so the server may save and exit while it runs
+    must_run: bool = False  # it runs even if its session ends first, and so do the earlier jobs of its lane
+    internal: bool = False  # no client asked for it, so it counts towards no limit, keeps no result and logs its error
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     reply: Future[Reply] = field(default_factory=Future)
 
 
 class FairQueue:
-    """A round robin over sessions, and within each over its lanes. The caller holds the lock."""
+    """Serves sessions in a round robin, and the lanes of each session likewise. The caller must hold a lock."""
 
     def __init__(self) -> None:
         self._lanes: OrderedDict[str, OrderedDict[Hashable, deque[Job]]] = OrderedDict()
@@ -46,7 +38,7 @@ class FairQueue:
         self._lanes.setdefault(job.owner, OrderedDict()).setdefault(job.lane, deque()).append(job)
 
     def pop(self) -> Job:
-        """The job whose turn it is."""
+        """Remove and return the job whose turn it is."""
         lanes = next(iter(self._lanes.values()))
         job = next(iter(lanes.values())).popleft()
         self._remove_empty_lanes(job.owner)
@@ -60,7 +52,7 @@ class FairQueue:
                 self._lanes[job.owner].move_to_end(job.lane)
 
     def drop(self, owner: str) -> list[Job]:
-        """Remove and return a session's jobs, except as `Job.must_run` says."""
+        """Remove and return a session's jobs, except those that `Job.must_run` protects."""
         if owner not in self._lanes:
             return []
         dropped = []

@@ -1,4 +1,4 @@
-"""Who may call, how much they may send, and download links that need no key."""
+"""Check a request's API key and size, and sign download links, which need no key."""
 
 import asyncio
 import hmac
@@ -21,7 +21,7 @@ _START_SECONDS = 1
 
 
 async def authorise(request: Request) -> None:
-    """Require the server's key."""
+    """Raise a 401 unless the request has the server's API key."""
     if not hmac.compare_digest(api_key(request).encode(), request.app.state.key.encode()):
         raise HTTPException(
             401, "the API key is missing or wrong. Unless the server was given one, it is in STATE_DIR/api-key"
@@ -29,7 +29,7 @@ async def authorise(request: Request) -> None:
 
 
 async def read_body(request: Request) -> bytes:
-    """Also leaves the first bytes in `request.state.body_start`: they say whose request it is, even if refused."""
+    """Return the body, or raise a 413. Either way, `request.state.body_start` keeps enough to name the sender."""
     limit_mib = request.app.state.config.max_body_mib
     limit = limit_mib * 2**20
     body = bytearray()
@@ -59,16 +59,16 @@ Body = Annotated[bytes, Depends(read_body)]
 
 
 class Signer:
-    """Signs download links. Its secret lives as long as the process, and so do its links at most."""
+    """Signs download links. The secret is new in each process, so a restart invalidates every link."""
 
     def __init__(self) -> None:
         self._secret = secrets.token_bytes(32)
 
     def sign(self, resource: str, expires: int) -> str:
-        """The signature of a link that is valid until the Unix time `expires`."""
+        """Return the signature of a link that is valid until the Unix time `expires`."""
         return hmac.new(self._secret, f"{expires} {resource}".encode(), "sha256").hexdigest()
 
     def check(self, resource: str, expires: int, signature: str) -> None:
-        """Refuse a link that was altered or has expired."""
+        """Raise a 403 if the link was altered or has expired."""
         if not hmac.compare_digest(signature.encode(), self.sign(resource, expires).encode()) or expires < time.time():
             raise HTTPException(403, "this link is not valid, or has expired: ask for a new one")

@@ -1,4 +1,4 @@
-"""Admitting jobs, and running them on the model's thread."""
+"""Admit jobs within the server's limits, and run them on the model's thread."""
 
 import logging
 import threading
@@ -14,13 +14,14 @@ _logger = logging.getLogger("isograd")
 
 
 class BusyError(InputError):
-    """Answered with 429, which clients retry."""
+    """Reports that the server is at a limit. It is answered with a 429, after which clients retry."""
 
 
 class Jobs:
-    """Any thread submits jobs, and the model's thread runs them. `max_bytes` bounds requests and results, each.
+    """Takes jobs from any thread, and runs them on the model's thread.
 
-    call_seconds: how long the model's thread has spent on clients' jobs so far.
+    `max_bytes` limits the open requests and, separately, the results that are kept. `call_seconds` is the total time
+    that the model's thread has spent on clients' jobs.
     """
 
     def __init__(self, max_queue: int, max_results: int, max_bytes: int) -> None:
@@ -30,14 +31,14 @@ class Jobs:
         self._results = Results(max_results, max_bytes)
         self._open: dict[str, Job] = {}  # the clients' jobs that are waiting, held or running
         self._held: dict[str, Job] = {}
-        self._open_counts: Counter[str] = Counter()  # these two by session
+        self._open_counts: Counter[str] = Counter()  # this counter and the next are by session
         self._open_bytes: Counter[str] = Counter()
         self._running: Job | None = None
         self._stopped = False
         self.call_seconds = 0.0
 
     def owners(self) -> set[str]:
-        """The sessions with a request that is open."""
+        """Return the sessions that have an open request."""
         with self._changed:
             return set(self._open_counts)
 
@@ -60,7 +61,7 @@ class Jobs:
         return job.id
 
     def hold(self, job: Job) -> None:
-        """Count a job as open, but give it no turn: it waits for its samples, and then for `release`."""
+        """Count a job as open without queueing it. A sampling job waits like this until `release` is called."""
         with self._changed:
             self._held[job.id] = job
             self._count(job)
@@ -73,23 +74,23 @@ class Jobs:
                 self._finish(job, reply, keep_result)
 
     def cancel_held(self, request_id: str, reason: str) -> None:
-        """Fail this job, if it is held."""
+        """Fail a request's job with this reason, if the job is being held."""
         with self._changed:
             if job := self._held.pop(request_id, None):
                 self._finish(job, Reply.of_error(reason, "user"))
 
     def is_waiting(self) -> bool:
-        """Whether a job is waiting for the model's thread."""
+        """Return whether any job is waiting for the model's thread."""
         with self._changed:
             return bool(self._queue)
 
     def find(self, request_id: str) -> Reply | Job | None:
-        """A request's result, or its job if that has not finished."""
+        """Return a request's result, its job if it has not finished, or None if it is unknown."""
         with self._changed:
             return self._open.get(request_id) or self._results.get(request_id)
 
     def cancel(self, owner: str) -> None:
-        """Fail a session's waiting and held jobs, except as `Job.must_run` says."""
+        """Fail a session's queued and held jobs, except those that `Job.must_run` protects."""
         reason = "the session was closed before this request was done"
         with self._changed:
             for job in self._queue.drop(owner):
@@ -98,7 +99,7 @@ class Jobs:
                 self.cancel_held(job.id, reason)
 
     def mark_departed(self, owner: str) -> None:
-        """See `Results.mark_departed`."""
+        """Note that a session has ended, so that its results are the first to be dropped."""
         with self._changed:
             self._results.mark_departed(owner)
 
@@ -109,7 +110,7 @@ class Jobs:
             self._changed.wait_for(lambda: self._running is None or self._running.read_only)
 
     def work_forever(self) -> None:
-        """The loop of the model's thread."""
+        """Run jobs for ever. The model's thread calls this."""
         while True:
             self.work_one_turn()
 

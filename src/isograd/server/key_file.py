@@ -1,4 +1,4 @@
-"""The key that the server makes when it is given none, and the private file that keeps it across restarts."""
+"""Make an API key for a server that is given none, and keep it across restarts in a private file."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 from isograd.core.errors import InputError, require
-from isograd.runtime.files import atomic_write, read_errors, write_errors
+from isograd.runtime.files import atomic_write, draft_of, read_errors, write_errors
 
 TINKER_PREFIX = "tml-"  # the Tinker SDK refuses to send any other key
 _KEY = re.compile(rf"{TINKER_PREFIX}[0-9a-f]{{64}}")
@@ -16,14 +16,14 @@ _FIX = "Delete it, and the server makes a new key. Or set ISOGRAD_API_KEY"
 
 
 def key_file(state_dir: str) -> Path:
-    """Where a server with this state folder keeps its own key."""
+    """Return the file in which a server with this state folder keeps its own key."""
     return Path(state_dir, "api-key").absolute()
 
 
 def read_or_make_key(file: Path) -> str:
-    """The key in this file, which is written at the first start. The caller must hold the state folder's lock."""
+    """Return the key in this file, writing it first if it is missing. The caller must hold the state folder's lock."""
     if not os.path.lexists(file):
-        with write_errors(file), atomic_write(file.with_name(f".{file.name}-draft"), file) as draft:
+        with write_errors(file), atomic_write(draft_of(file), file) as draft:
             descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, _OWNER_ONLY)  # private from the start
             with open(descriptor, "w") as opened:
                 opened.write(f"{TINKER_PREFIX}{secrets.token_hex(32)}\n")
@@ -33,10 +33,10 @@ def read_or_make_key(file: Path) -> str:
 
 
 def _read_private_file(file: Path) -> str:
-    """Refuse a file that another account may have written or read, since that account would know the key."""
+    """Read the file, unless another account may have written or read it, since that account would know the key."""
     require(not file.is_symlink(), f"{file} is a link, which another account may have put there. {_FIX}")
     with read_errors(file):
-        # What is checked is the file that was opened, so it cannot be swapped meanwhile. A pipe must not block.
+        # Check the open descriptor, so that the file cannot be swapped after the check. A pipe must not block.
         descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
         try:
             status = os.fstat(descriptor)

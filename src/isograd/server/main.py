@@ -1,4 +1,4 @@
-"""Starting the server."""
+"""Start the server: rank 0 listens for requests, and the other ranks repeat its training calls."""
 
 import shlex
 import sys
@@ -25,6 +25,8 @@ from isograd.server.shutdown import exit_on_stop_signal
 
 _BACKLOG = 4096
 _FOLLOWER_GRACE_SECONDS = 10
+# Every rank reads these options. The others, such as the key, concern only rank 0.
+_SHARED_OPTIONS = ("model", "alias", "dtype", "micro_batch_tokens", "share_prefixes", "max_models", "max_lora_rank")
 
 
 @leaving_alone_on_error()
@@ -53,7 +55,7 @@ def _serve(config: ServeConfig) -> None:
     loader = Loader(config, ranks)
     if ranks.rank > 0:
         with failing_together(ranks):
-            require_same_server(config, ranks)
+            _require_ranks_agree(config, ranks)
         backend = TrainingBackend(config, Store(config.state_dir, writes=False), SharedModel(config, loader))
         with exit_on_stop_signal(_wait_for_first_rank):
             follow(backend)
@@ -67,13 +69,12 @@ def _serve(config: ServeConfig) -> None:
             sources = [open_model(name) for name in (config.model, config.teacher) if name]
             store = Store(config.state_dir, inputs=[folder for source in sources for folder in source.folders()])
             key = config.api_key or read_or_make_key(key_file(config.state_dir))
-            require_same_server(config, ranks)
+            _require_ranks_agree(config, ranks)
         service = Service(config, store, SharedModel(config, loader))
         app = close_when_crowded(create_app(service, key), listener)
-        # Only asyncio's own loop accepts through the listener's method.
-        server = uvicorn.Server(
-            uvicorn.Config(app, loop="asyncio", backlog=_BACKLOG, log_level="warning", timeout_keep_alive=75)
-        )
+        # Only asyncio's own event loop calls `Listener.accept`, which limits the connections.
+        settings = uvicorn.Config(app, loop="asyncio", backlog=_BACKLOG, log_level="warning", timeout_keep_alive=75)
+        server = uvicorn.Server(settings)
         listener.listen(_BACKLOG)
         threading.Thread(target=server.run, args=([listener],), daemon=True).start()
         threading.Thread(target=service.cleanup.sweep_forever, daemon=True).start()
@@ -81,6 +82,18 @@ def _serve(config: ServeConfig) -> None:
             print(_greeting(config, port=listener.getsockname()[1]), file=sys.stderr, flush=True)
             # The model stays on the thread that loaded it: another would bring a second pool of compute threads.
             service.jobs.work_forever()
+
+
+def _require_ranks_agree(config: ServeConfig, ranks: Ranks) -> None:
+    """Raise an error if the ranks differ in their options or models, or do not see the same state folder."""
+    if ranks.size == 1:
+        return
+    facts = facts_of_the_process(config) | {flag(name): getattr(config, name) for name in _SHARED_OPTIONS}
+    for role in ("model", "teacher"):
+        if name := getattr(config, role):
+            facts |= facts_of_a_model(role, base_fingerprint(open_model(name, config.trust_remote_code)))
+    require_agreement(ranks, facts)
+    require_shared_folder(ranks, Path(config.state_dir, "scratch"), "--state-dir")
 
 
 def _notify_of_given_key(key: str | None) -> None:
@@ -93,7 +106,7 @@ def _notify_of_given_key(key: str | None) -> None:
 
 
 def _greeting(config: ServeConfig, port: int) -> str:
-    """Where the server listens, and how a client gets in. It never holds the key, since it often goes to a log."""
+    """Return the message that says how to connect. It never holds the key, since it often goes to a log."""
     host = f"[{config.host}]" if ":" in config.host else config.host
     url = f"http://{host}:{port}"
     serving = f"Serving {config.model} at {url}"
@@ -107,22 +120,6 @@ def _greeting(config: ServeConfig, port: int) -> str:
 
 
 def _wait_for_first_rank() -> bool:
-    """Rank 0 may need the others to finish an update before it saves. They usually end sooner, when it does."""
+    """Delay a follower's exit, since rank 0 may need it to finish an update. It ends sooner if rank 0 does."""
     time.sleep(_FOLLOWER_GRACE_SECONDS)
     return True
-
-
-# The options that every rank reads. The others, such as the key, concern only the first.
-_OPTIONS = ("model", "alias", "dtype", "micro_batch_tokens", "share_prefixes", "max_models", "max_lora_rank")
-
-
-def require_same_server(config: ServeConfig, ranks: Ranks) -> None:
-    """Refuse ranks that differ in their options or their models, or that do not see the same state folder."""
-    if ranks.size == 1:
-        return
-    facts = facts_of_the_process(config) | {flag(name): getattr(config, name) for name in _OPTIONS}
-    for role in ("model", "teacher"):
-        if name := getattr(config, role):
-            facts |= facts_of_a_model(role, base_fingerprint(open_model(name, config.trust_remote_code)))
-    require_agreement(ranks, facts)
-    require_shared_folder(ranks, Path(config.state_dir, "scratch"), "--state-dir")

@@ -1,43 +1,28 @@
-"""The JSON requests of both clients. A field that is not listed is refused, so that none is silently ignored."""
+"""Describe the JSON requests of the Tinker SDK and xorl-client. An unknown field is rejected, never ignored."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import (
-    AliasChoices,
-    BaseModel,
-    ConfigDict,
-    Field,
-    NonNegativeFloat,
-    PositiveFloat,
-    PositiveInt,
-    StrictInt,
-    ValidationError,
-)
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, StrictInt
 
 from isograd.config.options.training import Fraction
-from isograd.core.errors import InputError
+from isograd.endpoint.protocols.validation import field_errors
 
 T = TypeVar("T", bound=BaseModel)
 Name = Annotated[str, Field(max_length=200)]
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Seconds = Annotated[int, Field(gt=0, lt=2**33)]
+StopStrings = Annotated[list[Name], Field(max_length=64)]
+StopTokens = Annotated[list[int], Field(max_length=1024)]
 
 
 def parse(kind: type[T], body: bytes) -> T:
-    """Validate a JSON body. The error names the first field that is wrong."""
-    try:
+    """Validate a JSON body against this model. An error names the first field that is wrong."""
+    with field_errors():
         return kind.model_validate_json(body)
-    except ValidationError as failure:
-        error = failure.errors(include_input=False)[0]
-        place = ".".join(str(part)[:80] for part in error["loc"]) or "the request"
-        cause = error["msg"]
-        if error["type"] == "extra_forbidden":
-            cause = "this server does not support that option"
-        raise InputError(f"{place}: {cause}") from None
 
 
 class Address(BaseModel):
-    """Whose request it is. Read first, so that whatever else is wrong with it can fail that client's step."""
+    """Names a request's model and number. It is read first, so that any other fault can fail that client's step."""
 
     model_config = ConfigDict(protected_namespaces=())
     model_id: Name
@@ -45,21 +30,18 @@ class Address(BaseModel):
 
 
 class Strict(BaseModel):
-    """A request, or part of one, with no unknown field and no NaN or infinity."""
+    """Describes a request, or a part of one, that may have no unknown field and no NaN or infinity."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, protected_namespaces=())
     type: str | None = None
 
 
-class ModelRequest(Strict):
-    """A request to one model. Clients number these from 1."""
-
-    model_id: Name
-    seq_id: Count | None = None
+class ModelRequest(Address, Strict):
+    """Describes a request to one model. Clients number these requests from 1."""
 
 
 class Heartbeat(BaseModel):
-    """The SDK sends one every 10 seconds."""
+    """Shows that a session is alive. The SDK sends one every 10 seconds."""
 
     session_id: Name
 
@@ -71,7 +53,7 @@ class Finish(BaseModel):
 
     @property
     def was_interrupted(self) -> bool:
-        """Whether the client's user has stopped it, with Ctrl-C say."""
+        """Return whether the client's user stopped the session, for example with Ctrl-C."""
         return (self.reason or {}).get("type") == "interrupted"
 
 
@@ -82,27 +64,27 @@ class Poll(BaseModel):
 
 
 class OptimizerConfig(Strict):
-    """AdamW is the only optimiser."""
+    """Chooses the optimiser, which must be AdamW."""
 
     type: Literal["adamw"] = "adamw"
 
 
 class Lora(Strict):
-    """The adapter that a client asks for. Rank 0 is full fine-tuning."""
+    """Describes the adapter that a client asks for. Rank 0 means full fine-tuning."""
 
     rank: Count = 32
     seed: Count | None = None
     train_attn: bool = True
     train_mlp: bool = True
     train_unembed: bool = True
-    # xorl-client's
+    # Only xorl-client sends the rest.
     alpha: PositiveFloat | None = None
     dropout: float = 0.0
     target_modules: list[Name] | None = Field(None, max_length=1000)
 
 
 class Creation(Strict):
-    """Tinker names a new model by session and number; xorl-client picks its own id."""
+    """Asks for a new model. Tinker names it by session and number, while xorl-client picks its own id."""
 
     session_id: Name | None = None
     model_seq_id: Count | None = None
@@ -113,12 +95,14 @@ class Creation(Strict):
 
     @property
     def id(self) -> str:
-        """The id that the model will have."""
-        return f"{self.session_id}:train:{self.model_seq_id}" if self.tinker else self.model_id or "default"
+        """Return the id that the model will have."""
+        if self.tinker:
+            return f"{self.session_id}:train:{self.model_seq_id}"
+        return self.model_id or "default"
 
     @property
     def tinker(self) -> bool:
-        """Whether the Tinker SDK sent it, and not xorl-client."""
+        """Return whether the request came from the Tinker SDK rather than from xorl-client."""
         return self.model_seq_id is not None
 
 
@@ -138,7 +122,7 @@ class LoadWeights(Creation):
 
 
 class AdamParams(Strict):
-    """Sent with every step. The defaults are Tinker's, and a `grad_clip_norm` of 0 never clips."""
+    """Holds the settings of one optimiser step. The defaults are Tinker's, and a `grad_clip_norm` of 0 never clips."""
 
     type: Literal["adamw"] | None = None
     learning_rate: NonNegativeFloat = 1e-4
@@ -150,7 +134,7 @@ class AdamParams(Strict):
 
 
 class OptimStep(ModelRequest):
-    """Ends a step."""
+    """Asks for an optimiser step with the gradient that has accumulated."""
 
     adam_params: AdamParams = Field(validation_alias=AliasChoices("adam_params", "optimizer_params", "optim_params"))
 
@@ -190,39 +174,37 @@ class CreateSampler(Strict):
 
 
 class Chunk(Strict):
-    """Part of a prompt. Only text is served."""
+    """Holds part of a prompt. Only text tokens are supported."""
 
     type: Literal["encoded_text"] = "encoded_text"
     tokens: list[StrictInt]
 
 
 class ModelInput(Strict):
-    """A prompt, in either client's form."""
+    """Holds a prompt, as Tinker's chunks or as xorl-client's token ids."""
 
     chunks: list[Chunk] = []
     input_ids: list[StrictInt] = []
 
     @property
     def ids(self) -> list[int]:
-        """All of its token ids."""
+        """Return all the token ids of the prompt."""
         return self.input_ids + [token for chunk in self.chunks for token in chunk.tokens]
 
 
 class SamplingParams(Strict):
-    """No `stop` means the model's end-of-sequence tokens, and an empty list means none."""
+    """Says how to sample. Without `stop`, the end-of-sequence tokens stop a sample. With an empty list, none does."""
 
     max_tokens: PositiveInt | None = None
     seed: int | None = None
-    stop: Name | Annotated[list[Name], Field(max_length=64)] | Annotated[list[int], Field(max_length=1024)] | None = (
-        None
-    )
+    stop: Name | StopStrings | StopTokens | None = None
     temperature: NonNegativeFloat = 1.0
     top_k: int = -1
     top_p: float = 1.0
 
 
 class SampleAddress(BaseModel):
-    """As much of a sampling request as its acknowledgement needs."""
+    """Holds the fields of a sampling request that are needed to acknowledge it."""
 
     sampling_session_id: Name
     seq_id: Count | None = None
@@ -244,7 +226,7 @@ class SampleRequest(SampleAddress, Strict):
 
 
 class XorlInput(Strict):
-    """A batch and its loss, as xorl-client sends them."""
+    """Holds a batch and its loss, as xorl-client sends them."""
 
     data: list[Any]
     loss_fn: Name = "cross_entropy"
@@ -254,6 +236,6 @@ class XorlInput(Strict):
 
 
 class XorlForward(ModelRequest):
-    """xorl-client's `forward` or `forward_backward`."""
+    """Asks for xorl-client's `forward` or `forward_backward`."""
 
     call: XorlInput = Field(validation_alias=AliasChoices("forward_backward_input", "forward_input"))

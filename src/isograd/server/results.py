@@ -1,9 +1,11 @@
-"""Finished results, kept for polls and retries."""
+"""Keep the results of finished requests, for polls and retries."""
 
 from collections import Counter, OrderedDict
 from typing import Any, NamedTuple, Self
 
 from pydantic_core import to_json
+
+from isograd.core.terminal import printable
 
 Json = dict[str, Any]
 Result = bytes | Json | None  # protobuf, JSON, or nothing
@@ -11,7 +13,7 @@ _DEPARTED = "(departed)"  # no session can have this name
 
 
 class Reply(NamedTuple):
-    """A result, encoded for the client."""
+    """Holds a result that is encoded for the client."""
 
     body: bytes
     media_type: str
@@ -25,15 +27,15 @@ class Reply(NamedTuple):
 
     @classmethod
     def of_error(cls, message: str, category: str) -> Self:
-        """A failed request. `category` says whose fault it is: `user` or `server`."""
-        return cls.of({"error": message.encode(errors="replace").decode(), "category": category})
+        """Encode the error of a failed request. `category` says whose fault it is: `user` or `server`."""
+        return cls.of({"error": printable(message), "category": category})
 
 
 class Results:
-    """A result stays after it is fetched, since that reply can be lost too.
+    """Keeps results even after they are fetched, since the response that carries one can be lost.
 
-    Past the limits, those of departed sessions are dropped first, and then the oldest of the session that holds most.
-    So a busy client pushes out its own results, and not those of a quiet one.
+    Past the limits, the results of ended sessions are dropped first, and then the oldest of the session that holds
+    most. So a busy client pushes out its own results, and not those of a quiet client.
     """
 
     def __init__(self, max_results: int, max_bytes: int) -> None:
@@ -43,11 +45,11 @@ class Results:
         self._bytes: Counter[str] = Counter()
 
     def get(self, request_id: str) -> Reply | None:
-        """The result of a request, unless it is unknown or was dropped."""
+        """Return the result of a request, or None if it is unknown or was dropped."""
         return self._replies.get(request_id)
 
     def add(self, owner: str, request_id: str, reply: Reply) -> None:
-        """Keep a result. Older ones make room for it, however large it is."""
+        """Keep a result, however large it is, and drop older ones to make room."""
         while len(self._replies) >= self._max_results:
             self._drop_oldest(max(self._ids, key=lambda name: (name == _DEPARTED, len(self._ids[name]))))
         while self._replies and self._bytes.total() + len(reply.body) > self._max_bytes:
@@ -57,7 +59,7 @@ class Results:
         self._bytes[owner] += len(reply.body)
 
     def mark_departed(self, owner: str) -> None:
-        """This session has ended, so its results are the first to go."""
+        """Note that a session has ended, so that its results are the first to be dropped."""
         if owner in self._ids:
             self._ids.setdefault(_DEPARTED, OrderedDict()).update(self._ids.pop(owner))
             self._bytes[_DEPARTED] += self._bytes.pop(owner)

@@ -1,4 +1,4 @@
-"""The HTTP routes. Those written with `def` run on a thread pool, so a large body never delays a heartbeat."""
+"""Define the HTTP routes. A route written with `def` runs on a thread pool, so a large body delays no heartbeat."""
 
 import time
 import uuid
@@ -23,14 +23,14 @@ from isograd.server.service.service import Service
 from isograd.server.store import CheckpointKey, MissingError
 from isograd.server.wire import address_from_start
 
-_SDK_CONCURRENT_SAMPLES = 2000  # its own default, for each sampling client
+_SDK_CONCURRENT_SAMPLES = 2000  # the SDK's own default for each sampling client
 _CHECKPOINT = "/training_runs/{model_id}/checkpoints/{kind}/{name}"
 
 
 def create_app(service: Service, key: str) -> FastAPI:
-    """The application, with every route of both training clients, and those of OpenAI and Anthropic.
+    """Return the application, with the routes of the Tinker SDK, xorl-client, OpenAI and Anthropic.
 
-    Each route requires `key`, except the health checks and the signed download links.
+    Every route requires `key`, except the health checks and the signed download links.
     """
     app = FastAPI(openapi_url=None)
     app.state.config, app.state.key = service.config, key
@@ -48,8 +48,7 @@ def create_app(service: Service, key: str) -> FastAPI:
 
     @app.exception_handler(InputError)
     async def refuse(_: Request, error: InputError) -> Response:
-        status = STATUSES.get(type(error), 400)
-        return JSONResponse({"detail": str(error).encode(errors="replace").decode()}, status)
+        return JSONResponse({"detail": str(error)}, STATUSES.get(type(error), 400))
 
     app.include_router(api)
     app.include_router(create_router(ChatHost(service)))
@@ -62,7 +61,7 @@ def _add_session_routes(api: APIRouter, service: Service) -> None:
     @api.post("/client/config")
     async def client_config() -> Json:
         return {
-            # In parallel, the SDK sends a call's first chunk last, and hangs if an earlier one is refused.
+            # With parallel chunks, the SDK sends a call's first chunk last, and hangs if another is rejected.
             "parallel_fwdbwd_chunks": False,
             "sample_max_concurrent_requests": min(polls.limit, _SDK_CONCURRENT_SAMPLES),
         }
@@ -73,7 +72,7 @@ def _add_session_routes(api: APIRouter, service: Service) -> None:
 
     @api.post("/telemetry")
     async def telemetry() -> Json:
-        return {"status": "accepted"}  # and never read
+        return {"status": "accepted"}  # the body is never read
 
     @api.get("/get_server_capabilities")
     async def capabilities() -> Json:
@@ -116,7 +115,7 @@ def _add_session_routes(api: APIRouter, service: Service) -> None:
 
 
 def _poll_later(request: Request) -> Response:
-    """An answer after which the client pauses. The SDK does so only after a 429, which is fatal to xorl-client."""
+    """Tell a client to pause before it polls again. The SDK pauses only after a 429, which is fatal to xorl-client."""
     if "x-tinker-request-type" in request.headers:
         return JSONResponse({"detail": "the server holds too many polls open. Try again"}, 429)
     return JSONResponse({"type": "try_again", "queue_state": "active"})
@@ -127,7 +126,7 @@ def _is_protobuf(request: Request) -> bool:
 
 
 def _reporting_refusals(service: Service) -> list[Any]:
-    """Dependencies for the routes of a model's calls and saves: its open step must know which kind was refused."""
+    """Return a dependency that tells the model's open step when a request is rejected, and of which kind it was."""
 
     async def report(request: Request) -> AsyncIterator[None]:
         try:
@@ -180,11 +179,8 @@ def _add_sampling_routes(api: APIRouter, service: Service) -> None:
 
     @api.get("/samplers/{sampler_id}")
     def get_sampler(sampler_id: str) -> Json:
-        return {
-            "sampler_id": sampler_id,
-            "base_model": service.config.model,
-            "model_path": service.sampling.find(sampler_id).model_path,
-        }
+        sampler = service.sampling.find(sampler_id)
+        return {"sampler_id": sampler_id, "base_model": service.config.model, "model_path": sampler.model_path}
 
     @api.post("/asample")
     def sample(body: Body) -> Json:

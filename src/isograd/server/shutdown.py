@@ -1,4 +1,4 @@
-"""Signals that stop the server. The model's thread may be in a long job, so another thread saves and exits."""
+"""Stop the server on a signal. The model's thread may be in a long job, so another thread saves and exits."""
 
 import os
 import signal
@@ -14,17 +14,17 @@ _FAILURE_EXIT = 2
 
 class _StopServer(StopRequest):
     def __call__(self, number: int, _frame: object) -> None:
-        """Nothing to do: this runs only once the main thread is back from torch, and the wake-up byte is sooner."""
+        """Do nothing. Python runs a handler only after torch returns, so `wait_then_exit` acts on the wake-up byte."""
 
 
 @contextmanager
 def exit_on_stop_signal(before_exit: Callable[[], bool]) -> Iterator[None]:
-    """At the first signal, call `before_exit`, which says whether it succeeded. Further signals do not interrupt it.
+    """Call `before_exit` and end the process at the first stop signal in this block.
 
-    Of nested blocks, only the innermost acts.
+    `before_exit` returns whether it succeeded, and no further signal interrupts it. Only the innermost block acts.
     """
     if threading.current_thread() is not threading.main_thread():
-        yield  # signals are then the caller's business
+        yield  # only the main thread can handle signals
         return
     reader, writer = os.pipe()
     os.set_blocking(writer, False)

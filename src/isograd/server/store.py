@@ -1,4 +1,4 @@
-"""The state folder.
+"""Keep the server's checkpoints in its state folder, which is laid out as follows.
 
 checkpoints/MODEL/KIND/NAME.safetensors   one file, so that one rename publishes it; its header describes it
 checkpoints/MODEL/KIND/NAME.expires       the time at which it is deleted, if any
@@ -36,11 +36,11 @@ _SCRATCH_NAME = re.compile(r"isograd-[0-9a-f]{32}")
 
 
 class MissingError(InputError):
-    """Answered with 404."""
+    """Reports a model, checkpoint or request that does not exist. It is answered with a 404."""
 
 
 def check_name(what: str, name: str) -> str:
-    """Return `name` if it is safe as a file's name."""
+    """Return `name` after checking that it is safe as a file name. `what` describes it in the error."""
     require(
         _NAME.fullmatch(name),
         f"{what} {name[:140]!r} must be up to 128 letters, digits or _.:+=@- and not start with a dot",
@@ -63,21 +63,21 @@ class CheckpointKey:
 
     @classmethod
     def parse(cls, path: str) -> "CheckpointKey":
-        """From a path as the clients write it."""
+        """Parse a path such as `tinker://MODEL/weights/NAME`."""
         match = re.fullmatch(r"(?:tinker|xorl)://([^/]+)/([^/]+)/([^/]+)", path)
         if match is None:
             raise InputError(f"{path[:200]!r} is not a checkpoint path such as tinker://MODEL/weights/NAME")
         return cls(*match.groups())
 
     def path(self, scheme: str = "tinker") -> str:
-        """As the clients write it."""
+        """Return the path by which clients name the checkpoint."""
         return f"{scheme}://{self.model_id}/{self.kind}/{self.name}"
 
 
 class Store:
-    """The checkpoints and scratch files. Only the store that `writes` locks the folder: other ranks just read.
+    """Manages the checkpoints and scratch files. Only the store that `writes` locks the folder; other ranks read.
 
-    inputs: the models that the server has loaded. An export that is one of them is never deleted or replaced.
+    inputs: the folders of the models that the server has loaded. An export among them is never deleted or replaced.
     """
 
     def __init__(self, folder: str, writes: bool = True, inputs: Sequence[str] = ()) -> None:
@@ -98,7 +98,7 @@ class Store:
             raise InputError(f"cannot use {folder} as --state-dir: {error.strerror}") from None
 
     def make_folders(self) -> None:
-        """Create the folders that the store writes to, for this account alone. Those that exist keep their mode."""
+        """Create the store's folders, private to this account. A folder that exists keeps its permissions."""
         for folder in (self._root.parent, self._root, self._scratch):
             if not folder.is_dir():
                 make_folder(folder.parent)
@@ -106,13 +106,13 @@ class Store:
                 sync(folder.parent)
 
     def file(self, key: CheckpointKey) -> Path:
-        """The file of a checkpoint that exists and has not expired."""
+        """Return a checkpoint's file, or raise `MissingError` if it does not exist or has expired."""
         if not self._exists(key):
             raise MissingError(f"there is no checkpoint {key.path()}")
         return self._path(key)
 
     def exported(self, key: CheckpointKey) -> dict[str, Path]:
-        """The files of an export, by name."""
+        """Return the files of an export, by name."""
         self.file(key)
         require(key.kind == "external_weights", "only weights saved with save_weights_external can be downloaded")
         files = {file.name: file for file in sorted(self._path(key, "files").glob("*")) if file.is_file()}
@@ -120,11 +120,11 @@ class Store:
         return files
 
     def listing(self, model_id: str | None = None) -> list[tuple[CheckpointKey, dict[str, Any]]]:
-        """The readable checkpoints of one model or of all, newest first, with each header."""
+        """Return the readable checkpoints of one model or of all, newest first, each with its header."""
         pattern = "*" if model_id is None else check_name("the model id", model_id)
         found = []
         for key in self._keys(pattern, "safetensors"):
-            with suppress(InputError, OSError):  # just deleted, or damaged, which loading it will report
+            with suppress(InputError, OSError):  # it was just deleted, or is damaged, which a load reports
                 file = self.file(key)
                 found.append((key, read_header(file) | {"size_bytes": file.stat().st_size}))
         return sorted(found, key=lambda entry: entry[1]["time"], reverse=True)
@@ -143,8 +143,8 @@ class Store:
             if self._exists(key):
                 require(overwrite, f"the checkpoint {key.name!r} exists: choose another name, or delete it")
             else:
-                self._remove(key)  # what has expired, or what a crash has left
-            self._settle(key)
+                self._remove(key)  # an expired checkpoint, or the remains of a crash
+            self._finish_or_roll_back(key)
             try:
                 self._write_file(self._draft(key, "file"), tensors, header)
                 if export is not None:
@@ -152,15 +152,15 @@ class Store:
                 remove(self._path(key, "expires"))  # first, or a crash could leave the new one with the old expiry
                 publish(self._draft(key, "file"), self._path(key))
             finally:
-                with suppress(OSError):  # the next change to it, or the next start, tries again
-                    self._settle(key)
+                with suppress(OSError):  # the next change to this checkpoint, or the next start, tries again
+                    self._finish_or_roll_back(key)
 
     def autosave(
         self, model_id: str, instance: str, tensors: dict[str, Tensor], header: dict[str, Any]
     ) -> CheckpointKey:
         """Write the checkpoint `autosave` or, if that name is taken, `autosave-2` and so on.
 
-        instance: tells this model from the earlier ones with its id. Only its own autosave is ever replaced.
+        `instance` distinguishes this model from earlier ones with the same id, whose autosaves are never replaced.
         """
         with self._changing:
             key = self._own_autosave(model_id, instance) or self._unused_autosave(model_id)
@@ -168,14 +168,14 @@ class Store:
         return key
 
     def write_snapshot(self, tensors: dict[str, Tensor], header: dict[str, Any]) -> Path:
-        """A scratch file in the format of a checkpoint. The caller deletes it."""
+        """Write a scratch file in the format of a checkpoint, and return it. The caller must delete it."""
         file = self._new_scratch()
         with write_errors(self._scratch):
             self._write_file(file, tensors, header)
         return file
 
     def link_snapshot(self, key: CheckpointKey) -> Path:
-        """A second name for a checkpoint's file, which outlives its deletion or replacement. The caller deletes it."""
+        """Return a hard link to a checkpoint, which survives its deletion or replacement. The caller deletes it."""
         link = self._new_scratch()
         with write_errors(self._scratch):
             os.link(self.file(key), link)
@@ -188,7 +188,7 @@ class Store:
             self._remove(key)
 
     def expiry(self, key: CheckpointKey) -> float | None:
-        """The Unix time at which a checkpoint is deleted. One whose expiry is damaged is kept, as if it had none."""
+        """Return the Unix time at which a checkpoint expires, or None. A damaged expiry file counts as none."""
         try:
             expiry = float(self._path(key, "expires").read_text())
         except (OSError, ValueError):
@@ -219,13 +219,13 @@ class Store:
     def _clean_up_after_crash(self) -> None:
         for key in {*self._keys("*", "safetensors"), *self._keys("*", "files")}:
             if key.kind == "external_weights":
-                self._settle(key)
+                self._finish_or_roll_back(key)
         for leftover in self._scratch.iterdir():
             if _SCRATCH_NAME.fullmatch(leftover.name):
                 remove(leftover)
 
     def _write_file(self, file: Path, tensors: dict[str, Tensor], header: dict[str, Any]) -> None:
-        """By way of a folder: safetensors has a temporary file of its own, whose name a restart would not know."""
+        """Write inside a scratch folder, so that a restart can clear safetensors' own temporary file too."""
         folder = self._new_scratch()
         try:
             folder.mkdir()
@@ -236,7 +236,7 @@ class Store:
                 remove(folder)
 
     def _swap_export(self, key: CheckpointKey, export: Callable[[Path], None]) -> None:
-        """Put a new export in place, and keep the old one for `_settle`."""
+        """Put a new export in place, and keep the old one until `_finish_or_roll_back` has run."""
         new, folder = self._draft(key, "new export"), self._path(key, "files")
         new.mkdir()
         export(new)
@@ -244,10 +244,10 @@ class Store:
             folder.rename(self._draft(key, "old export"))
         publish(new, folder)
 
-    def _settle(self, key: CheckpointKey) -> None:
-        """End a save or a deletion, however far it came, so that the export is the one of the checkpoint's file."""
+    def _finish_or_roll_back(self, key: CheckpointKey) -> None:
+        """Clean up after a save or deletion, however far it got, so that the export matches the checkpoint's file."""
         file, old, folder = self._draft(key, "file"), self._draft(key, "old export"), self._path(key, "files")
-        if key.kind == "external_weights" and file.exists():  # so it is not published
+        if key.kind == "external_weights" and file.exists():  # the checkpoint's file is still a draft
             if old.exists():
                 remove(folder)
                 old.rename(folder)
@@ -264,7 +264,7 @@ class Store:
         return self._scratch / f"isograd-{uuid.uuid4().hex}"
 
     def _draft(self, key: CheckpointKey, part: str) -> Path:
-        """Always the same for a key, so that a restart finds what a crash left half replaced."""
+        """Return a scratch path that depends only on the arguments, so that a restart finds what a crash has left."""
         name = uuid.uuid5(uuid.NAMESPACE_URL, f"{key.path()}/{part}")
         return self._scratch / f"isograd-{name.hex}"
 
@@ -291,14 +291,14 @@ class Store:
         return next(key for key in keys if not self._exists(key))
 
     def _remove(self, key: CheckpointKey) -> None:
-        self._settle(key)
+        self._finish_or_roll_back(key)
         if key.kind == "external_weights" and self._path(key).is_file():
-            self._path(key).rename(self._draft(key, "file"))  # which tells a restart to remove the export too
+            self._path(key).rename(self._draft(key, "file"))  # this tells a restart to remove the export too
         else:
             self._path(key).unlink(missing_ok=True)
         if key.kind == "external_weights":
             remove(self._path(key, "files"))
-        self._settle(key)
+        self._finish_or_roll_back(key)
         self._path(key, "expires").unlink(missing_ok=True)
 
     def _keys(self, model_pattern: str, suffix: str) -> list[CheckpointKey]:

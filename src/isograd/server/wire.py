@@ -1,7 +1,8 @@
-"""Datums and results on the wire: protobuf for Tinker, JSON for xorl-client."""
+"""Decode datums and encode results: as protobuf for the Tinker SDK, and as JSON for xorl-client."""
 
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -18,46 +19,44 @@ from isograd.sequences.example import integers
 from isograd.server.requests import Address, XorlForward, parse
 
 _DTYPES = {pb.DTYPE_FLOAT32: np.float32, pb.DTYPE_INT64: np.int64, pb.DTYPE_INT32: np.int32}
+_MAX_INPUTS = 16
 _MAX_PROTO_ADDRESS_BYTES = 160  # a model id of 128 characters, a number, and their tags
 
 
 @dataclass(frozen=True)
 class Datum:
-    """One sequence as a client sent it. `arrays` are its `loss_fn_inputs`.
-
-    target_spans: its provenance, if it has any. For each run of targets, its length and whether it was sampled.
-    """
+    """Holds one sequence as a client sent it."""
 
     input_ids: np.ndarray
-    arrays: dict[str, np.ndarray]
-    target_spans: Sequence[tuple[int, bool]] = ()
+    arrays: dict[str, np.ndarray]  # its `loss_fn_inputs`
+    target_spans: Sequence[tuple[int, bool]] = ()  # its provenance: each run of targets' length, and if it was sampled
 
 
 @dataclass(frozen=True)
 class ForwardRequest:
-    """A `forward` or `forward_backward`, whichever client sent it."""
+    """Holds a decoded `forward` or `forward_backward` call, whichever client sent it."""
 
     data: list[Datum]
     loss_fn: str
     options: dict[str, Any]
-    custom: bool = False  # the second half of `forward_backward_custom`
+    custom: bool = False  # it is the backward half of the SDK's `forward_backward_custom`
 
 
 class _TokenBudget:
     """Counts a request's tokens as it is read. A sparse tensor is counted before it is expanded."""
 
     def __init__(self, limit: int) -> None:
-        self._limit, self._used = limit, dict[str, int]()
+        self._limit, self._used = limit, Counter[str]()
 
     def take(self, name: str, count: int) -> None:
-        """Count more values of the input `name`. Each input has the whole limit."""
-        self._used[name] = self._used.get(name, 0) + count
+        """Count more values of the input `name`, and raise an error past the limit. Each input has the whole limit."""
+        self._used[name] += count
         require(
             self._used[name] <= self._limit,
             f"the call holds over {self._limit} tokens, the server's --max-tokens. Send several calls: they give the "
             "same step",
         )
-        require(len(self._used) <= 16, "the call has too many different loss_fn_inputs")
+        require(len(self._used) <= _MAX_INPUTS, "the call has too many different loss_fn_inputs")
 
 
 def _read_data(items: Sequence[Any], reader: Callable[[Any, _TokenBudget], Datum], max_tokens: int) -> list[Datum]:
@@ -72,7 +71,7 @@ def _read_data(items: Sequence[Any], reader: Callable[[Any, _TokenBudget], Datum
 
 
 def address_from_start(start: bytes, protobuf: bool) -> Address | None:
-    """Whose request it is, from the first bytes of a body that may be cut off. Both clients put that first."""
+    """Read the model id and request number from the first bytes of a body. Both clients put them first."""
     with suppress(ValueError):  # an id or a number that no request can have
         return _address_from_proto_start(start) if protobuf else _address_from_json_start(start)
     return None
@@ -95,15 +94,15 @@ def _address_from_json_start(start: bytes) -> Address | None:
 
 
 def parse_proto(body: bytes) -> Any:
-    """The SDK's `ForwardBackwardRequest`, with its tensors still as bytes."""
+    """Parse the SDK's `ForwardBackwardRequest`, leaving its tensors as bytes."""
     try:
         return pb.ForwardBackwardRequest.FromString(body)
     except DecodeError:
         raise InputError("the body is not a ForwardBackwardRequest in protobuf") from None
 
 
-def call_from_proto(request: Any, custom: bool, max_tokens: int) -> ForwardRequest:
-    """Decode and check the tensors of what `parse_proto` gave."""
+def request_from_proto(request: Any, custom: bool, max_tokens: int) -> ForwardRequest:
+    """Decode and check the tensors of a message that `parse_proto` has returned."""
     require(not request.head_losses, "this server has no extra heads, so it takes no head_losses")
     options = dict(request.loss_fn_config)
     for name, value in request.loss_fn_config_v2.items():
@@ -154,7 +153,7 @@ def _array_from_proto(name: str, tensor: Any, budget: _TokenBudget) -> np.ndarra
     return dense
 
 
-def call_from_json(body: bytes, max_tokens: int) -> ForwardRequest:
+def request_from_json(body: bytes, max_tokens: int) -> ForwardRequest:
     """Decode and check xorl-client's request."""
     call = parse(XorlForward, body).call
     return ForwardRequest(_read_data(call.data, _datum_from_json, max_tokens), call.loss_fn, call.loss_fn_params or {})
@@ -162,10 +161,8 @@ def call_from_json(body: bytes, max_tokens: int) -> ForwardRequest:
 
 def _datum_from_json(datum: Any, budget: _TokenBudget) -> Datum:
     has_both_keys = isinstance(datum, dict) and datum.keys() == {"model_input", "loss_fn_inputs"}
-    require(
-        has_both_keys and all(isinstance(x, dict) for x in datum.values()),
-        "it needs model_input and loss_fn_inputs, and no more",
-    )
+    is_complete = has_both_keys and all(isinstance(part, dict) for part in datum.values())
+    require(is_complete, "it needs model_input and loss_fn_inputs, and no more")
     arrays = {}
     for name, tensor in datum["loss_fn_inputs"].items():
         tensor = tensor if isinstance(tensor, dict) else {"data": tensor}
@@ -180,7 +177,7 @@ def _datum_from_json(datum: Any, budget: _TokenBudget) -> Datum:
 
 
 def outputs_as_proto(logprobs: Sequence[np.ndarray], metrics: dict[str, float]) -> bytes:
-    """A call's result for the SDK. Neighbouring datums of one trailing shape share a record."""
+    """Encode a call's result for the SDK. Neighbouring datums with the same trailing shape share a record."""
     message = pb.ForwardBackwardOutput(loss_fn_output_type="ArrayRecord", metrics=metrics)
     for trailing_shape, group in groupby(logprobs, key=lambda array: array.shape[1:]):
         raw = [array.astype(np.float32).tobytes() for array in group]
@@ -193,17 +190,14 @@ def outputs_as_proto(logprobs: Sequence[np.ndarray], metrics: dict[str, float]) 
 
 
 def outputs_as_json(logprobs: Sequence[np.ndarray], metrics: dict[str, float]) -> dict[str, Any]:
-    """A call's result for xorl-client."""
+    """Encode a call's result for xorl-client."""
     tensors = [{"data": array.ravel().tolist(), "dtype": "float32", "shape": array.shape} for array in logprobs]
-    return {
-        "loss_fn_output_type": "ArrayRecord",
-        "loss_fn_outputs": [{"logprobs": x} for x in tensors],
-        "metrics": metrics,
-    }
+    outputs = [{"logprobs": tensor} for tensor in tensors]
+    return {"loss_fn_output_type": "ArrayRecord", "loss_fn_outputs": outputs, "metrics": metrics}
 
 
 def samples_as_proto(samples: Sequence[Sample], prompt_logprobs: np.ndarray | None) -> bytes:
-    """A sampling request's result."""
+    """Encode the result of a sampling request."""
     message = pb.SampleResponse()
     for sample in samples:
         message.sequences.add(

@@ -1,4 +1,4 @@
-"""Which weights a client trains."""
+"""Decide which weights a client trains."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -13,7 +13,7 @@ _XORL_ALPHA = 16
 
 @dataclass(frozen=True)
 class AdapterSpec:
-    """A LoRA adapter on these targets or, at rank 0, all of the model's weights."""
+    """Describes a LoRA adapter on these targets. Rank 0 stands for all of the model's own weights."""
 
     rank: int
     alpha: float = 0.0
@@ -21,13 +21,13 @@ class AdapterSpec:
 
     @classmethod
     def from_header(cls, header: dict[str, Any]) -> Self:
-        """The adapter that a checkpoint holds."""
+        """Return the spec of the adapter that a checkpoint holds."""
         stored = header["shape"]
         return cls(stored["rank"], stored["alpha"], tuple(stored["targets"]))
 
 
 def adapter_spec(adaptable: LoraTargets, lora: Lora | None, tinker: bool) -> AdapterSpec:
-    """What a client's LoRA configuration means for this model. The two clients differ in their default alpha."""
+    """Resolve a client's LoRA configuration for this model. The two clients have different defaults for alpha."""
     if lora is None or lora.rank == 0:
         return AdapterSpec(0)
     require(not lora.dropout, "LoRA dropout would make the gradient depend on how the batch is cut: leave it at 0")

@@ -1,4 +1,4 @@
-"""Reading a checkpoint for the model that this server holds."""
+"""Read checkpoints for the model that this server holds."""
 
 from collections.abc import Hashable
 from pathlib import Path
@@ -14,7 +14,7 @@ from isograd.server.checkpoint_file import read_header
 
 
 class Checkpoint(NamedTuple):
-    """`state` has the keys of `Policy.state_dict`, and its tensors map the file."""
+    """Holds an opened checkpoint. `state` has the keys of `Policy.state_dict`, and its tensors are memory-mapped."""
 
     header: dict[str, Any]
     spec: AdapterSpec
@@ -22,17 +22,14 @@ class Checkpoint(NamedTuple):
 
 
 class Snapshot(NamedTuple):
-    """A scratch file with weights to sample from.
-
-    version: the same for all links to one saved file, and another once its path is saved over.
-    """
+    """Names a scratch file with weights to sample from."""
 
     file: Path
-    version: Hashable
+    version: Hashable  # the same for all links to one saved file, and different once its path is saved over
 
     @classmethod
     def of(cls, file: Path) -> Self:
-        """An inode's number can be used again, so the time of the save is part of the version."""
+        """Describe this file. The version includes the time of the save, since inode numbers are reused."""
         return cls(file, (file.stat().st_ino, read_header(file)["time"]))
 
     def delete(self) -> None:
@@ -41,7 +38,7 @@ class Snapshot(NamedTuple):
 
 
 def read_checkpoint(config: ServeConfig, file: Path) -> Checkpoint:
-    """Open a checkpoint, and refuse one of another base model."""
+    """Open a checkpoint, and reject it if it belongs to another base model."""
     header = read_header(file)
     require(
         header["base_model"] in config.names,
@@ -52,7 +49,7 @@ def read_checkpoint(config: ServeConfig, file: Path) -> Checkpoint:
 
 
 def check_model_name(config: ServeConfig, name: str | None) -> None:
-    """Refuse a request for any base model but the server's."""
+    """Reject a request for any base model but the server's."""
     require(
         name is None or name in config.names,
         f"this server holds {' or '.join(config.names)}, and loads no other model, such as {name!r}",

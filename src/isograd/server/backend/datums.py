@@ -1,6 +1,7 @@
-"""From a client's datum to an example, and from the example's outputs back."""
+"""Turn a client's datum into the engine's example, and the example's outputs into the client's log-probabilities."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -11,7 +12,7 @@ from isograd.sequences.example import UNSCORED, Example
 from isograd.server.backend.objectives import ServedLoss
 from isograd.server.wire import Datum
 
-# Our name -> the clients' names for it.
+# For each input of our losses, these are the clients' names for it.
 _INPUTS = {
     "old_logprobs": ("old_logprobs", "logprobs"),
     "advantages": ("advantages",),
@@ -19,30 +20,19 @@ _INPUTS = {
     "ref_logprobs": ("ref_logprobs",),
     "teacher_logprobs": ("teacher_logprobs",),
 }
-_KEYS = [
-    "target_tokens",
-    "labels",
-    "weights",
-    "teacher_weights",
-    "sequence_ratio_mask",
-    *(key for keys in _INPUTS.values() for key in keys),
-]
+_KEYS = ["target_tokens", "labels", "weights", "teacher_weights", "sequence_ratio_mask", *chain(*_INPUTS.values())]
 
 
 @dataclass(frozen=True)
 class PreparedDatum:
-    """A datum as the engine's example, with two masks over its targets.
-
-    in_loss: the targets that the loss reads.
-    watched: the other real targets, whose log-probabilities only go back to the client.
-    """
+    """Holds a datum as the engine's example, with two masks over its targets."""
 
     example: Example
-    in_loss: np.ndarray
-    watched: np.ndarray
+    in_loss: np.ndarray  # the targets that the loss reads
+    watched: np.ndarray  # the other real targets, whose log-probabilities only go back to the client
 
     def logprobs(self, outputs: Outputs) -> np.ndarray:
-        """Real at every target, scored or not; 0 where the target is -100."""
+        """Return the log-probability of every target, whether the loss reads it or not, and 0 where it is -100."""
         result = np.zeros(self.in_loss.shape, np.float32)
         for mask, name in ((self.in_loss, "logprobs"), (self.watched, "watched")):
             if mask.any():
@@ -118,7 +108,7 @@ def _first_present(arrays: dict[str, np.ndarray], keys: tuple[str, ...]) -> np.n
 
 
 def _aligned(datum: Datum) -> dict[str, np.ndarray]:
-    """Checked arrays, in which place t belongs to the prediction made at position t."""
+    """Check a datum's arrays, and align them so that index t belongs to the prediction made at position t."""
     for name in datum.arrays:
         require_known("loss_fn_inputs key", name, _KEYS)
     require(datum.arrays.keys() & {"target_tokens", "labels"}, "this loss needs target_tokens in loss_fn_inputs")

@@ -1,4 +1,4 @@
-"""Under torchrun, rank 0 takes the requests, and the other ranks repeat its training calls."""
+"""Keep the ranks in step under torchrun: rank 0 takes the requests, and its followers repeat its training calls."""
 
 import logging
 from collections.abc import Callable
@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def repeated_by_followers(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], T]:
-    """When rank 0 calls this method of the backend, the other ranks call it too, with the same arguments."""
+    """Decorate a method of the backend, so that when rank 0 calls it, the other ranks make the same call."""
 
     @wraps(method)
     def broadcast_and_call(backend: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -24,7 +24,7 @@ def repeated_by_followers(method: Callable[Concatenate[Any, P], T]) -> Callable[
 
 
 def follow(backend: Any) -> None:
-    """The loop of every rank but the first. It ends when the first is gone."""
+    """Repeat the calls that rank 0 broadcasts, until it is gone. Every other rank runs this."""
     while True:
         try:
             name, args, kwargs = backend.ranks.from_first(None)
@@ -33,6 +33,6 @@ def follow(backend: Any) -> None:
         try:
             getattr(backend, name)(*args, **kwargs)
         except InputError:
-            pass  # rank 0 met the same one, and tells the client
+            pass  # rank 0 raised the same error, and tells the client
         except Exception:
             logging.getLogger("isograd").exception("a request failed")

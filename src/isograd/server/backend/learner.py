@@ -1,4 +1,4 @@
-"""One training client: its policy, and the step that it is accumulating."""
+"""Train one client's model, and track the step that it is accumulating."""
 
 import math
 import uuid
@@ -31,7 +31,7 @@ from isograd.server.wire import ForwardRequest
 class Learner:
     """Runs one client's calls, with its weights swapped into the shared model.
 
-    instance: unlike the model's id, which xorl-client uses again and again, no other model has it.
+    instance: identifies this model uniquely, unlike the model's id, which xorl-client reuses.
     """
 
     def __init__(self, shared: SharedModel, spec: AdapterSpec, weights: Parameters, normalization: str) -> None:
@@ -46,27 +46,27 @@ class Learner:
 
     @property
     def has_unsaved_steps(self) -> bool:
-        """Whether the weights have changed since they were created, loaded or last saved with their optimiser."""
+        """Return whether the weights have changed since they were created, loaded or saved with their optimiser."""
         return self.policy.version != self._saved_version
 
     def mark_saved(self) -> None:
-        """A checkpoint holds the weights and the optimiser's state as they are."""
+        """Note that a checkpoint holds the current weights and optimiser state."""
         self._saved_version = self.policy.version
 
     def header(self) -> dict[str, Any]:
-        """What a checkpoint records about this client."""
+        """Return what a checkpoint's header records about this model."""
         header = {"shape": asdict(self.spec), "normalization": self.normalization, "steps": self.policy.version}
         return header | {"base_fingerprint": self._shared.fingerprint if self.policy.is_adapter else None}
 
     def resume(self, state: Mapping[str, Tensor], version: int) -> None:
         """Continue from a checkpoint's optimiser state and step count."""
-        # The tensors map the file, and the optimiser would keep them.
+        # Clone the tensors, which are memory-mapped, or the optimiser would keep using the file.
         self.policy.load_state_dict({key: x.clone() for key, x in state.items() if not key.startswith("weights/")})
         self.policy.version = version
         self.mark_saved()
 
     def export(self, folder: Path) -> None:
-        """As a PEFT adapter, or at rank 0 as a transformers model. It gets the tokenizer unless its base has that."""
+        """Export a PEFT adapter or, at LoRA rank 0, a full model. Add the tokenizer unless the base model's will do."""
         uses_tokenizer_of_base = self.policy.is_adapter and not self._shared.has_own_template
         tokenizer = None if uses_tokenizer_of_base else self._shared.tokenizer
         with self._shared.use_weights(self.spec, self.policy.weights):
@@ -75,7 +75,7 @@ class Learner:
     def run(
         self, call: ForwardRequest, backward: bool, teacher: LanguageModel | None
     ) -> tuple[list[np.ndarray], dict[str, float]]:
-        """A `forward` or `forward_backward`. Returns each datum's log-probabilities, and the call's sums."""
+        """Run a `forward` or `forward_backward`. Return each datum's log-probabilities, and the call's sums."""
         loss = served_loss(call, self.normalization)
         require(
             teacher or not loss.divergence,
@@ -98,7 +98,7 @@ class Learner:
         return [datum.logprobs(output) for datum, output in zip(data, outputs, strict=True)], sums
 
     def optim_step(self, adam: AdamParams) -> dict[str, float]:
-        """Divide, clip and update. Returns the metrics of the whole step."""
+        """Normalise and clip the gradient, and update the weights. Return the metrics of the whole step."""
         tokens = self._step_tokens
         divisor = tokens if self._step_normalization == "token_mean" else 1
         self._step_normalization, self._step_tokens = None, 0
@@ -131,7 +131,7 @@ class Learner:
     def _outputs(
         self, data: list[PreparedDatum], loss: ServedLoss, backward: bool, teacher: LanguageModel | None
     ) -> list[Outputs]:
-        """Each datum's per-token outputs, on the CPU, from whichever rank computed it."""
+        """Run the engine, and gather each datum's per-token outputs on the CPU, from whichever rank computed them."""
         engine = self.policy.engine
         run_engine = engine.forward_backward if backward else engine.outputs
         with failing_together(engine.ranks):
@@ -144,7 +144,7 @@ class Learner:
         return [max(from_each_rank, key=len) for from_each_rank in zip(*shares, strict=True)]
 
     def _sums(self, data: list[PreparedDatum], outputs: list[Outputs], loss: ServedLoss) -> dict[str, float]:
-        """Sums only, since clients merge means by datums, which is wrong for a mean over tokens."""
+        """Return the call's metrics as sums. Clients would merge means by datums, which is wrong for token means."""
         count = int(sum(datum.example.inputs["counted"].sum() for datum in data))
         if not count:
             return {"loss:sum": 0.0, "tokens:sum": 0}

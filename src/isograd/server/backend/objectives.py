@@ -1,9 +1,11 @@
-"""The clients' loss names and options, as our losses. All take one path, so none can be scaled apart."""
+"""Map the clients' loss names and options to our losses. All of them are normalised by the same code."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from typing_extensions import override
 
 from isograd import losses
 from isograd.core.aggregation import Aggregation, quotient
@@ -70,7 +72,7 @@ def _dro(beta: float | None) -> Objective:
 
 
 def _stable_reinforce(kl_coeff: float) -> Objective:
-    """Tinker has not published its formula. Ours is the policy gradient on policy, and has a trust region off it."""
+    """Stand in for Tinker's unpublished loss: the policy gradient on policy, with a trust region off policy."""
     require(kl_coeff >= 0, "kl_coeff cannot be negative")
     return "ppo", {"clip_low": 0.2, "clip_high": 0.2, "dual_clip": 3.0, "kl_coef": kl_coeff, "kl_estimator": "k2"}
 
@@ -92,7 +94,7 @@ def _cispo(clip_low_threshold: float, clip_high_threshold: float) -> Objective:
     return "cispo", {"ratio_min": clip_low_threshold, "ratio_max": clip_high_threshold}
 
 
-# Name -> how to build it, and its options with their defaults.
+# For each loss name, this gives the function that builds it, and its options with their defaults.
 _LOSSES: dict[str, tuple[Callable[..., Objective], dict[str, Any]]] = {
     "cross_entropy": (_cross_entropy, {"z_loss_coef": 0.0}),
     "causallm_loss": (_cross_entropy, {"z_loss_coef": 0.0}),
@@ -121,18 +123,15 @@ _LOSSES: dict[str, tuple[Callable[..., Objective], dict[str, Any]]] = {
 
 @dataclass(frozen=True)
 class ServedLoss(losses.Loss):
-    """A loss over the tokens that a datum marks as `counted`.
-
-    penalizes_drift: its KL term is against the sampler, and covers every sampled token.
-    """
+    """Applies one of our losses to the tokens that a datum marks as `counted`."""
 
     inner: losses.PolicyLoss
     normalization: str
-    masked_sequence_ratio: bool
-    penalizes_drift: bool
+    masked_sequence_ratio: bool  # the importance ratio is one for the sequence, as in Tinker's gspo
+    penalizes_drift: bool  # the KL term is against the sampler, and covers every sampled token
 
     def __call__(self, tokens: Tokens) -> Entries:
-        """The inner loss, on the counted tokens."""
+        """Apply the inner loss to the counted tokens."""
         if self.masked_sequence_ratio:
             # Tinker's gspo is ppo with the ratio's value replaced by the geometric mean over a mask.
             logprobs, mask = tokens["logprobs"].detach(), tokens["sequence_ratio_mask"]
@@ -144,17 +143,17 @@ class ServedLoss(losses.Loss):
 
     @property
     def local(self) -> bool:
-        """See `Loss.local`. A ratio over the sequence ties its tokens together."""
+        """Return whether each token's term depends on that token alone. A sequence-level ratio ties tokens together."""
         return self.inner.local and not self.masked_sequence_ratio
 
     @property
+    @override
     def divergence(self) -> losses.Divergence | None:
-        """See `Loss.divergence`."""
         return self.inner.divergence
 
     @property
     def inputs(self) -> list[str]:
-        """What each datum must bring."""
+        """Return the names of the inputs that each datum must supply."""
         inner = self.inner
         if isinstance(inner.surrogate, losses.Distill):
             return [] if self.divergence else ["teacher_logprobs"]
@@ -169,7 +168,7 @@ class ServedLoss(losses.Loss):
 
 
 def served_loss(call: ForwardRequest, normalization: str) -> ServedLoss:
-    """The loss that a call names. `normalization` is the client's, and applies unless the call has its own."""
+    """Return the loss that a call names. The client's `normalization` applies unless the call sets its own."""
     require_known("loss_fn", call.loss_fn, _LOSSES)
     build, defaults = _LOSSES[call.loss_fn]
     if call.loss_fn == "opd_loss" and any("teacher_logprobs" in datum.arrays for datum in call.data):

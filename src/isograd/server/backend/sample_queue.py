@@ -1,4 +1,4 @@
-"""The open requests for one version of the weights, and which of their samples get the sampler's rows."""
+"""Queue the sampling requests for one version of the weights, and share the sampler's rows fairly among them."""
 
 from collections import Counter, deque
 from collections.abc import Hashable
@@ -15,16 +15,16 @@ from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sample, Sampling
 from isograd.server.backend.checkpoints import Checkpoint
 
-# Each may hold at most so many rows for every row that it leaves free, so a newcomer finds one at once. Of 160 rows,
-# that is 128 for a request and 143 for a session. These are the dynamic thresholds of a switch's shared buffer.
+# A request or a session may hold at most this many rows for each free row, so a newcomer finds one at once. Of 160
+# rows, that is 128 for a request and 143 for a session. Network switches share buffers by such dynamic thresholds.
 _REQUEST_ROWS_PER_FREE_ROW = 4
 _SESSION_ROWS_PER_FREE_ROW = 8
-# So many samples of one request start before the session's next request has its turn, since they share their prompt.
+# This many samples of one request start before the session's next request has a turn, since they share their prompt.
 _ROWS_IN_A_GO = 16
 
 
 class Samples(NamedTuple):
-    """What a request gets back."""
+    """Holds the result of a sampling request."""
 
     samples: list[Sample]
     prompt_logprobs: np.ndarray | None = None
@@ -32,19 +32,14 @@ class Samples(NamedTuple):
 
 @dataclass(eq=False)
 class SampleTask:
-    """A checked request. Cancelling its `result` frees its rows at the next token.
+    """Holds a checked sampling request. Cancelling its `result` frees its rows at the next token."""
 
-    owner: the session that it belongs to.
-    seed: each sample adds its index.
-    scored_tokens: how many of the prompt's last tokens get their log-probabilities.
-    """
-
-    owner: str
+    owner: str  # the session that the request belongs to
     prompt: np.ndarray
     settings: Sampling
-    seed: tuple[int, ...]
+    seed: tuple[int, ...]  # each sample appends its index
     num_samples: int = 1
-    scored_tokens: int = 0
+    scored_tokens: int = 0  # how many of the prompt's last tokens get their log-probabilities
     result: Future[Samples] = field(default_factory=Future)
 
     def end(self, outcome: Samples | BaseException) -> None:
@@ -73,11 +68,11 @@ class _Progress:
 
 
 class SampleQueue:
-    """Any thread appends to `arrivals`. All else is for the model's thread.
+    """Feeds requests to the scheduler. Any thread may append to `arrivals`; only the model's thread uses the rest.
 
-    checkpoint: the weights, or None for the base model's. It stays readable if its file is deleted or replaced.
+    checkpoint: the weights, or None for the base model's. They stay readable if their file is deleted or replaced.
     unscored: the tasks that have all their samples, and still need their prompt's log-probabilities.
-    failures: the tasks that were in a pass that failed, with its error. Nothing says whose fault it was.
+    failures: the tasks that were in a forward pass that failed, with its error. Any of them may have caused it.
     """
 
     def __init__(self, version: Hashable, checkpoint: Checkpoint | None, max_rows: int) -> None:
@@ -89,13 +84,13 @@ class SampleQueue:
         self._rows: dict[Future[Sample], tuple[_Progress, int]] = {}
 
     def next_owner(self) -> str | None:
-        """A session that is still waiting for this batch, if there is one."""
+        """Return a session that is still waiting for samples from this queue, or None if there is none."""
         running = (progress.task.owner for progress, _ in self._rows.values())
         others = (task.owner for task in chain(self.unscored, self.arrivals))
         return next(chain(running, self._waiting, others), None)
 
     def refill(self, scheduler: Scheduler) -> None:
-        """Between two tokens: collect the samples that have ended, and give their rows to others."""
+        """Collect the samples that have ended, and give their rows to others. This is called between two tokens."""
         self._collect()
         while self.arrivals:
             task = self.arrivals.popleft()
@@ -117,7 +112,7 @@ class SampleQueue:
                 self._waiting[task.owner].append(progress)
 
     def fail(self, error: BaseException) -> None:
-        """End every task, for a cause that they all share."""
+        """Fail every task with an error that affects them all."""
         while self.arrivals:
             self.arrivals.popleft().end(error)
         for task in self.unscored:
@@ -156,7 +151,7 @@ class SampleQueue:
                 task.end(Samples(samples))
 
     def _next_to_start(self, held: Counter[str]) -> _Progress | None:
-        """A request of the session that holds the fewest rows, if it may have another."""
+        """Return a request that may have another row, preferring the session that holds the fewest rows."""
         free = self._max_rows - len(self._rows)
         for owner in sorted(self._waiting, key=held.__getitem__):
             if held[owner] >= _SESSION_ROWS_PER_FREE_ROW * free:

@@ -1,4 +1,4 @@
-"""Sampling from the base model, or from a snapshot of a client's weights. Rank 0 does it alone."""
+"""Sample from the base model, or from a snapshot of a client's weights. Only rank 0 samples."""
 
 import math
 import secrets
@@ -29,7 +29,7 @@ DEFAULT_NEW_TOKENS = 4096  # for a model that states no length limit
 
 
 class SamplingBackend:
-    """Checks requests, and runs a batch of them through the scheduler with its weights in the model."""
+    """Checks sampling requests, and runs a queue of them through the scheduler with its weights in the model."""
 
     def __init__(self, config: ServeConfig, shared: SharedModel) -> None:
         self._config, self._shared = config, shared
@@ -39,7 +39,7 @@ class SamplingBackend:
         self._max_length = shared.model.max_length
 
     def prepare(self, owner: str, request: SampleRequest) -> SampleTask:
-        """The task for a request of the Tinker SDK. Safe on any thread."""
+        """Turn a request of the Tinker SDK into a checked task. Any thread may call this."""
         params = request.sampling_params
         top_k = params.top_k if params.top_k > 0 else None
         new_tokens = params.max_tokens or self._max_length or DEFAULT_NEW_TOKENS
@@ -53,7 +53,7 @@ class SamplingBackend:
     def checked_task(
         self, owner: str, prompt: Sequence[int], settings: Sampling, seed: tuple[int, ...], num_samples: int = 1
     ) -> SampleTask:
-        """Refuse what the model or the server's limits rule out, before it joins a batch. Safe on any thread."""
+        """Return a task, after checking it against the limits of the model and the server. Any thread may call this."""
         ids, new_tokens = integers("the prompt", prompt), settings.max_new_tokens
         require(len(ids), "the prompt is empty")
         check_ids("the prompt", ids, self._shared.model.vocabulary)
@@ -66,8 +66,8 @@ class SamplingBackend:
         )
         return SampleTask(owner, ids, settings, seed, num_samples)
 
-    def run_turn(self, batch: SampleQueue, owed_seconds: float, others_wait: Callable[[], bool]) -> None:
-        """Sample until the batch is empty, or it has had its time and something else needs the model."""
+    def run_turn(self, queue: SampleQueue, owed_seconds: float, others_wait: Callable[[], bool]) -> None:
+        """Sample until the queue is empty, or until its time is up and something else needs the model."""
         scheduler, start = self._scheduler, time.monotonic()
         deadline: float | None = None
 
@@ -77,18 +77,19 @@ class SamplingBackend:
             if deadline is None:
                 payback = min(_PAYBACK * (now - start), _MAX_PAYBACK_SECONDS)
                 deadline = max(now + payback, start + owed_seconds, start + _MIN_TURN_SECONDS)
-            batch.refill(scheduler)
-            return now >= deadline and (bool(batch.unscored or batch.failures) or others_wait())
+            queue.refill(scheduler)
+            has_other_work = bool(queue.unscored or queue.failures)
+            return now >= deadline and (has_other_work or others_wait())
 
-        with self._shared.use_weights(*self._weights_of(batch)):
-            batch.refill(scheduler)
-            scheduler.run(batch.version, should_pause)
-            self._score_prompts(batch)
-            if batch.next_owner() is None:
-                scheduler.run(batch.version)  # it has only cancelled rows left, which this frees
+        with self._shared.use_weights(*self._weights_of(queue)):
+            queue.refill(scheduler)
+            scheduler.run(queue.version, should_pause)
+            self._score_prompts(queue)
+            if queue.next_owner() is None:
+                scheduler.run(queue.version)  # only cancelled rows are left, and this frees them
 
     def restart(self) -> None:
-        """Start afresh, while no request is open. One that was too large has made the scheduler lower its limits."""
+        """Replace the scheduler, whose limits a request that was too large has lowered. No request may be open."""
         self._scheduler = self._new_scheduler()
 
     def _new_scheduler(self) -> Scheduler:
@@ -96,15 +97,15 @@ class SamplingBackend:
         cache_bytes = math.ceil(config.sampler_cache_gib * 2**30) if config.sampler_cache_gib else None
         return Scheduler(shared.model, shared.tokenizer, max_rows=config.sampler_rows, cache_bytes=cache_bytes)
 
-    def _score_prompts(self, batch: SampleQueue) -> None:
-        """NaN marks the first token, and those that were not asked for."""
-        unscored, batch.unscored = batch.unscored, {}
+    def _score_prompts(self, queue: SampleQueue) -> None:
+        """Add the prompt's log-probabilities to finished tasks. The first token, and any not asked for, get NaN."""
+        unscored, queue.unscored = queue.unscored, {}
         if not unscored:
             return
         try:
             outputs = self._engine.forward([Example.from_labels(task.prompt, task.prompt) for task in unscored])
         except Exception as error:
-            batch.failures |= dict.fromkeys(unscored, error)
+            queue.failures |= dict.fromkeys(unscored, error)
             return
         for (task, samples), output in zip(unscored.items(), outputs, strict=True):
             logprobs = np.concatenate([[np.nan], output["logprobs"].numpy()])
@@ -112,7 +113,7 @@ class SamplingBackend:
             task.end(Samples(samples, logprobs))
 
     def _stops(self, params: SamplingParams) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
-        """Stop tokens, where None means the model's own, and stop strings."""
+        """Return the stop tokens, where None means the model's own, and the stop strings."""
         if params.stop is None:
             return None, ()
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
@@ -122,13 +123,13 @@ class SamplingBackend:
         require(self._shared.tokenizer is not None, "the model has no tokenizer, so stop takes token ids only")
         return None, strings
 
-    def _weights_of(self, batch: SampleQueue) -> tuple[AdapterSpec, Parameters]:
-        if batch.checkpoint is None:
+    def _weights_of(self, queue: SampleQueue) -> tuple[AdapterSpec, Parameters]:
+        if queue.checkpoint is None:
             return AdapterSpec(0), {}
-        if batch.version not in self._loaded:
+        if queue.version not in self._loaded:
             if len(self._loaded) == _LOADED_VERSIONS:
                 self._loaded.popitem(last=False)
-            _, spec, state = self._shared.fitted(batch.checkpoint)
-            self._loaded[batch.version] = spec, self._shared.stored_weights(spec, state)
-        self._loaded.move_to_end(batch.version)
-        return self._loaded[batch.version]
+            _, spec, state = self._shared.upgrade_and_check(queue.checkpoint)
+            self._loaded[queue.version] = spec, self._shared.stored_weights(spec, state)
+        self._loaded.move_to_end(queue.version)
+        return self._loaded[queue.version]

@@ -1,4 +1,4 @@
-"""One copy of the base model, into which each client's own weights are swapped for the length of a request."""
+"""Hold one copy of the base model, and swap each client's own weights into it for the length of a request."""
 
 import warnings
 from collections import OrderedDict
@@ -29,23 +29,23 @@ _MAX_SLOTS = 8
 
 
 class _Slot(NamedTuple):
-    """Where the weights of one `AdapterSpec` go."""
+    """Lists the places in the model where the weights of one `AdapterSpec` go."""
 
     adapter: str | None  # PEFT's name for it. None for the base model's own weights
-    # Weight name -> each module that holds it, and as which attribute. A tied weight has several.
+    # For each weight's name, the (module, attribute) pairs that hold it. A tied weight has several.
     holders: dict[str, list[tuple[nn.Module, str]]]
 
     def placeholders(self) -> dict[str, Tensor]:
-        """The weights that the slot holds between requests."""
+        """Return the weights that the slot holds between requests."""
         return {name: getattr(*holders[0]).detach() for name, holders in self.holders.items()}
 
 
 class SharedModel:
-    """The model and tokenizer of all clients. PEFT holds one adapter, a slot, for each spec in recent use.
+    """Holds the model and tokenizer of all clients, with one PEFT adapter (a slot) for each spec in recent use.
 
-    fingerprint: of the model, as the base of the clients' adapters.
-    record: what the clients' exports say of how they were trained.
-    has_own_template: the server was given a chat or a response template in place of the tokenizer's.
+    fingerprint: identifies the model as the base of the clients' adapters.
+    record: says in the clients' exports how they were trained.
+    has_own_template: whether the server was given a chat or a response template in place of the tokenizer's.
     """
 
     def __init__(self, config: ServeConfig, loader: Loader) -> None:
@@ -70,7 +70,7 @@ class SharedModel:
         self._active_slot: _Slot | None = None
 
     def new_encoder(self) -> Encoder:
-        """An encoder with the server's templates, and with a copy of the tokenizer that no other thread uses."""
+        """Return an encoder with the server's templates, and a copy of the tokenizer that no other thread uses."""
         return Encoder(
             self.source,
             chat_template=self._config.chat_template,
@@ -79,20 +79,20 @@ class SharedModel:
         )
 
     def make_room(self) -> None:
-        """Give up the sampler's cache, unless there is memory to spare."""
+        """Free the sampler's cache, unless there is memory to spare."""
         for cache in self.model.caches:
             cache.make_room()
 
     def new_weights(self, spec: AdapterSpec, seed: int) -> Parameters:
-        """A new adapter, or at rank 0 a copy of the base model's weights."""
+        """Return a newly initialised adapter or, at LoRA rank 0, a copy of the base model's weights."""
         values = self._slot(spec).placeholders()
         if spec.rank:
             generator = torch.Generator().manual_seed(seed)
             values = {name: new_lora_weight(name, value.shape, generator) for name, value in values.items()}
         return self._as_parameters(values)
 
-    def fitted(self, checkpoint: Checkpoint) -> Checkpoint:
-        """A checkpoint under this model's names. See `with_wrapper_names`. An adapter of other weights is refused."""
+    def upgrade_and_check(self, checkpoint: Checkpoint) -> Checkpoint:
+        """Bring an older checkpoint's weight names up to date, and reject an adapter of other base weights."""
         header, spec, state = checkpoint
         if trained_on := header.get("base_fingerprint"):  # the earliest checkpoints have none
             difference = model_difference(trained_on, self.fingerprint, ignored=set())
@@ -105,7 +105,7 @@ class SharedModel:
         return Checkpoint(header, replace(spec, targets=targets), with_wrapper_names(self.model.stock, state))
 
     def stored_weights(self, spec: AdapterSpec, state: Mapping[str, Tensor]) -> Parameters:
-        """A copy of a checkpoint's weights, checked, in the order that new ones have."""
+        """Check a checkpoint's weights against the model, and copy them in the order that `new_weights` uses."""
         stored = {key.removeprefix("weights/"): value for key, value in state.items() if key.startswith("weights/")}
         expected_shapes = {name: value.shape for name, value in self._slot(spec).placeholders().items()}
         stored_shapes = {name: value.shape for name, value in stored.items()}
@@ -114,7 +114,7 @@ class SharedModel:
 
     @contextmanager
     def use_weights(self, spec: AdapterSpec, weights: Mapping[str, nn.Parameter]) -> Iterator[None]:
-        """The model holds these weights within the block. With rank 0 and no weights, it is the base model."""
+        """Put these weights into the model for this block. LoRA rank 0 with no weights gives the base model."""
         slot = self._slot(spec)
         self._activate(slot)
         places = [(*holder, weight) for name, weight in weights.items() for holder in slot.holders[name]]
@@ -167,7 +167,7 @@ class SharedModel:
         """Drop the slots on experts and routers, since PEFT lets only one set of such targets exist at a time."""
         if not self._wrapped_weights:
             return
-        self._peft.set_adapter("default")  # PEFT loses its way if the active adapter is deleted
+        self._peft.set_adapter("default")  # PEFT breaks if the active adapter is deleted
         for spec in [spec for spec in self._slots if not set(spec.targets).isdisjoint(self._wrapped_weights)]:
             self._peft.delete_adapter(self._slots.pop(spec).adapter)
         stock = self.model.stock
@@ -191,7 +191,7 @@ def _base_slot(stock: Any) -> _Slot:
 
 @contextmanager
 def _quiet_peft() -> Iterator[None]:
-    """It warns about adapters on tied heads, which matter only to a merge, and about GPT-2's transposed layers."""
+    """Silence PEFT's warnings about tied heads, which matter only to a merge, and about GPT-2's transposed layers."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module="peft")
         yield

@@ -1,4 +1,4 @@
-"""The training clients' models: creating, training, saving and freeing them."""
+"""Create, train, save and free the models of the training clients."""
 
 import logging
 import secrets
@@ -23,7 +23,7 @@ from isograd.server.wire import ForwardRequest
 
 
 class TrainingBackend:
-    """Every rank has one, with the same learners. Only rank 0 saves."""
+    """Holds a `Learner` for each model. Every rank has the same learners, but only rank 0 saves them."""
 
     def __init__(self, config: ServeConfig, store: Store, shared: SharedModel) -> None:
         self._config, self._store, self._shared = config, store, shared
@@ -35,7 +35,7 @@ class TrainingBackend:
             self._teacher = shared.loader.frozen_engine(teacher).model
 
     def learner(self, model_id: str) -> Learner:
-        """The model with this id. It must be in memory."""
+        """Return the learner with this id, or raise `MissingError` if it is not in memory."""
         learner = self.learners.get(model_id)
         if learner is None:
             self.raise_missing(model_id)
@@ -52,7 +52,7 @@ class TrainingBackend:
 
     @repeated_by_followers
     def create(self, request: CreateModel, seed: int) -> None:
-        """Add a model that starts as the base model, in place of any with its id. The request's own seed wins."""
+        """Create a model from the base model, replacing any with the same id. A seed in the request beats `seed`."""
         spec = adapter_spec(self._shared.targets, request.lora_config, request.tinker)
         self._check_limits(request, spec)
         normalization = _normalization(request, default="sum" if request.tinker else "token_mean")
@@ -77,7 +77,7 @@ class TrainingBackend:
 
     @repeated_by_followers
     def run(self, model_id: str, call: ForwardRequest, backward: bool) -> tuple[list[np.ndarray], dict[str, float]]:
-        """See `Learner.run`. If a backward call fails, the caller must call `fail_step`."""
+        """Run a call with `Learner.run`. If a backward call fails, the caller must call `fail_step`."""
         return self.learner(model_id).run(call, backward, self._teacher)
 
     @repeated_by_followers
@@ -86,10 +86,10 @@ class TrainingBackend:
         self.learner(model_id).policy.engine.fail_step(reason)
 
     def optim_step(self, model_id: str, adam: AdamParams) -> dict[str, float]:
-        """See `Learner.optim_step`. If it breaks off on any rank, the ranks may differ, so the model is freed."""
+        """Take an optimiser step. If it breaks off on any rank, the ranks may differ, so the model is freed."""
         try:
             return self._optim_step(model_id, adam)
-        except InputError:  # a refusal, which comes before the update
+        except InputError:  # the step was rejected before any weight changed
             raise
         except Exception:
             try:
@@ -106,7 +106,7 @@ class TrainingBackend:
 
     @repeated_by_followers
     def drop_step(self, model_id: str) -> None:
-        """See `Learner.drop_step`."""
+        """Discard the model's open step and its gradient."""
         self.learner(model_id).drop_step()
 
     @repeated_by_followers
@@ -116,7 +116,7 @@ class TrainingBackend:
 
     @repeated_by_followers
     def keep_alive(self) -> None:
-        """Does nothing on every rank, so that idle ranks do not time out."""
+        """Send the other ranks an empty call, so that they do not time out while the server is idle."""
 
     def save(self, kind: str, request: Save) -> CheckpointKey:
         """Write a checkpoint of one of the store's `KINDS`."""
@@ -156,7 +156,7 @@ class TrainingBackend:
         key = CheckpointKey.parse(request.path)
         require(key.kind != "external_weights", "an export cannot be loaded: use a checkpoint from save_state")
         require(key.kind == "weights" or not request.optimizer, "a sampler checkpoint holds no optimiser state")
-        header, spec, state = self._shared.fitted(read_checkpoint(self._config, self._store.file(key)))
+        header, spec, state = self._shared.upgrade_and_check(read_checkpoint(self._config, self._store.file(key)))
         self._check_limits(request, spec)
         normalization = _normalization(request, default=header["normalization"])
         learner = Learner(self._shared, spec, self._shared.stored_weights(spec, state), normalization)

@@ -1,1 +1,1 @@
-"""What each request means: who sent it, whether it is new, and the job that answers it. Many threads call it."""
+"""This package decides who sent each request, whether it is a retry, and which job answers it. It is thread-safe."""

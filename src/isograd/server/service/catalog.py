@@ -1,4 +1,4 @@
-"""Answers about models and checkpoints, in the clients' words. None of them waits for the model's thread."""
+"""Answer questions about models and checkpoints in the clients' formats, without waiting for the model's thread."""
 
 import time
 from datetime import UTC, datetime
@@ -18,7 +18,7 @@ class Catalog:
         self._model_name, self._backend, self._store = config.model, backend, store
 
     def model_info(self, model_id: str) -> Json:
-        """A model in memory. Clients load the tokenizer themselves, so a folder is given by its absolute path."""
+        """Describe a model in memory. Clients load the tokenizer themselves, so a folder's path is made absolute."""
         name = self._model_name
         tokenizer = str(Path(name).resolve()) if Path(name).exists() else name
         return {
@@ -29,16 +29,16 @@ class Catalog:
         }
 
     def weights_info(self, path: str) -> Json:
-        """The base model and LoRA rank of a checkpoint."""
+        """Return the base model and the LoRA rank of a checkpoint."""
         header = read_header(self._store.file(CheckpointKey.parse(path)))
         return {"base_model": header["base_model"], **_lora_info(header["shape"]["rank"])}
 
     def checkpoints(self, model_id: str | None = None) -> list[Json]:
-        """Those of one model or of all, newest first."""
+        """Describe the checkpoints of one model or of all, newest first."""
         return [self._checkpoint_info(key, header) for key, header in self._store.listing(model_id)]
 
     def training_runs(self, model_id: str | None = None) -> list[Json]:
-        """The models in memory, and those that left a checkpoint."""
+        """Describe the models in memory and the models that have left a checkpoint, or only the one named."""
         runs = {}
         for key, header in reversed(self._store.listing(model_id)):
             runs[key.model_id] = _run_info(key.model_id, header["base_model"], header["shape"]["rank"], header["time"])
@@ -65,12 +65,12 @@ class Catalog:
 
 
 def timestamp(seconds: float) -> str:
-    """Unix time in ISO 8601."""
+    """Format a Unix time in ISO 8601."""
     return datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
 def page(name: str, items: list[Json], limit: int, offset: int) -> Json:
-    """Part of a list, with the SDK's cursor."""
+    """Return one page of a list under the key `name`, with the cursor that the SDK expects."""
     cursor = {"offset": offset, "limit": limit, "total_count": len(items)}
     return {name: items[offset : offset + limit], "cursor": cursor}
 

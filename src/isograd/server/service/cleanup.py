@@ -1,4 +1,4 @@
-"""Saving the steps that clients have not saved: by the clock, when they close or fall silent, and at the exit."""
+"""Save the steps that clients have not saved: periodically, when a client closes or goes idle, and at the exit."""
 
 import asyncio
 import logging
@@ -22,7 +22,7 @@ _logger = logging.getLogger("isograd")
 
 
 class Cleanup:
-    """A model with unsaved steps is freed only once they are saved."""
+    """Frees the models of clients that have gone, but only once their unsaved steps are saved."""
 
     def __init__(
         self, config: ServeConfig, backend: TrainingBackend, sessions: Sessions, jobs: Jobs, store: Store
@@ -33,9 +33,9 @@ class Cleanup:
         self._clock = SaveClock()
 
     async def close_when_done(self, name: str) -> None:
-        """Close a session once it has sent its last calls, and wait for a while until its steps are on the disk.
+        """Close a session once it has sent its last calls, and wait a limited time for its steps to be saved.
 
-        The SDK asks to close while it is still sending the calls that nobody waited for. Once answered, it drops them.
+        The SDK asks to close while it is still sending calls that nobody awaited, and drops them once it is answered.
         """
         session = self._sessions.find(name)
         if session is None or not session.models:
@@ -52,7 +52,7 @@ class Cleanup:
             )
 
     def close_session(self, name: str) -> list[Job]:
-        """Let a session's steps and saves run, and drop its other requests. Returns the jobs that save and free it."""
+        """Drop a session's requests, except its steps and saves. Return the jobs that then save and free it."""
         with self._sessions.lock:
             session = self._sessions.by_name.get(name)
             if session is None or session.closed:
@@ -66,7 +66,7 @@ class Cleanup:
             return jobs
 
     def sweep_forever(self) -> None:
-        """The loop of the thread that looks for unsaved steps, idle sessions and expired checkpoints."""
+        """Look periodically for unsaved steps, idle sessions and expired checkpoints. This runs on its own thread."""
         while True:
             time.sleep(min(30, self._config.idle_seconds / 4, self._config.rank_timeout / 4))
             try:
@@ -75,7 +75,7 @@ class Cleanup:
                 _logger.exception("the sweep failed, and will run again")
 
     def save_before_exit(self) -> bool:
-        """Stop all work, and save every model's unsaved steps. Returns whether all are saved."""
+        """Stop all work, and save every model's unsaved steps. Return whether all were saved."""
         self._jobs.stop()
         model_ids = list(self._backend.learners)
         deadline = time.monotonic() + _SHUTDOWN_SECONDS
@@ -122,7 +122,7 @@ class Cleanup:
         return (session.closed or is_idle) and name not in self._jobs.owners()
 
     def _autosave(self, model_ids: Iterable[str]) -> bool:
-        """Returns whether all are saved. One that fails does not stop the others."""
+        """Save these models' unsaved steps, and return whether all were saved. One failure does not stop the rest."""
         all_saved = True
         for model_id in model_ids:
             try:

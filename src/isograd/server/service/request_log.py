@@ -1,4 +1,4 @@
-"""A client's numbered requests: which of them are retries."""
+"""Recognise retries among a client's numbered requests."""
 
 import hashlib
 from collections import OrderedDict
@@ -27,7 +27,7 @@ class RequestLog:
         self._last_forgotten = -1
 
     def submit_once(self, seq_id: int | None, body: bytes, submit: Callable[[], str]) -> str:
-        """The request's id: from `submit` the first time, from the log for a retry."""
+        """Return the request's id. Call `submit` to get it the first time, and look it up for a retry."""
         if seq_id is None:
             return submit()
         digest = hashlib.blake2b(body, digest_size=16).digest()

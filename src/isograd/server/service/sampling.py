@@ -1,4 +1,4 @@
-"""Requests that create a sampler, or sample from one."""
+"""Handle the requests that create a sampler or sample from one."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -33,7 +33,7 @@ class SamplingService:
         self._turns = SamplingTurns(config, backend, jobs)
 
     def create(self, body: bytes) -> Json:
-        """A sampler for the base model, or for a checkpoint as it is now."""
+        """Create a sampler for the base model, or for a checkpoint's current contents."""
         request = parse(CreateSampler, body)
         require(request.base_model or request.model_path, "a sampler needs a base_model or a model_path")
         check_model_name(self._config, request.base_model)
@@ -43,7 +43,7 @@ class SamplingService:
         return {"sampling_session_id": self.add(request.session_id, request.sampling_session_seq_id, sampler)}
 
     def publish(self, model_id: str, snapshot: Snapshot) -> SamplingSession:
-        """From here on, requests to the model's in-flight samplers get these weights. Returns one more such sampler."""
+        """Switch the model's in-flight samplers to these weights, and return one more such sampler."""
         with self._sessions.lock:
             inflight = self._sessions.find_or_start(model_id).inflight
             if model_id in inflight:
@@ -66,7 +66,7 @@ class SamplingService:
         return sampler_id
 
     def find(self, sampler_id: str) -> SamplingSession:
-        """The sampler with this id, which now counts as just used."""
+        """Return the sampler with this id, and mark it as the most recently used."""
         with self._sessions.lock:
             session = self._sessions.find(sampler_id)
             if session is None or sampler_id not in session.samplers:
@@ -78,7 +78,7 @@ class SamplingService:
             return session.samplers[sampler_id]
 
     def sample(self, body: bytes) -> Json:
-        """Queue a request. A bad one is accepted too, and the client finds the error when it polls."""
+        """Queue a sampling request. An invalid one is accepted too, and the client gets the error when it polls."""
         address = parse(SampleAddress, body)
         sampler_id = address.sampling_session_id
         owner = session_name(sampler_id)
@@ -94,7 +94,8 @@ class SamplingService:
             self._jobs.check_room(owner, len(body))
             if isinstance(task, InputError):
                 return self._jobs.submit(Job(partial(_raise, task), owner, sampler_id, len(body)))
-            self._turns.submit(task, session.inflight[sampler.follows] if sampler.follows else sampler.snapshot)
+            snapshot = session.inflight[sampler.follows] if sampler.follows else sampler.snapshot
+            self._turns.submit(task, snapshot)
             return self._hold(task, len(body))
 
         with self._sessions.lock:
@@ -106,7 +107,7 @@ class SamplingService:
     def sample_once(
         self, path: str | None, prompt: Sequence[int], settings: Sampling, seed: tuple[int, ...], size: int
     ) -> Future[Samples]:
-        """One sample from a checkpoint or the base model, for a caller that waits for it and has no session."""
+        """Start one sample from a checkpoint or the base model, for a caller that has no session."""
         task = self._backend.checked_task(_CHAT, prompt, settings, seed)
         self._jobs.check_room(_CHAT, size)
         snapshot = self._link(path) if path else None
@@ -121,14 +122,14 @@ class SamplingService:
         return task.result
 
     def _link(self, path: str) -> Snapshot:
-        """A checkpoint as it is now, which the caller deletes."""
+        """Return a snapshot of a checkpoint's current contents. The caller must delete it."""
         key = CheckpointKey.parse(path)
         require(key.kind != "external_weights", "an export cannot be sampled from: use save_weights_for_sampler")
-        read_checkpoint(self._config, self._store.file(key))  # to refuse it now, if it is damaged or foreign
+        read_checkpoint(self._config, self._store.file(key))  # reject it now if it is damaged or of another model
         return Snapshot.of(self._store.link_snapshot(key))
 
     def _hold(self, task: SampleTask, size: int) -> str:
-        """The id of a job that ends with the task. If the job is cancelled, so is the task."""
+        """Hold a job that finishes when the task does, and return its id. Cancelling the job cancels the task."""
         job = Job(lambda: samples_as_proto(*task.result.result()), task.owner, size=size)
         self._jobs.hold(job)
         job.reply.add_done_callback(lambda _: task.result.cancel())

@@ -1,4 +1,4 @@
-"""The server's parts, put together."""
+"""Put the server's parts together."""
 
 from isograd.config.options.serve import ServeConfig
 from isograd.server.backend.sampling import SamplingBackend
@@ -14,7 +14,7 @@ from isograd.server.store import Store
 
 
 class Service:
-    """All that the routes call."""
+    """Holds every part of the server that the routes call."""
 
     def __init__(self, config: ServeConfig, store: Store, shared: SharedModel) -> None:
         self.config, self.store = config, store

@@ -1,4 +1,4 @@
-"""Whether all of a step's batch has arrived."""
+"""Track whether all of a step's batch has arrived."""
 
 from isograd.core.errors import require
 
@@ -17,14 +17,14 @@ class StepTracker:
         self._failure: str | None = None
 
     def check_not_late(self, seq_id: int | None) -> None:
-        """Refuse a request whose step has ended without it, since it would act on the next one."""
+        """Reject a request whose step has ended without it, since it would act on the next step."""
         require(
             seq_id is None or seq_id > self._last_step_end,
             f"request {seq_id} arrived after the end of its step, so it is not applied",
         )
 
     def account_for(self, seq_id: int | None) -> None:
-        """This number is no gap: its request was queued, or was no part of the batch."""
+        """Note that this number leaves no gap, because its request was queued or was not part of the batch."""
         if seq_id is not None and seq_id >= self._first_missing:
             self._after_gap.add(seq_id)
         while self._first_missing in self._after_gap:
@@ -32,12 +32,12 @@ class StepTracker:
             self._first_missing += 1
 
     def note_refused_backward(self, seq_id: int | None) -> None:
-        """A number of its own leaves a gap, which a retry can fill. Without one, the step has failed."""
+        """Note a rejected backward call. A new number leaves a gap that a retry can fill; any other fails the step."""
         if seq_id is None or self._last_step_end < seq_id < self._first_missing or seq_id in self._after_gap:
             self._failure = "a forward_backward was refused"
 
     def end_step(self, seq_id: int | None) -> str | None:
-        """End the step at this request. Returns why its gradient must be dropped, if it must."""
+        """End the step at this request. Return the reason why its gradient must be dropped, or None if it is whole."""
         highest = max(self._after_gap, default=self._first_missing - 1)
         end = highest if seq_id is None else seq_id
         failure = self._failure

@@ -1,4 +1,4 @@
-"""Requests that create, train, save and unload a model."""
+"""Handle the requests that create, train, save and unload a model."""
 
 import secrets
 from collections.abc import Callable
@@ -17,11 +17,11 @@ from isograd.server.service.steps import StepTracker
 from isograd.server.store import check_name
 from isograd.server.wire import (
     ForwardRequest,
-    call_from_json,
-    call_from_proto,
     outputs_as_json,
     outputs_as_proto,
     parse_proto,
+    request_from_json,
+    request_from_proto,
 )
 
 Work = Callable[[], Result]
@@ -29,7 +29,7 @@ _UNKNOWN = "(unknown)"  # owns the requests for models that the server does not 
 
 
 class TrainingService:
-    """Each method takes a request's body, queues its job, and returns the id for which the client polls."""
+    """Queues training jobs. Each method takes a request's body, and returns the id for which the client polls."""
 
     def __init__(
         self, config: ServeConfig, backend: TrainingBackend, sessions: Sessions, jobs: Jobs, sampling: SamplingService
@@ -38,7 +38,7 @@ class TrainingService:
         self._jobs, self._sampling = jobs, sampling
 
     def create_model(self, body: bytes) -> Json:
-        """A new model. Without a seed, Tinker's start differently each time, and xorl's alike."""
+        """Queue the creation of a model. Without a seed, Tinker's models start at random, and xorl's all alike."""
         request = parse(CreateModel, body)
         seed = secrets.randbits(63) if request.tinker else 0
 
@@ -49,7 +49,7 @@ class TrainingService:
         return self._submit_creation(request, body, work)
 
     def load_weights(self, body: bytes) -> Json:
-        """A checkpoint: as a new model for Tinker, in place of an existing one for xorl-client."""
+        """Queue the loading of a checkpoint: as a new model for Tinker, or into an existing one for xorl-client."""
         request = parse(LoadWeights, body)
 
         def work() -> Result:
@@ -61,22 +61,22 @@ class TrainingService:
         return self._submit(parse(Address, body), body, work, ends_step=True)
 
     def run_proto(self, body: bytes, custom: bool) -> Json:
-        """The Tinker SDK's `forward` or `forward_backward`. See `ForwardRequest` for `custom`."""
+        """Queue the Tinker SDK's `forward` or `forward_backward`. `ForwardRequest` explains `custom`."""
         request = parse_proto(body)
         require(request.seq_id >= 0, "seq_id cannot be negative")
         address = Address(model_id=check_name("the model id", request.model_id), seq_id=request.seq_id or None)
-        decode = partial(call_from_proto, request, custom, self._config.max_tokens)
+        decode = partial(request_from_proto, request, custom, self._config.max_tokens)
         # Protobuf writes a map in no fixed order, so a retry is recognised by its canonical form.
         canonical = request.SerializeToString(deterministic=True)
         return self._run(address, canonical, not request.forward_only, decode, outputs_as_proto)
 
     def run_json(self, body: bytes, backward: bool) -> Json:
-        """xorl-client's `forward` or `forward_backward`."""
-        decode = partial(call_from_json, body, self._config.max_tokens)
+        """Queue xorl-client's `forward` or `forward_backward`."""
+        decode = partial(request_from_json, body, self._config.max_tokens)
         return self._run(parse(Address, body), body, backward, decode, outputs_as_json)
 
     def optim_step(self, body: bytes) -> Json:
-        """End the model's step. It fails if part of its batch is missing."""
+        """Queue the optimiser step. It fails if part of its batch is missing."""
         address = parse(Address, body)
         try:
             adam = parse(OptimStep, body).adam_params
@@ -91,7 +91,7 @@ class TrainingService:
         return self._submit(address, body, work, ends_step=True, must_run=True)
 
     def save(self, body: bytes, kind: str) -> Json:
-        """A checkpoint of this kind or, for sampler weights without a name, a new sampler."""
+        """Queue the saving of a checkpoint of this kind. Sampler weights without a name become a new sampler."""
         address = parse(Address, body)
 
         def work() -> Result:
@@ -111,7 +111,7 @@ class TrainingService:
         return self._submit(address, body, work, must_run=True)
 
     def unload(self, body: bytes) -> Json:
-        """Free a model without saving it."""
+        """Queue the freeing of a model, without saving it."""
         address = parse(Address, body)
 
         def work() -> Result:
@@ -124,7 +124,7 @@ class TrainingService:
             return self._submit(address, body, work)
 
     def note_refusal(self, address: Address, backward: bool) -> None:
-        """Tell a model's open step that one of its requests was refused, and whether it was a backward call."""
+        """Tell a model's open step that one of its requests was rejected, and whether that was a backward call."""
         with self._sessions.lock:
             model = self._sessions.find_model(address.model_id)
             if model is None:
@@ -159,7 +159,7 @@ class TrainingService:
         owner = session_name(model_id)
 
         def replace() -> Result:
-            """xorl-client reuses its ids. If the save or the creation fails, the earlier client can go on."""
+            """Replace a model whose id xorl-client reuses. If the save or the creation fails, the old one stays."""
             try:
                 self._backend.autosave(model_id)
             except InputError as error:
@@ -190,7 +190,7 @@ class TrainingService:
         read_only: bool = False,
         must_run: bool = False,
     ) -> Json:
-        """Queue a model's request, unless it is a retry. See `Job` for the last two options."""
+        """Queue a model's request, unless it is a retry. `Job` explains `read_only` and `must_run`."""
         model_id = check_name("the model id", address.model_id)
         owner = session_name(model_id)
 
