@@ -91,8 +91,7 @@ LOSSES = {
 }
 
 
-@pytest.mark.every(3)
-@pytest.mark.parametrize("normalization", ["sum", "token_mean"])
+@pytest.mark.parametrize("normalization", [pytest.param("sum", marks=pytest.mark.slow), "token_mean"])
 @pytest.mark.parametrize("name", LOSSES)
 def test_every_loss_in_one_call_or_five(server, stock, examples, teacher_dir, name, normalization):
     inputs, config, formula = LOSSES[name]
@@ -252,6 +251,7 @@ def test_a_failed_call_fails_its_step_and_the_client_goes_on(server, examples, b
     assert step(client, [], learning_rate=0)[1]["grad_norm"] == clean["grad_norm"]
 
 
+@pytest.mark.slow
 def test_clients_at_once_end_with_the_weights_that_each_gets_alone(server, examples):
     kinds = [{"rank": 2}, {"rank": 2, "seed": 1}, {"rank": 5, "train_mlp": False}, {"rank": 0}]
 

@@ -74,6 +74,7 @@ def test_tokens_are_counted_and_models_retrieved(server):
                 models.retrieve(missing)
 
 
+@pytest.mark.slow
 def test_a_tool_is_called_and_its_result_is_read(tmp_path):
     asked = {"messages": [{"role": "user", "content": "2 + 3?"}], "max_tokens": 80}
     asked |= {"model": "tiny", "extra_body": {"temperature": 0, "return_token_ids": True}}

@@ -3,8 +3,7 @@
 import pytest
 from serving import DATUM, Raw, Server, step, tinker
 
-from isograd.server.fair_queue import Job
-from isograd.server.jobs import BusyError, Jobs
+from isograd.server.jobs import BusyError, Job, Jobs
 
 PROMPT = tinker.ModelInput.from_ints([5, 6])
 DATA = [tinker.Datum(model_input=PROMPT, loss_fn_inputs={"target_tokens": [6, 7], "weights": [1.0, 1.0]})]
@@ -16,6 +15,7 @@ def new_client(server, model_id):
     return client
 
 
+@pytest.mark.slow
 def test_clients_take_turns(small_server):
     greedy, other = new_client(small_server, "greedy"), small_server.client()
     greedy.keep_busy()
@@ -32,6 +32,7 @@ def own_server(model_dir, tmp_path):
         yield server
 
 
+@pytest.mark.slow
 def test_a_departed_clients_queue_is_dropped_but_its_save_is_not(own_server):
     leaving = Raw(own_server, "leaving:train:0")
     leaving.create(model_id=None, session_id="leaving", model_seq_id=0)
@@ -56,6 +57,7 @@ def test_a_client_that_fills_the_queue_shuts_out_only_itself(small_server):
     greedy.fetch(accepted[-1])
 
 
+@pytest.mark.slow
 def test_a_client_that_fills_the_result_store_loses_only_its_own_results(small_server):
     greedy, other = new_client(small_server, "flooding"), new_client(small_server, "slow")
     unfetched = other.post("forward", forward_input={"data": [DATUM]})
@@ -66,6 +68,7 @@ def test_a_client_that_fills_the_result_store_loses_only_its_own_results(small_s
     assert greedy.http.post("retrieve_future", json=first.json()).status_code == 404
 
 
+@pytest.mark.slow
 def test_a_large_sampling_request_gives_way_and_its_samples_do_not_change(small_server):
     sampler = small_server.service().create_sampling_client(base_model=small_server.model).result()
     params = tinker.SamplingParams(max_tokens=10, seed=1, stop=[])
@@ -88,6 +91,7 @@ def test_a_request_that_its_client_gives_up_is_cancelled(small_server):
     assert client.cancel(long)
 
 
+@pytest.mark.slow
 def test_a_tiny_temperature_is_greedy_and_fails_nobody(small_server):
     samplers = [small_server.service().create_sampling_client(base_model=small_server.model).result() for _ in range(4)]
     new_client(small_server, "busy").keep_busy()  # so that all four wait, and share a batch
@@ -115,6 +119,7 @@ def test_the_limits_on_bytes_are_shared_too():
     assert [jobs.find(job.id) is not None for job in [modest, *greedy]] == [True, False, True, True]
 
 
+@pytest.mark.slow
 def test_more_samples_at_once_than_the_server_may_open_files(model_dir, tmp_path):
     with Server(model_dir, tmp_path / "state", open_files=(128, 128)) as server:
         other = server.client()

@@ -7,6 +7,7 @@ from scarcity import WIDE, cap_memory, random_examples
 from serving import Server, datum, flat, step, tinker
 
 
+@pytest.mark.slow
 def test_a_request_that_runs_out_of_memory_is_redone_and_earlier_calls_still_count(tmp_path):
     stock, examples = tiny.model(**WIDE), random_examples([3, 400, 17, 230, 150] * 8)
     data = [datum(example, weights=1) for example in examples]

@@ -15,6 +15,8 @@ from stepping import plain_sft
 
 from isograd.server.checkpoint_file import read_header
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_server_on_two_ranks_trains_and_saves_on_sigterm(model_dir, tmp_path):
     stock = tiny.model(dtype=torch.float32).double()

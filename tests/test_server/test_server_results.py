@@ -57,6 +57,7 @@ def test_a_result_is_served_with_its_quantisation_and_its_templates_options(cli)
 
 
 @pytest.mark.filterwarnings("ignore:Model has `tie_word_embeddings")  # of the adapter on the head
+@pytest.mark.slow
 def test_an_export_answers_in_stock_libraries_as_its_checkpoint_did_in_the_server(model_dir, tmp_path):
     (tmp_path / "lead.jinja").write_text(TEMPLATE)
     flags = f"--chat-template {tmp_path}/lead.jinja --template-options lead=OK:"

@@ -33,6 +33,7 @@ def raw(server):
     return client
 
 
+@pytest.mark.slow
 def test_the_key_is_checked(server):
     for headers, status in [({}, 401), ({"X-API-Key": "tml-tes"}, 401), ({"Authorization": "Bearer tml-test"}, 200)]:
         assert httpx.post(f"{server.url}/api/v1/create_session", headers=headers).status_code == status
@@ -102,6 +103,7 @@ def test_a_retried_request_applies_once(raw):
         raw.backward(1, [DATUM] * 2)
 
 
+@pytest.mark.slow
 def test_heartbeats_are_answered_during_a_long_step(raw):
     data = [
         {"model_input": {"input_ids": [n % 96, n // 96] * 250}, "loss_fn_inputs": {"target_tokens": [5] * 500}}
@@ -141,6 +143,7 @@ REQUESTS = {
 }
 
 
+@pytest.mark.slow
 def test_mangled_requests_are_the_users_error(raw):
     @settings(max_examples=400)
     @given(st.sampled_from(list(REQUESTS)), JSON, st.data())
@@ -187,6 +190,7 @@ def test_mangled_protobuf_is_the_users_error(changes):
         assert all(array.size <= 100 for datum in call.data for array in datum.arrays.values())
 
 
+@pytest.mark.slow
 def test_a_crash_loses_no_acknowledged_checkpoint_and_idle_clients_are_freed(model_dir, tmp_path):
     data = [datum(e, weights=1) for e in tiny.ragged()[:3]]
     with Server(model_dir, tmp_path / "state") as server:

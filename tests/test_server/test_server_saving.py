@@ -60,16 +60,19 @@ def failing_saves(server):
         away.rename(server.state / "scratch")
 
 
+@pytest.mark.slow
 def test_the_start_clears_only_the_servers_own_scratch_files(impatient_server):
     assert [path.name for path in (impatient_server.state / "scratch").iterdir()] == ["isograd-notes"]
 
 
 @pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="only Linux shows another process's limits")
+@pytest.mark.slow
 def test_the_start_raises_the_soft_limit_on_open_files(impatient_server):
     soft, hard = resource.prlimit(impatient_server.process.pid, resource.RLIMIT_NOFILE)
     assert soft == min(hard, 65536)
 
 
+@pytest.mark.slow
 def test_a_failed_autosave_keeps_the_model_and_is_tried_again(impatient_server):
     server = impatient_server
     with failing_saves(server):
@@ -81,6 +84,7 @@ def test_a_failed_autosave_keeps_the_model_and_is_tried_again(impatient_server):
     assert saved_steps(server, "kept") == 2
 
 
+@pytest.mark.slow
 def test_a_failed_save_keeps_a_model_whose_id_is_created_again(small_server):
     client = trained(small_server, "reused")
     with failing_saves(small_server):
@@ -91,6 +95,7 @@ def test_a_failed_save_keeps_a_model_whose_id_is_created_again(small_server):
     assert saved_steps(small_server, "reused") == 2
 
 
+@pytest.mark.slow
 def test_a_session_that_ends_in_an_error_is_saved_even_if_the_first_try_fails(impatient_server):
     server = impatient_server
     with failing_saves(server):
@@ -116,6 +121,7 @@ def test_a_session_that_closes_loses_no_step_and_no_save_that_it_did_not_wait_fo
     assert steps == [{"final": 5, "autosave": None}, {"final": None, "autosave": 5}]
 
 
+@pytest.mark.slow
 def test_a_session_that_closes_in_the_middle_of_a_batch_keeps_its_whole_steps_and_takes_no_other(small_server):
     client = trained(small_server, "hasty")
     client.backward(None)
@@ -130,6 +136,7 @@ def test_a_session_that_closes_in_the_middle_of_a_batch_keeps_its_whole_steps_an
     assert saved_steps(small_server, "hasty") == 2
 
 
+@pytest.mark.slow
 def test_sigterm_ends_a_server_that_is_still_loading(model_dir, tmp_path):
     def load(*_):
         os.kill(os.getpid(), signal.SIGTERM)
@@ -183,6 +190,7 @@ def test_stray_and_damaged_files_do_not_end_a_listing(small_server):
     assert "error" not in client.result("load_weights", path="xorl://strays/weights/one")
 
 
+@pytest.mark.slow
 def test_the_sweep_goes_on_after_stray_files_and_errors(impatient_server):
     client = trained(impatient_server, "swept")
     file = impatient_server.file(client.result("save_weights_for_sampler", path="brief", ttl_seconds=1)["path"])
@@ -226,6 +234,7 @@ def test_no_optimiser_setting_costs_a_client_its_model(small_server, value):
         assert client.optim_step(None, **{name: value})["metrics"]["step"] == 2
 
 
+@pytest.mark.slow
 def test_sigterm_saves_every_model_without_waiting_for_a_long_job(model_dir, tmp_path):
     with Server(model_dir, tmp_path / "state") as server:
         twin = trained(server, "twin")
@@ -243,6 +252,7 @@ def test_sigterm_saves_every_model_without_waiting_for_a_long_job(model_dir, tmp
     assert code == 128 + signal.SIGTERM
 
 
+@pytest.mark.slow
 def test_the_last_save_is_tried_again_and_a_second_signal_does_not_end_it(model_dir, tmp_path):
     with Server(model_dir, tmp_path / "state") as server:
         trained(server, "a")

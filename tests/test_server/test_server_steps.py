@@ -32,7 +32,7 @@ def assert_dropped_and_next_step_whole(client, good, adam):
     assert (metrics["tokens"], metrics["step"]) == (2, 1)
 
 
-@pytest.mark.every(3)
+@pytest.mark.slow
 @pytest.mark.parametrize("place", PLACES)
 def test_an_oversized_call_of_the_sdk_fails_its_step_alone(small_server, place):
     client, bystander = small_server.client(), small_server.client()

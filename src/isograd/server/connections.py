@@ -11,7 +11,7 @@ from typing import Any
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from isograd.core.errors import InputError
-from isograd.server.fair_queue import Job
+from isograd.server.jobs import Job
 
 _POLL_SECONDS = 30  # the SDK gives a poll 45 s, and repeats it without a pause
 _POLLS_FOR_EVERY_SESSION = 4

@@ -14,8 +14,8 @@ from isograd.core.errors import InputError
 from isograd.endpoint.routes import create_router
 from isograd.server.chat import ChatHost
 from isograd.server.connections import LongPolls
-from isograd.server.fair_queue import Job
 from isograd.server.guard import LINK_SECONDS, STATUSES, Body, Signer, authorise
+from isograd.server.jobs import Job
 from isograd.server.requests import Address, CheckpointQuery, Expiry, Finish, Heartbeat, Poll, parse
 from isograd.server.results import Json
 from isograd.server.service.catalog import page, timestamp

@@ -9,8 +9,7 @@ from contextlib import suppress
 from isograd.config.options.serve import ServeConfig
 from isograd.runtime.save_clock import SaveClock
 from isograd.server.backend.training import TrainingBackend
-from isograd.server.fair_queue import Job
-from isograd.server.jobs import Jobs
+from isograd.server.jobs import Job, Jobs
 from isograd.server.service.sessions import Session, Sessions
 from isograd.server.store import Store
 

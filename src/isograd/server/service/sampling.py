@@ -10,8 +10,7 @@ from isograd.sampling.settings import Sampling
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint
 from isograd.server.backend.sample_queue import Samples, SampleTask
 from isograd.server.backend.sampling import SamplingBackend
-from isograd.server.fair_queue import Job
-from isograd.server.jobs import Jobs
+from isograd.server.jobs import Job, Jobs
 from isograd.server.requests import CreateSampler, SampleAddress, SampleRequest, parse
 from isograd.server.results import Json
 from isograd.server.service.sampling_turns import SamplingTurns

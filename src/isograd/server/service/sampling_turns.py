@@ -8,8 +8,7 @@ from isograd.config.options.serve import ServeConfig
 from isograd.server.backend.checkpoints import Snapshot, read_checkpoint
 from isograd.server.backend.sample_queue import SampleQueue, SampleTask
 from isograd.server.backend.sampling import SamplingBackend
-from isograd.server.fair_queue import Job
-from isograd.server.jobs import Jobs
+from isograd.server.jobs import Job, Jobs
 
 _BASE = "base"  # the base model's version
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 
 from isograd.server.backend.checkpoints import Snapshot
 from isograd.server.jobs import BusyError
-from isograd.server.service.request_log import RequestLog
-from isograd.server.service.steps import StepTracker
+from isograd.server.service.request_numbers import RequestLog, StepTracker
 from isograd.server.store import check_name
 
 _MAX_SESSIONS = 4096

@@ -7,13 +7,12 @@ from functools import partial
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require
 from isograd.server.backend.training import TrainingBackend
-from isograd.server.fair_queue import Job
-from isograd.server.jobs import Jobs
+from isograd.server.jobs import Job, Jobs
 from isograd.server.requests import Address, CreateModel, Creation, LoadWeights, OptimStep, Save, parse
 from isograd.server.results import Json, Result
+from isograd.server.service.request_numbers import StepTracker
 from isograd.server.service.sampling import SamplingService
 from isograd.server.service.sessions import ModelSession, SamplingSession, Sessions, session_name
-from isograd.server.service.steps import StepTracker
 from isograd.server.store import check_name
 from isograd.server.wire import (
     ForwardRequest,
