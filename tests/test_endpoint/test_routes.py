@@ -415,6 +415,13 @@ def test_what_cannot_be_honoured_is_refused_by_name(episode):
     assert episode.end() == []
 
 
+# The arguments are JSON inside JSON, so the escape reaches past the request's own parser.
+CALL_WITH_SURROGATE = {
+    "role": "assistant",
+    "tool_calls": [{"id": "1", "function": {"name": "add", "arguments": json.dumps({"a": "\ud800"})}}],
+}
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -425,6 +432,8 @@ def test_what_cannot_be_honoured_is_refused_by_name(episode):
         ("[" * 40 + "]" * 40, "the request is nested beyond"),
         ("[" * 100_000, "recursion limit exceeded"),
         (json.dumps({"messages": [QUESTION | {"content": "\ud800"}]}), "hex escape at line 1 column 50. Send UTF-8"),
+        (json.dumps({"messages": [QUESTION, CALL_WITH_SURROGATE, QUESTION]}), "half of a surrogate pair"),
+        (json.dumps({"messages": [QUESTION], "tools": "add"}), "tools: it must be a list"),
         (json.dumps({"messages": [QUESTION | {"content": "a" * 2**22}]}), "above the limit"),
     ],
     ids=lambda value: value[:16],

@@ -8,18 +8,19 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple
 from weakref import WeakKeyDictionary
 
-from isograd.core.errors import InputError
+from isograd.core.errors import InputError, require
 from isograd.data.tokenize.encoder import Encoder
 from isograd.data.tokenize.turns import Dialect
 from isograd.endpoint.escaping import Escaper
 from isograd.endpoint.history import History, Rendered
 from isograd.endpoint.parsing import ReplyParser
-from isograd.endpoint.thinking import options_without_reasoning
 from isograd.sampling.generator import Generator
 from isograd.sampling.settings import Sample, Sampling
-from isograd.templates.template import Message, Tools
+from isograd.templates.reasoning import find_markers
+from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Message, Template, Tools, assistant
 
 Seed = tuple[int, ...]
+_THINKING_OFF = {"enable_thinking": False, "thinking": False, "thinking_mode": "chat", "reasoning_effort": "none"}
 
 
 class LimitReached(InputError):
@@ -119,7 +120,7 @@ class Conversation:
 
     def options_for(self, forbids_reasoning: bool) -> dict[str, Any]:
         """Return the chat template's options for a request that does or does not forbid reasoning."""
-        return options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
+        return _options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
 
     async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> ModelCall:
         """Sample from a prompt that is tokenised already. If this is the first call, it uses the seed unchanged."""
@@ -172,6 +173,29 @@ class Conversation:
             del self._calls[seed]
             raise
         return call
+
+
+def _options_without_reasoning(template: Template) -> dict[str, Any]:
+    """Return the template options that switch reasoning off. Raise an error if the model reasons and has no switch."""
+    # A text value counts only if the template names it: gpt-oss's prints any effort, and the model reasons anyway.
+    options: dict[str, Any] = {
+        name: value
+        for name, value in _THINKING_OFF.items()
+        if name in template.variables and (value is False or value in template.keys)
+    }
+    prompt = template.probe(add_generation_prompt=True, **options)
+    switched_on: dict[str, Any] = {name: THINKING_ON[name] for name in options}
+    prompt_if_on = template.probe(add_generation_prompt=True, **switched_on)
+
+    markers = find_markers(template)
+    has_reasoning = markers.end in template.source or REASONING in template.probe(assistant(ANSWER, REASONING))
+    may_reason = markers.is_open(prompt) or (has_reasoning and prompt == prompt_if_on)
+    require(
+        markers.is_closed(prompt) or not may_reason,
+        "the request forbids reasoning, but the chat template is that of a model that reasons, and has no "
+        "enable_thinking to switch that off. Leave out thinking, or the reasoning effort",
+    )
+    return options
 
 
 def _digest(numbers: Sequence[int]) -> str:

@@ -91,9 +91,8 @@ async def _chat(protocol: ModuleType, host: Host, request: Request, body: bytes)
     """Answer a chat request. A stream starts only once the reply is complete, so it too can fail with a status."""
     chat = _read(protocol, body)
     if chat.messages[-1]["role"] == "assistant":
-        raise FieldError(
-            protocol.HISTORY_FIELD, "it ends in the assistant's turn, and continuing a partial reply is not supported"
-        )
+        cause = "it ends in the assistant's turn, and continuing a partial reply is not supported"
+        raise FieldError(protocol.HISTORY_FIELD, cause)
     answer = await _unless_client_leaves(request, asyncio.ensure_future(host.answer(request, chat)))
     if chat.stream:
         return Response("".join(protocol.stream(chat, answer)), media_type="text/event-stream")

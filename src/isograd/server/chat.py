@@ -51,10 +51,8 @@ class ChatHost(Host):
         """Return the base model's names, and the paths of the sampler weights that were saved from it."""
         names = self._service.config.names
         stored = await run_in_threadpool(self._service.store.listing)
-        paths = [
-            key.path() for key, header in stored if key.kind == "sampler_weights" and header["base_model"] in names
-        ]
-        return names + paths
+        keys = [key for key, header in stored if header["base_model"] in names]
+        return names + [key.path() for key in keys if key.kind == "sampler_weights"]
 
     async def check_model(self, name: str) -> None:
         """Raise a 404 unless the name is one of the base model's, or the path of a checkpoint."""

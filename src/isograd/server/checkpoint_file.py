@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError
 from isograd.runs.result_record import BaseFingerprint
 
 FORMAT_VERSION = 1
@@ -44,9 +44,8 @@ def read_header(file: Path) -> dict[str, Any]:
         version = header["format_version"]
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{damaged} ({error})") from None
-    require(
-        version == FORMAT_VERSION, f"the checkpoint {file.stem} has format {version}, from another isograd: upgrade"
-    )
+    if version != FORMAT_VERSION:
+        raise InputError(f"the checkpoint {file.stem} has format {version}, from another isograd: upgrade")
     try:
         _Header.model_validate(header)
     except ValidationError as error:

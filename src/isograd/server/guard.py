@@ -23,9 +23,8 @@ _START_SECONDS = 1
 async def authorise(request: Request) -> None:
     """Raise a 401 unless the request has the server's API key."""
     if not hmac.compare_digest(api_key(request).encode(), request.app.state.key.encode()):
-        raise HTTPException(
-            401, "the API key is missing or wrong. Unless the server was given one, it is in STATE_DIR/api-key"
-        )
+        where = "Unless the server was given one, it is in STATE_DIR/api-key"
+        raise HTTPException(401, f"the API key is missing or wrong. {where}")
 
 
 async def read_body(request: Request) -> bytes:

@@ -41,10 +41,8 @@ class MissingError(InputError):
 
 def check_name(what: str, name: str) -> str:
     """Return `name` after checking that it is safe as a file name. `what` describes it in the error."""
-    require(
-        _NAME.fullmatch(name),
-        f"{what} {name[:140]!r} must be up to 128 letters, digits or _.:+=@- and not start with a dot",
-    )
+    rule = "must be up to 128 letters, digits or _.:+=@- and not start with a dot"
+    require(_NAME.fullmatch(name), f"{what} {name[:140]!r} {rule}")
     return name
 
 

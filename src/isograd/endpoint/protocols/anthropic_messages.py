@@ -50,7 +50,7 @@ _UserBlock = Annotated[Fields, chosen_by("type", {"tool_result": _ToolResult}, T
 
 
 class _Turn(Fields):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant"]  # the last two have their own models, but an error lists them
     content: common.Content
 
 

@@ -16,7 +16,11 @@ T = TypeVar("T")
 Items = Annotated[tuple[T, ...], Field(strict=False, fail_fast=True)]
 
 # Our words for pydantic's types of error. The other types keep pydantic's own message.
-_CAUSES = {"extra_forbidden": "this field is not supported. Leave it out", "missing": "it is missing"}
+_CAUSES = {
+    "extra_forbidden": "this field is not supported. Leave it out",
+    "missing": "it is missing",
+    "tuple_type": "it must be a list",
+}
 
 
 class FieldError(InputError):

@@ -46,9 +46,8 @@ class Cleanup:
             requests_seen = session.model_requests
             await asyncio.sleep(_QUIET_SECONDS)
         if last_jobs := await asyncio.to_thread(self.close_session, name):
-            await asyncio.wait(
-                [asyncio.wrap_future(job.reply) for job in last_jobs], timeout=deadline - time.monotonic()
-            )
+            replies = [asyncio.wrap_future(job.reply) for job in last_jobs]
+            await asyncio.wait(replies, timeout=deadline - time.monotonic())
 
     def close_session(self, name: str) -> list[Job]:
         """Drop a session's requests, except its steps and saves. Return the jobs that then save and free it."""

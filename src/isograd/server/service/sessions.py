@@ -78,9 +78,7 @@ class Sessions:
             session = self.find(any_id)
             if session is None:
                 if len(self.by_name) >= _MAX_SESSIONS:
-                    raise BusyError(
-                        f"the server holds {_MAX_SESSIONS} sessions. Close some, or wait until some are idle"
-                    )
+                    raise BusyError(f"the server holds {_MAX_SESSIONS} sessions. Close some, or wait until some expire")
                 session = Session()
                 self.by_name[check_name("the id", session_name(any_id))] = session
             return session
