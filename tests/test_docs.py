@@ -95,12 +95,18 @@ def test_no_python_block_goes_untested():
     texts = [page.read_text() for page in PAGES]
     assert {language for text in texts for language in re.findall(r"```(\w+)", text)} <= {"python", "sh", "text"}
     files = [file_name(block) for text in texts for block in blocks(text, "python")]
-    assert sorted(filter(None, files)) == ["agent.py", "counter.py", "focal.py"]  # each has its test below
+    assert sorted(filter(None, files)) == ["agent.py", "counter.py", "focal.py", "my_reward.py"]  # each has its test
 
 
 def test_the_loss_trains(reader):
     row = run_with_file(reader, "docs/library.md", "focal.py", reader.model)
     assert row["loss"] == row["focal"] > row["doubt"] > 0
+
+
+def test_the_reward_trains(reader):
+    row = run_with_file(reader, "docs/rl.md", "my_reward.py", reader.model, "--max-new-tokens 48")
+    mentions = ["5" in sample["completion"] for sample in reader.rows("run/samples.jsonl")]
+    assert 0 < row["reward"] == pytest.approx(sum(mentions) / len(mentions))
 
 
 def test_the_environment_trains(reader):
