@@ -39,7 +39,7 @@ MEMBERS = {
     "LanguageModel": "abilities",
     "Ledger": "count backward record settle",
     "Engine": "forward_backward optim_step evaluate",
-    "Example": "from_labels from_completion from_calls join with_inputs",
+    "Example": "from_labels from_completion from_calls join split with_inputs",
     "Sampler": "sample clear",
     "Tokens": "seq_sum seq_mean spread where with_inputs routing",
     "Loss": "local ignores",

@@ -17,7 +17,7 @@ flags by topic. A bold line names the commands that take the flags below it, and
 {", ".join(METHODS)}.
 
 Each flag is also a key in `--config FILE.yaml`, which flags override, and a keyword of the command's
-[Python call](api.md). A switch has a `--no-` form. A flag shown with `...` takes several values.
+[Python call](training.md#from-python). A switch has a `--no-` form. A flag shown with `...` takes several values.
 `make generated` writes this page.
 """
 
@@ -26,8 +26,11 @@ def flags_page() -> str:
     page = _HEAD
     for title, names in TOPICS.items():
         page += f"\n## {title}\n"
-        for commands, entries in _entries_by_commands(names.split()).items():
-            page += f"\n**{commands}**\n\n" + "".join(entries)
+        entries = _entries_by_commands(names.split())
+        for_training = [commands for commands in entries if commands.startswith(("training", *METHODS))]
+        for_others = [commands for commands in entries if commands not in for_training]
+        for commands in for_training + for_others:
+            page += f"\n**{commands}**\n\n" + "".join(entries[commands])
     return page
 
 

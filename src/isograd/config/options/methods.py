@@ -96,7 +96,8 @@ class MethodConfig(LossOptions, TrainConfig):
 
     def all_defaults(self) -> dict[str, Any]:
         """Return the real default of each of this command's options, whether or not it applies to this run."""
-        defaults = self.defaults() if self.loss else self.resolved().loss_defaults() | self.defaults()
+        of_the_loss = {} if self.loss else self.resolved().loss_defaults()
+        defaults = of_the_loss | self.defaults()
         return {name: value for name, value in defaults.items() if name in type(self).model_fields}
 
     @override
