@@ -332,7 +332,10 @@ BAD = {
     "unquoted.csv": ("question,answer\na,b\nc, d,e\n", "line 3: the row has 3 cells, and the header names 2"),
     "short.csv": ("question,answer\na\n", "line 2: the row has 1 cells"),
     "joined-in-a-row.csv": ("\ufeffquestion,answer\na,b" * 2, "It holds a byte-order mark"),
-    "surrogate.jsonl": ('{"question": "a", "answer": "\\ud800"}', "line 1: it holds half of a surrogate pair"),
+    "surrogate.jsonl": (
+        '{"question": "a", "answer": "\\ud800"}',
+        "surrogate pair, which is not text. Remove the \\ud800",
+    ),
     "open-quote.csv": ('question,answer\n"a,b\nc,d\n', "line 2: not valid CSV"),
     "headless.csv": ("a,b\nc,d\n", "no row names the columns of a known format. The first is 'a,b'"),
     "header-only.csv": ("question,answer\n", "holds no record"),

@@ -67,6 +67,7 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("fuzz")
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.sampled_from(list(FILES)), EDITS)
 def test_damaged_files(encoder, folder, name, edits):
@@ -77,6 +78,7 @@ def test_damaged_files(encoder, folder, name, edits):
         assert name in str(error)
 
 
+@pytest.mark.slow
 @settings(max_examples=600)
 @given(st.sampled_from(SOUND), st.data())
 def test_records_of_any_shape(encoder, sound, data):
@@ -102,6 +104,7 @@ def test_cells_come_back_as_they_were_written(folder, cells, delimiter):
     assert read_back(folder / "rows.csv", table(rows, delimiter=delimiter)) == rows
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.dictionaries(st.sampled_from(list(fields_of(GRPOConfig))), VALUES, max_size=2), EDITS | st.just([]))
 def test_config_files(folder, options, edits):

@@ -85,6 +85,8 @@ def test_a_txt_file_may_still_be_a_table_or_json(records):
     for content in (table(rows, delimiter="\t"), json.dumps(rows, indent=1), "\n".join(map(json.dumps, rows))):
         assert records("a.txt", content) == rows
     assert records("a.txt", "text\na\nb\n") == [{"text": "a"}, {"text": "b"}]
+    rows[0]["text"] = "a" * 100_000
+    assert records("a.txt", table(rows, delimiter="\t")) == rows
 
 
 def test_in_a_folder_txt_files_are_data_only_if_nothing_else_is(tmp_path):

@@ -10,6 +10,7 @@ from template_counts import CONVERSATIONS, KINDS, SOUND, bundled_templates, faul
 from isograd import Example
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_none_is_silently_wrong_and_most_are_simply_right(kind):
     verdicts = Counter()

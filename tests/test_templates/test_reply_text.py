@@ -16,6 +16,7 @@ def read(encoder, ids, prompt=None, stop_strings=()):
     return encoder.replies.read(ids, encoder.stops.ids, stop_strings, prompt.in_reasoning)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::isograd.Notice")
 def test_every_templates_reply_reads_back_as_its_answer():
     for name in bundled_templates():

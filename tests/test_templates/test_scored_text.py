@@ -76,6 +76,7 @@ def test_a_command_that_the_template_takes_out_of_a_message_is_not_lost(cli):
     assert "system\nBe brief. <|end|>" in inspect(cli, template, record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replies", "prompt_ends"), [([REASONED], "<think>"), ([REASONED, ANSWER], "</think>")])
 def test_a_result_keeps_thinking_on_if_all_its_records_had_it(cli, replies, prompt_ends):
     cli.write("d.jsonl", [{"messages": [QUESTION, reply]} for reply in replies])

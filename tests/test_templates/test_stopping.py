@@ -24,11 +24,11 @@ def base_model(cli, name):
 @pytest.mark.parametrize(
     ("name", "reply"),
     [
-        ("qwen3", f"<think>\n\n</think>\n\n{ANSWER}<|im_end|>"),
-        ("llama3_1", f"{ANSWER}<|eot_id|>"),
-        ("gemma3", f"{ANSWER}<end_of_turn>"),
+        pytest.param("qwen3", f"<think>\n\n</think>\n\n{ANSWER}<|im_end|>", marks=pytest.mark.slow),
+        pytest.param("llama3_1", f"{ANSWER}<|eot_id|>", marks=pytest.mark.slow),
+        pytest.param("gemma3", f"{ANSWER}<end_of_turn>", marks=pytest.mark.slow),
         ("glm4moe", f"\n<think></think>\n{ANSWER}<|user|>"),
-        ("gptoss", f"<|channel|>final<|message|>{ANSWER}<|return|>"),
+        pytest.param("gptoss", f"<|channel|>final<|message|>{ANSWER}<|return|>", marks=pytest.mark.slow),
     ],
     ids=lambda value: value if ANSWER not in value else "",
 )
@@ -49,6 +49,7 @@ def test_the_export_gives_the_reply_and_stops(cli, name, reply):
         assert (sample["completion_ids"], sample["reward"]) == (generated.tolist(), 1)
 
 
+@pytest.mark.slow
 def test_the_server_stops_where_the_trainer_does(cli):
     from serving import Server
     from tinker import types

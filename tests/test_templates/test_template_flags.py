@@ -10,6 +10,7 @@ from chats import turns
 from transformers import AutoTokenizer
 
 import isograd
+from isograd.templates.source import replace_template
 
 MOODY = tiny.CHATML.replace("assistant\n{% endif", "assistant\n{% if calm is false %}!{% endif %}{{ mood }}{% endif")
 SFT = "sft --data d.jsonl --batch-size 1 --lr 1e-2"
@@ -77,6 +78,14 @@ def test_bad_templates_and_options(cli, options, message):
     assert message in cli.error(f"{SFT} {options}")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_template_as_windows_saves_it(tmp_path, encoding):
+    (tmp_path / "a.jinja").write_text(MOODY + "\n{# é #}", encoding, newline="\r\n")
+    tokenizer = tiny.tokenizer()
+    replace_template(tokenizer, str(tmp_path / "a.jinja"))
+    assert tokenizer.chat_template == MOODY + "\n{# é #}"
+
+
 def test_the_export_gets_the_template_and_the_callers_tokenizer_does_not(cli):
     tokenizer = tiny.tokenizer()
     result = isograd.sft(
@@ -94,6 +103,7 @@ def test_the_export_gets_the_template_and_the_callers_tokenizer_does_not(cli):
     assert tokenizer.chat_template == tiny.CHATML
 
 
+@pytest.mark.slow
 def test_a_resume_needs_the_same_template_and_options_wherever_the_file_is(cli):
     line = f"{SFT} --chat-template moody.jinja --template-options calm=false mood=no"
     cli.run(f"{line} --steps 1 --save-every 1")

@@ -11,7 +11,6 @@ from typing import Any
 from isograd.core.errors import InputError, located
 from isograd.data.limits import checked_size
 
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _INVISIBLE = "Cf"  # Unicode's category of zero-width spaces, marks of direction and the like
 
 
@@ -27,11 +26,6 @@ def normal_name(name: object) -> str:
 def normal_path(path: str) -> str:
     """Normalise the spelling of each key in a dotted path such as extra_info.answer."""
     return ".".join(map(normal_name, path.split(".")))
-
-
-def is_text(text: str) -> bool:
-    """Return False if a string holds half of a surrogate pair, which JSON can escape but no tokenizer accepts."""
-    return text.isascii() or not _SURROGATE.search(text)
 
 
 def text_of(name: str, value: Any) -> str:

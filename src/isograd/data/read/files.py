@@ -15,6 +15,7 @@ from isograd.data.read.json_text import json_opening, json_records
 from isograd.data.read.lines import Lines
 from isograd.data.read.sources import DataSource, HubSet, suffix_of
 from isograd.data.read.tables import table_records
+from isograd.runtime.files import open_text
 
 _GZIP = b"\x1f\x8b"
 # Kinds of file that cannot be read, by the bytes that they start with.
@@ -57,7 +58,8 @@ def _file_records(path: str, encoding: str | None, known_columns: KnownColumns) 
         if head.startswith(MAGIC_BYTES) or suffix in (".parquet", ".arrow"):
             yield from arrow_records(path, file_batches(stream, head))
         else:
-            yield from _text_records(Lines(path, stream, encoding), suffix, known_columns)
+            with open_text(stream, encoding) as text:
+                yield from _text_records(Lines(path, text), suffix, known_columns)
 
 
 def _text_records(lines: Lines, suffix: str, known_columns: KnownColumns) -> Iterator[Record]:

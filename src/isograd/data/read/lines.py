@@ -2,26 +2,25 @@
 
 import io
 import re
-from typing import Any
+from typing import TextIO
 
 from isograd.core.errors import InputError
-from isograd.runtime.files import open_text
 
 BYTE_ORDER_MARK = "\ufeff"
 _HEAD_CHARACTERS = 2**17  # the most that `csv` takes in one cell by default
 
 
 class Lines:
-    """Reads the lines of a binary stream, which may be a pipe.
+    """Reads the lines of a text stream, which may be a pipe.
 
     head: the start of the text, from which its format can be recognised. `read` still returns these lines.
     number: the number of the line on which the next read starts.
     """
 
-    def __init__(self, name: str, stream: Any, encoding: str | None = None) -> None:
+    def __init__(self, name: str, text: TextIO) -> None:
         self.name = name
         self.number = 1
-        self._text = open_text(stream, encoding)
+        self._text = text
         self._decoded_lines = 0
         self._is_at_line_start = True
         self._unread_head = io.StringIO()

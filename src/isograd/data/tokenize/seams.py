@@ -3,11 +3,11 @@
 The difficulty is the seam between the two: in one text, a token may span the prompt's end and the reply's start.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from isograd.core.errors import notify, require
-from isograd.data.spelling import is_text
+from isograd.core.errors import InputError, notify
 from isograd.data.tokenize.turns import Turn, joined
 from isograd.sequences.example import UNSCORED
 
@@ -18,7 +18,8 @@ _COMPARED_TOKENS = 8  # how much of a prompt's end is decoded with a reply, to c
 
 def encode(tokenizer: Any, text: str) -> list[int]:
     """Return the ids of a text, without adding special tokens. All text in records is tokenised here."""
-    require(is_text(text), "it holds half of a surrogate pair, which is not text. Remove that \\u escape")
+    if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):  # JSON can hold one, but no tokenizer can
+        raise InputError(f"it holds half of a surrogate pair, which is not text. Remove the {half.group()}")
     return tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
 
 
