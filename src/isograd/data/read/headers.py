@@ -43,7 +43,7 @@ class HeaderFinder:
     def __init__(self, lines: Lines, known_columns: KnownColumns, usual_delimiter: str) -> None:
         self._name = lines.name
         self._known_columns = known_columns
-        self._lines = _first_lines(lines.head)
+        self._lines = list(_first_lines(lines.head))
         self._rows = {delimiter: _rows(self._lines, delimiter) for delimiter in usual_delimiter + _DELIMITERS}
 
     def header(self) -> Header | None:
@@ -123,16 +123,14 @@ class HeaderFinder:
         return [row.cells for row in rows if _count_filled(row.cells)]
 
 
-def _first_lines(head: str) -> list[str]:
-    sample: list[str] = []
+def _first_lines(head: str) -> Iterator[str]:
     with_text = 0
     for line in io.StringIO(head):
-        sample.append(line)
+        yield line
         if _has_text(line):
             with_text += 1
         if with_text == _SAMPLE_LINES:
-            break
-    return sample
+            return
 
 
 def _rows(lines: list[str], delimiter: str) -> list[_Row]:

@@ -80,9 +80,7 @@ def _cell_value(cell: str) -> Any:
         items = parse_structure(cell)
     except InputError:
         return cell
-    if isinstance(items, list) and all(map(_is_message, items)):
-        return items
-    return cell
+    return items if isinstance(items, list) and all(map(_is_message, items)) else cell
 
 
 def _is_message(item: Any) -> bool:
