@@ -1,4 +1,4 @@
-"""One sample in progress: its tokens so far, its random numbers, and when it ends."""
+"""Track one sample while it is being drawn: its tokens so far, its random numbers, and when it ends."""
 
 import math
 from collections.abc import Hashable, Sequence
@@ -15,12 +15,13 @@ Seed = int | Sequence[int]
 
 
 class Request:
-    """settings: with the stop tokens and the length limit that are in effect.
+    """Holds one sample in progress.
 
-    ids: the prompt, and the tokens drawn so far.
-    uniform: the random number for the next token. It changes with a token only, so a pass may be redone.
-    version: of the weights that must write it.
-    result: done once it has ended or failed, or if its caller has cancelled it.
+    settings: the sampling settings, with the stop tokens and the length limit filled in.
+    ids: the prompt, followed by the tokens drawn so far.
+    uniform: the random number for the next token. It changes only when a token is added, so a step can be retried.
+    version: the name of the weights that must write this sample.
+    result: a future that is done once the sample has ended or failed, or its caller has cancelled it.
     """
 
     def __init__(self, prompt: np.ndarray, settings: Sampling, seed: Seed, version: Hashable, tokenizer: Any) -> None:
@@ -47,7 +48,7 @@ class Request:
                 self.result.set_result(Sample(self._tokens, self._logprobs, stopped))
 
     def fail(self, error: BaseException) -> None:
-        """End it with this error."""
+        """End the request with this error, unless it has ended already."""
         with suppress(InvalidStateError):
             self.result.set_exception(error)
 

@@ -1,4 +1,4 @@
-"""The built-in sampler, as one blocking call."""
+"""Offer the built-in sampler as one blocking call."""
 
 from collections.abc import Hashable, Sequence
 from concurrent.futures import Future
@@ -15,14 +15,14 @@ from isograd.sampling.settings import Sample, Sampling
 
 
 class Sampler:
-    """Samples from a model's current weights. A sample depends on its prompt and seed, not on its batch.
+    """Samples from a model's current weights. A sample depends on its prompt and seed, not on the rest of the batch.
 
-    What a call has computed is kept, so the next turn of a conversation computes only what is new. A change of the
-    weights empties that cache.
+    The KV cache is kept between calls, so the next turn of a conversation computes only its new tokens. The cache is
+    emptied when the weights change.
 
     max_rows: how many samples are decoded at once. When one ends, the next takes its place.
-    cache_bytes: the cache's bound. By default a share of the memory that is free.
-    int8: decode with linear layers quantised afresh whenever the weights have changed.
+    cache_bytes: the most memory that the cache may take. By default it is a share of the free memory.
+    int8: decode with the linear layers quantised to 8 bits. They are quantised again whenever the weights change.
     """
 
     def __init__(
@@ -41,53 +41,44 @@ class Sampler:
     def sample(
         self, prompts: Sequence[ArrayLike], seeds: Sequence[Seed], settings: Sampling | Sequence[Sampling]
     ) -> list[Sample]:
-        """One sample for each prompt and seed. Repeat a prompt to get a group: it is computed once."""
+        """Return one sample for each prompt and seed. To get a group, repeat a prompt: it is computed only once."""
         if isinstance(settings, Sampling):
             settings = [settings] * len(prompts)
         require(len(prompts) == len(seeds) == len(settings), "each prompt needs one seed and one Sampling")
-        version = _version_of(self.model)
+        version = _weights_version(self.model)
         if version != self._version:
             self.clear()
             self._version = version
-        return sample_all(self._scheduler, prompts, seeds, settings, version=None)
+
+        futures: list[Future[Sample]] = []
+        errors: list[BaseException] = []
+
+        def note_error(future: Future[Sample]) -> None:
+            if not future.cancelled() and (error := future.exception()):
+                errors.append(error)
+
+        try:
+            for prompt, seed, own_settings in zip(prompts, seeds, settings, strict=True):
+                future = self._scheduler.submit(prompt, own_settings, seed, version=None)
+                futures.append(future)
+                future.add_done_callback(note_error)
+            self._scheduler.run(version=None, should_pause=lambda: bool(errors))
+            if errors:
+                raise errors[0]
+            return [future.result() for future in futures]
+        finally:
+            for future in futures:  # the first request that fails ends the others
+                future.cancel()
 
     def clear(self) -> None:
-        """Give back the memory of the cache. An `Engine` does so by itself before it trains, if memory is short."""
+        """Free the memory of the cache. If memory is short, an `Engine` does this by itself before it trains."""
         self._scheduler.clear()
 
 
-def sample_all(
-    scheduler: Scheduler,
-    prompts: Sequence[ArrayLike],
-    seeds: Sequence[Seed],
-    settings: Sequence[Sampling],
-    version: Hashable,
-) -> list[Sample]:
-    """Submit the requests and run them, on the model's thread. The first that fails ends the others."""
-    futures: list[Future[Sample]] = []
-    errors: list[BaseException] = []
+def _weights_version(model: LanguageModel) -> Hashable:
+    """Return a value that changes with the weights, the active adapters and the caller's autocast.
 
-    def note_error(future: Future[Sample]) -> None:
-        if not future.cancelled() and (error := future.exception()):
-            errors.append(error)
-
-    try:
-        for prompt, seed, own_settings in zip(prompts, seeds, settings, strict=True):
-            futures.append(scheduler.submit(prompt, own_settings, seed, version))
-            futures[-1].add_done_callback(note_error)
-        scheduler.run(version, should_pause=lambda: bool(errors))
-        if errors:
-            raise errors[0]
-        return [future.result() for future in futures]
-    finally:
-        for future in futures:
-            future.cancel()
-
-
-def _version_of(model: LanguageModel) -> Hashable:
-    """Changes with the weights, with the adapters that are on, and with the caller's autocast.
-
-    It reads every weight, as one decoding step does: torch's own count of changes misses a write through `.data`.
+    This reads every weight, as one decoding step does, because torch's version counter misses a write through `.data`.
     """
     tensors = [*model.module.parameters(), *model.module.buffers()]
     checksums = torch.stack([_checksum(tensor).to(model.device) for tensor in tensors]).tolist()
@@ -102,7 +93,7 @@ def _version_of(model: LanguageModel) -> Hashable:
 
 
 def _checksum(tensor: torch.Tensor) -> torch.Tensor:
-    """The sum of its bytes, eight at a time, which wraps around and is exact."""
+    """Return the sum of a tensor's bytes, eight at a time where possible. The sum wraps around, so it is exact."""
     raw = tensor.detach().flatten().view(torch.uint8)
     is_aligned = len(raw) % 8 == 0 and raw.storage_offset() % 8 == 0
     return (raw.view(torch.int64) if is_aligned else raw).sum()

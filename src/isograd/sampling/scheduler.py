@@ -1,4 +1,4 @@
-"""Continuous batching: requests join and leave the batch at any token."""
+"""Schedule sampling requests by continuous batching: a request can join or leave the batch at any token."""
 
 import threading
 from collections import deque
@@ -28,23 +28,22 @@ from isograd.sampling.settings import Sample, Sampling
 from isograd.sequences.example import integers
 from isograd.templates.stops import find_stops
 
-# Of the memory that is free. The rest is for a pass's own tensors, and on a CPU for other programs.
+# The cache's default share of the free memory. The rest is for activations and, on a CPU, for other programs.
 _CACHE_SHARE = {"cpu": 0.5, "cuda": 0.75}
-# What takes more than this share of the memory that is free is given up for a training pass.
-_KEPT_SHARE = 0.1
-_SMALLEST_PREFILL = 64  # tokens
+_MAX_SHARE_KEPT_IN_TRAINING = 0.1  # of the free memory
+_SMALLEST_PREFILL_TOKENS = 64
 _SMALLEST_CACHE_BYTES = 2**26
 
 
 class Scheduler:
-    """Any thread submits requests. The thread that owns the model calls `run`, and all other methods.
+    """Batches sampling requests. Any thread may `submit`; the thread that owns the model calls the other methods.
 
-    A version is any name for one state of the weights. Requests of several may be open at once, and share the cache's
-    bound, but never its contents.
+    A version is any name for one state of the weights. Requests of several versions may be open at once. They share the
+    cache's memory, but never its contents.
 
     max_rows: how many requests run at once.
-    cache_bytes: the cache's bound. By default a share of the memory that is free. A request that is larger runs alone.
-    on_submit: called in the submitting thread, to wake the model's.
+    cache_bytes: the cache's limit, by default a share of the free memory. A request that needs more runs alone.
+    on_submit: a function that is called in the submitting thread, to wake the model's thread.
     """
 
     def __init__(
@@ -64,21 +63,21 @@ class Scheduler:
         self._prefill_tokens = FAST_BUDGET[model.device.type]
         self._weights = DecodingWeights(model, int8)
         self._decoder: Decoder | None = None
-        self._lock = threading.Lock()  # for `_waiting`
+        self._lock = threading.Lock()  # guards `_waiting`
         self._waiting: dict[Hashable, deque[Request]] = {}  # by version
-        self._running: list[Request] = []  # the oldest first, and all of one version
+        self._running: list[Request] = []  # oldest first; they all have the same version
         model.caches.add(self)
         model.abilities.notify_of(type(model.stock).__name__, "batched_sampling")
 
     @cached_property
     def end_tokens(self) -> tuple[int, ...]:
-        """Where sampling stops by default: the model's end tokens, and those with which its template ends a reply."""
-        model = self._model
-        return find_stops(self._tokenizer, getattr(model.stock, "generation_config", None), model.config).ids
+        """Return the default stop tokens: the model's end tokens, and those with which its template ends a reply."""
+        generation_config = getattr(self._model.stock, "generation_config", None)
+        return find_stops(self._tokenizer, generation_config, self._model.config).ids
 
     @property
     def nbytes(self) -> int:
-        """Of the cache and of the weights' copies."""
+        """Return the memory that the cache and the copies of the weights take."""
         return self._weights.nbytes + (self._decoder.nbytes if self._decoder else 0)
 
     def submit(self, prompt: ArrayLike, settings: Sampling, seed: Seed, version: Hashable) -> Future[Sample]:
@@ -99,16 +98,17 @@ class Scheduler:
         return request.result
 
     def open_versions(self) -> list[Hashable]:
-        """Those that have a request running or waiting."""
+        """Return the versions that have a request running or waiting."""
         with self._lock:
-            return list(dict.fromkeys([*(request.version for request in self._running[:1]), *self._waiting]))
+            running = [self._running[0].version] if self._running else []
+            return list(dict.fromkeys([*running, *self._waiting]))
 
     def run(self, version: Hashable, should_pause: Callable[[], bool] = lambda: False) -> None:
-        """Work on this version's requests until none is left, or `should_pause` says so after a token.
+        """Work on this version's requests until none is left, or until `should_pause` returns true after a token.
 
-        The model must be holding that version's weights. A pass that fails, fails the requests that were in it.
+        The model must be holding that version's weights. If a step fails, the requests that were in it get its error.
         """
-        # A model's own decoding may keep tensors between calls. Made in inference mode, they would break training.
+        # A model's own decoding may keep tensors between calls, which would break training if made in inference mode.
         is_packed = self._model.abilities.packed_sampling
         with torch.inference_mode(is_packed), torch.no_grad(), self._weights.in_use(version):
             while version in self.open_versions():
@@ -123,40 +123,45 @@ class Scheduler:
                     return
 
     def clear(self) -> None:
-        """Give back the memory of the cache and of the weights' copies. Open requests are recomputed."""
+        """Free the cache and the copies of the weights. Open requests will be recomputed."""
         self._drop_cache()
         self._weights.clear()
 
     def make_room(self) -> None:
-        """A training pass is about to start: `clear`, unless there is memory to spare."""
-        if self.nbytes and self.nbytes > _KEPT_SHARE * own_free_bytes(self._model.device):
+        """Call `clear` before a training pass, unless there is memory to spare."""
+        if self.nbytes and self.nbytes > _MAX_SHARE_KEPT_IN_TRAINING * own_free_bytes(self._model.device):
             self.clear()
 
     def _step(self, version: Hashable) -> None:
-        """One more token for every request that runs."""
-        decoder = self._decoder = self._decoder or self._new_decoder()
-        self._release(decoder, [request for request in self._running if not self._may_go_on(request, version)])
+        """Update the batch, and then draw one more token for every request in it."""
+        if self._decoder is None:
+            self._decoder = self._new_decoder()
+        decoder = self._decoder
+        leaving = [request for request in self._running if not self._can_continue(request, version)]
+        self._release(decoder, leaving)
         while not decoder.can_step():
-            self._release(decoder, self._running[-1:])  # the youngest has least to lose
+            self._release(decoder, self._running[-1:])  # preempt the newest request, which has least to recompute
         self._admit(decoder, version)
         if self._running:
             self._draw(self._running, decoder.step(self._running))
-            self._release(decoder, [request for request in self._running if request.result.done()])
+            finished = [request for request in self._running if request.result.done()]
+            self._release(decoder, finished)
 
-    def _may_go_on(self, request: Request, version: Hashable) -> bool:
-        # Past LongRoPE's threshold all of a sequence's keys change, so there it starts again.
+    def _can_continue(self, request: Request, version: Hashable) -> bool:
+        # When a sequence passes LongRoPE's threshold, all its keys change, so it must be computed again.
         crosses_threshold = len(request.ids) - 1 == self._model.long_rope.threshold
         return request.version == version and not request.result.done() and not crosses_threshold
 
     def _admit(self, decoder: Decoder, version: Hashable) -> None:
-        """In the order of arrival, so that short requests cannot starve a long one."""
+        """Start waiting requests in their order of arrival, so that short requests cannot starve a long one."""
         with self._lock:
             queue = self._waiting.get(version, deque())
             while queue and len(self._running) < decoder.max_rows:
-                if not queue[0].result.done():
-                    if not decoder.admit(queue[0]):
+                request = queue[0]
+                if not request.result.done():
+                    if not decoder.admit(request):
                         break
-                    self._running.append(queue[0])
+                    self._running.append(request)
                 queue.popleft()
             if not queue:
                 self._waiting.pop(version, None)
@@ -164,10 +169,10 @@ class Scheduler:
     def _release(self, decoder: Decoder, requests: list[Request]) -> None:
         for request in requests:
             decoder.release(request)
-        self._stop_running(requests)
+        self._requeue(requests)
 
-    def _stop_running(self, requests: list[Request]) -> None:
-        """Those that have not ended go to the front of their queue."""
+    def _requeue(self, requests: list[Request]) -> None:
+        """Take requests out of the batch. Any that have not ended go back to the front of their queue."""
         with self._lock:
             self._running = [request for request in self._running if request not in requests]
             for request in reversed(requests):
@@ -175,12 +180,12 @@ class Scheduler:
                     self._waiting.setdefault(request.version, deque()).appendleft(request)
 
     def _draw(self, requests: list[Request], logits: Tensor) -> None:
-        """Requests that draw alike are drawn together."""
-        alike: dict[Hashable, list[int]] = {}
+        """Draw the next token of each request, with one call for all requests that have the same settings."""
+        by_settings: dict[Hashable, list[int]] = {}
         for index, request in enumerate(requests):
             settings = request.settings
-            alike.setdefault((settings.temperature, settings.top_k, settings.top_p), []).append(index)
-        for indices in alike.values():
+            by_settings.setdefault((settings.temperature, settings.top_k, settings.top_p), []).append(index)
+        for indices in by_settings.values():
             members = [requests[index] for index in indices]
             selected = logits if len(members) == len(requests) else logits[indices]
             uniforms = logits.new_tensor([member.uniform for member in members], dtype=torch.float64)
@@ -196,31 +201,35 @@ class Scheduler:
         return CachedDecoder(model, self._max_rows, cache_bytes, self._prefill_tokens)
 
     def _recover(self, error: Exception, version: Hashable) -> None:
-        """A pass broke off, so the cache may name keys that were never written."""
-        rows, held = self._running, self._decoder.nbytes if self._decoder else 0
-        can_shrink = len(rows) > 1 or (rows and self._prefill_tokens > _SMALLEST_PREFILL)
+        """Handle a failed step. The cache is always dropped, since it may list keys that were never written."""
+        requests = self._running
+        can_shrink = len(requests) > 1 or (requests and self._prefill_tokens > _SMALLEST_PREFILL_TOKENS)
         if is_out_of_memory(error) and can_shrink:
-            error.__traceback__ = None  # it holds on to all tensors of the pass
-            self._max_rows, self._cache_bytes = max(len(rows) // 2, 1), max(held // 2, self._smallest_bound())
-            self._prefill_tokens = max(self._prefill_tokens // 2, _SMALLEST_PREFILL)
-            self._drop_cache()
-            release_memory(self._model.device)
-            notify(
-                f"out of memory while sampling. From here on --sampler-rows is {self._max_rows}, and the cache holds "
-                f"at most {size_text(self._cache_bytes)}. The samples go on, with the same result"
-            )
+            error.__traceback__ = None  # the traceback keeps all tensors of the step alive
+            self._halve_limits()
             return
-        if not rows:  # it failed before any request ran, and would again
+        if not requests:  # the step failed before any request ran, and would fail again
             with self._lock:
-                rows = list(self._waiting.pop(version, ()))
-        for request in rows:
+                requests = list(self._waiting.pop(version, ()))
+        for request in requests:
             request.fail(error)
         self._drop_cache()
 
-    def _smallest_bound(self) -> int:
-        """The cache may have held next to nothing when memory ran out."""
-        return min(self._cache_bytes or _SMALLEST_CACHE_BYTES, _SMALLEST_CACHE_BYTES)
+    def _halve_limits(self) -> None:
+        """Halve the batch, the cache and the prefill passes after running out of memory."""
+        held_bytes = self._decoder.nbytes if self._decoder else 0
+        # The cache may have been nearly empty when memory ran out, so its limit has a floor.
+        smallest_bytes = min(self._cache_bytes or _SMALLEST_CACHE_BYTES, _SMALLEST_CACHE_BYTES)
+        self._cache_bytes = max(held_bytes // 2, smallest_bytes)
+        self._max_rows = max(len(self._running) // 2, 1)
+        self._prefill_tokens = max(self._prefill_tokens // 2, _SMALLEST_PREFILL_TOKENS)
+        self._drop_cache()
+        release_memory(self._model.device)
+        notify(
+            f"out of memory while sampling. From here on --sampler-rows is {self._max_rows}, and the cache holds "
+            f"at most {size_text(self._cache_bytes)}. Sampling continues, and gives the same samples"
+        )
 
     def _drop_cache(self) -> None:
         self._decoder = None
-        self._stop_running(self._running)
+        self._requeue(self._running)

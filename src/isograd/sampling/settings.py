@@ -1,4 +1,4 @@
-"""What is asked of a sampler, and what it returns."""
+"""Define the settings that a sampler takes, and the sample that it returns."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,10 @@ from isograd.core.errors import require
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to sample: the temperature applies first, then `top_k`, then `top_p`. Temperature 0 is greedy.
+    """Says how to sample. The temperature applies first, then `top_k`, then `top_p`. Temperature 0 is greedy.
 
-    stop_tokens: None stands for the model's end-of-sequence tokens. stop_strings: these need a tokenizer.
+    stop_tokens: the ids that end a reply. By default these are the model's end-of-sequence tokens.
+    stop_strings: the strings that end a reply. The sampler needs a tokenizer for these.
     """
 
     max_new_tokens: int = 256
@@ -31,10 +32,12 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Sample:
-    """The ids that were drawn, including the stop token or stop string.
+    """Holds one sampled reply: its tokens, their log-probabilities, and whether it stopped by itself.
 
-    logprobs: under the distribution drawn from, tempered and truncated. If greedy, the model's own.
-    stopped: false if the reply ran into a length limit.
+    tokens: the ids that were drawn, including the stop token or stop string.
+    logprobs: each token's log-probability after temperature, top-k and top-p. For greedy sampling it is the model's
+        own.
+    stopped: false if the reply was cut off by a length limit.
     """
 
     tokens: list[int]

@@ -1,1 +1,1 @@
-"""The key-value cache, which shares prefixes between requests and outlives a call."""
+"""Keep the KV cache, which shares prefixes between requests and lasts from one call to the next."""

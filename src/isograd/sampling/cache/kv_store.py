@@ -1,4 +1,4 @@
-"""The tensors of the KV cache, and what a model needs of them."""
+"""Hold the tensors of the KV cache, and find out which shapes a model needs for them."""
 
 from typing import NamedTuple
 
@@ -12,15 +12,15 @@ from isograd.models.recurrence import Mixer, MixerState
 from isograd.sampling.cache.prefix import State
 from isograd.sequences.layout import Layout
 
-# An attention layer's window, and whether it is chunked.
+# The size of an attention layer's window, and whether the window is chunked rather than sliding.
 Window = tuple[int | None, bool]
 
 
 class CacheShape(NamedTuple):
-    """What a model keeps of a sequence.
+    """Describes what a model caches for a sequence.
 
-    layers: for each call of attention, an empty [key heads, 0 slots, key width + value width].
-    empty_state: a hybrid's state before its first token. None for other models.
+    layers: for each call of attention, an empty tensor of shape [key heads, 0 slots, key width + value width].
+    empty_state: a hybrid model's recurrent state before its first token. It is None for other models.
     """
 
     layers: list[Tensor]
@@ -30,17 +30,17 @@ class CacheShape(NamedTuple):
 
     @property
     def token_bytes(self) -> int:
-        """Of one slot."""
+        """Return the size of one token's keys and values in all layers."""
         return sum(layer.shape[0] * layer.shape[2] * layer.itemsize for layer in self.layers)
 
     @property
     def state_bytes(self) -> int:
-        """Of one sequence's state."""
+        """Return the size of one sequence's recurrent state."""
         return sum(state.nbytes for state in self.empty_state or ())
 
 
 def cache_shape(model: LanguageModel) -> CacheShape:
-    """Found by running two tokens, since no configuration tells it for every family."""
+    """Find the cache's shape by running two tokens, since no config field gives it for every model family."""
     layout = Layout.of([np.zeros(2, np.int64)])
     tree_attention = TreeAttention(layout, model.device)
     layers: list[Tensor] = []
@@ -49,8 +49,9 @@ def cache_shape(model: LanguageModel) -> CacheShape:
     empty_state: State = []
 
     def attention(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        layers.append(value.new_empty(key.shape[1], 0, key.shape[3] + value.shape[3]))
-        widths.update((key.shape[3], value.shape[3]))
+        key_heads, key_width, value_width = key.shape[1], key.shape[3], value.shape[3]
+        layers.append(value.new_empty(key_heads, 0, key_width + value_width))
+        widths.update((key_width, value_width))
         windows.add((params.window, params.chunked))
         return tree_attention(query, key, value, params)
 
@@ -65,18 +66,18 @@ def cache_shape(model: LanguageModel) -> CacheShape:
 
 
 class KVStore:
-    """layers: for each call of attention, [key heads, slots, key width + value width]."""
+    """Holds a tensor of shape [key heads, slots, key width + value width] for each call of attention."""
 
     def __init__(self, shape: CacheShape) -> None:
         self.layers = list(shape.layers)
 
     @property
     def nbytes(self) -> int:
-        """Of all slots, used or not."""
+        """Return the size of all slots, used or not."""
         return sum(layer.nbytes for layer in self.layers)
 
     def grow_to(self, size: int) -> None:
-        """One layer at a time, so that no more than one is ever held twice."""
+        """Grow to this many slots. The layers grow one at a time, so that only one is ever in memory twice."""
         for index, layer in enumerate(self.layers):
             heads, slots, width = layer.shape
             if slots < size:
@@ -85,11 +86,11 @@ class KVStore:
 
 
 def write(layer: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
-    """Store keys and values, each [1, key heads, tokens, width]."""
+    """Store keys and values, each of shape [1, key heads, tokens, width], in these slots."""
     layer[:, slots] = torch.cat([key[0].to(layer.dtype), value[0]], -1)
 
 
 def read(layer: Tensor, slots: Tensor, key_width: int) -> tuple[Tensor, Tensor]:
-    """Keys and values, each [key heads, *slots.shape, width]."""
+    """Return the keys and the values in these slots, each of shape [key heads, *slots.shape, width]."""
     both = layer.index_select(1, slots.flatten()).unflatten(1, slots.shape)
     return both[..., :key_width], both[..., key_width:]

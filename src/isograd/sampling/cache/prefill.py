@@ -1,4 +1,4 @@
-"""Filling the cache: passes over the tokens that it does not hold yet."""
+"""Prefill the KV cache: run the model over the prompt tokens that the cache does not hold yet."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -16,10 +16,11 @@ from isograd.sampling.cache.prefix import SCRATCH_SLOT, State
 
 
 class Span(NamedTuple):
-    """The tokens `ids[start:]` of one sequence, to be computed.
+    """Describes the tokens `ids[start:]` of one sequence, which are to be computed.
 
-    slots: for all of `ids`. The first `stored` are in the cache, or an earlier span puts them there.
-    before, after: a hybrid's states at its two ends. A pass appends to `after`, which may be a later span's `before`.
+    slots: the slots of all of `ids`. The first `stored` are filled already, or will be by an earlier span.
+    before, after: a hybrid model's recurrent states at the span's two ends. The pass that computes the span appends to
+        `after`, and the same list may be the `before` of a later span.
     is_long: whether the whole sequence is past LongRoPE's threshold.
     """
 
@@ -33,11 +34,11 @@ class Span(NamedTuple):
 
     @property
     def length(self) -> int:
-        """The tokens to compute."""
+        """Return the number of tokens to compute."""
         return len(self.ids) - self.start
 
     def split(self, position: int) -> tuple["Span", "Span"]:
-        """The spans before and from this position."""
+        """Return two spans: the part before this position, and the rest."""
         between: State = []
         first = self._replace(ids=self.ids[:position], slots=self.slots[:position], after=between)
         return first, self._replace(start=position, before=between)
@@ -46,11 +47,11 @@ class Span(NamedTuple):
 def prefill(model: LanguageModel, store: KVStore, spans: Sequence[Span], budget: int) -> None:
     """Compute the spans in order, in passes of about `budget` tokens."""
     can_split = not model.mixers or model.abilities.state_handover
-    for in_pass in _passes(spans, budget, can_split):
+    for in_pass in _group_into_passes(spans, budget, can_split):
         _PrefillPass(model, store, in_pass).run()
 
 
-def _passes(spans: Sequence[Span], budget: int, can_split: bool) -> Iterator[list[Span]]:
+def _group_into_passes(spans: Sequence[Span], budget: int, can_split: bool) -> Iterator[list[Span]]:
     in_pass: list[Span] = []
     room = budget
     for span in spans:
@@ -67,15 +68,15 @@ def _passes(spans: Sequence[Span], budget: int, can_split: bool) -> Iterator[lis
 
 
 class _PrefillPass:
-    """Each layer stores the keys of all spans first, so a span can read what an earlier one of the pass wrote."""
+    """Runs one forward pass. Each layer stores all keys first, so that a span can attend to an earlier span's keys."""
 
     def __init__(self, model: LanguageModel, store: KVStore, spans: list[Span]) -> None:
         self._model, self._spans = model, spans
-        self._layers = iter(store.layers)  # a layer does not say which it is, so the calls are counted
+        self._layers = iter(store.layers)  # attention is not told its layer, so the layers are taken in order
         self._lengths = [span.length for span in spans]
         self._positions = [np.arange(span.start, len(span.ids)) for span in spans]
         self._slots = [model.tensor(span.slots) for span in spans]
-        # A hybrid may compute stored tokens again, for their state. Other requests are reading those slots.
+        # A hybrid model may recompute cached tokens to get their state. It must not overwrite slots that others read.
         targets = [
             np.where(positions < span.stored, SCRATCH_SLOT, span.slots[span.start :])
             for span, positions in zip(spans, self._positions, strict=True)
@@ -94,7 +95,8 @@ class _PrefillPass:
         layer = next(self._layers)
         kv_store.write(layer, self._targets, key, value)
         outputs = []
-        for queries, slots in zip(query.to(value.dtype).split(self._lengths, 2), self._slots, strict=True):
+        queries_by_span = query.to(value.dtype).split(self._lengths, 2)
+        for queries, slots in zip(queries_by_span, self._slots, strict=True):
             keys, values = kv_store.read(layer, slots, key.shape[3])
             outputs.append(attend_to_prefix(queries, keys[None], values[None], params))
         return torch.cat(outputs, 1)
@@ -102,7 +104,8 @@ class _PrefillPass:
     def _recurrence(self, mixer: Mixer, hidden: Tensor) -> Tensor:
         outputs = []
         for span, tokens in zip(self._spans, hidden.split(self._lengths, 1), strict=True):
-            state = MixerState() if span.before is None else span.before[len(span.after)].map(Tensor.detach)
+            mixer_index = len(span.after)  # each earlier mixer has appended its state
+            state = MixerState() if span.before is None else span.before[mixer_index].map(Tensor.detach)
             outputs.append(mixer(tokens, state))
             span.after.append(state.map(Tensor.clone))  # a view might keep the whole pass's tensor alive
         return torch.cat(outputs, 1)

@@ -1,1 +1,1 @@
-"""Computing the logits of the next token for every running request."""
+"""Compute the next token's logits for every running request. Most models use the decoder in `cached.py`."""

@@ -1,4 +1,4 @@
-"""Attention for one new token in each row, over the cache."""
+"""Attend from one new token in each row to that row's keys and values in the cache."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -15,19 +15,20 @@ from isograd.sequences.layout import first_visible
 
 
 class DecodeAttention(ABC):
-    """An `Attention` for one decoding step. slots: each row's, with its new token's last."""
+    """Computes attention for one decoding step. `slots` has each row's slots, ending with that of its new token."""
 
     def __init__(self, layers: list[Tensor], slots: Sequence[np.ndarray], device: torch.device) -> None:
-        self._layers, self._calls = layers, 0  # a layer does not say which it is, so the calls are counted
-        self._targets = torch.as_tensor(np.array([of_row[-1] for of_row in slots]), device=device)
+        self._layers, self._calls = layers, 0  # attention is not told its layer, so the calls are counted
+        new_slots = np.array([row_slots[-1] for row_slots in slots])
+        self._targets = torch.as_tensor(new_slots, device=device)
 
     def before_compiled_layer(self) -> None:
-        """Count from here, so that each layer asks for the first tensor, and one graph serves all."""
+        """Rotate the list of layers, so that every compiled layer reads index 0 and all can share one graph."""
         self._layers = self._layers[self._calls :] + self._layers[: self._calls]
         self._calls = 0
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
-        """[1, heads, rows, width] each -> [1, rows, heads, width]"""
+        """Cache the new keys and values, and attend: [1, heads, rows, width] -> [1, rows, heads, width]."""
         layer = self._layers[self._calls]
         self._calls += 1
         kv_store.write(layer, self._targets, key, value)
@@ -35,15 +36,15 @@ class DecodeAttention(ABC):
 
     @abstractmethod
     def _attend(self, query: Tensor, layer: Tensor, params: AttentionParams) -> Tensor:
-        """[heads, rows, width] -> [rows, heads, value width]"""
+        """Return the output for these queries. Shapes go from [heads, rows, width] to [rows, heads, value width]."""
 
 
 class KernelAttention(DecodeAttention):
-    """By the C kernel, in float32 on a CPU."""
+    """Computes a decoding step's attention with the C kernel, in float32 on a CPU."""
 
     def __init__(self, layers: list[Tensor], windows: set[Window], slots: Sequence[np.ndarray]) -> None:
         super().__init__(layers, slots, torch.device("cpu"))
-        lengths = np.array([len(of_row) for of_row in slots])
+        lengths = np.array([len(row_slots) for row_slots in slots])
         stops = lengths.cumsum()
         self._slots, self._stops = torch.from_numpy(np.concatenate(slots)), torch.from_numpy(stops)
         self._starts = {}

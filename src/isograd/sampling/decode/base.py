@@ -1,4 +1,4 @@
-"""What the scheduler asks of a decoder, which turns requests into the logits of their next tokens."""
+"""Define what the scheduler needs from a decoder."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,22 +9,22 @@ from isograd.sampling.request import Request
 
 
 class Decoder(Protocol):
-    """A request is running from `admit` until `release`, and all running ones take each step together."""
+    """Computes the next logits of all running requests together. A request runs from `admit` until `release`."""
 
     max_rows: int
 
     @property
     def nbytes(self) -> int:
-        """What it holds even while nothing runs."""
+        """Return the memory that the decoder holds even while no request runs."""
 
     def admit(self, request: Request) -> bool:
-        """Let it run, if there is room. There always is for a request that runs alone."""
+        """Start the request if there is room, and return whether there was. A request that runs alone always fits."""
 
     def can_step(self) -> bool:
-        """Whether there is room for one more token of each running request."""
+        """Return whether there is room for one more token of each running request."""
 
     def step(self, requests: Sequence[Request]) -> Tensor:
-        """Take in each one's last token. Returns [requests, vocabulary]."""
+        """Feed each request's last token to the model, and return logits of shape [requests, vocabulary]."""
 
     def release(self, request: Request) -> None:
-        """It has ended, or has to wait."""
+        """Stop running a request, because it has ended or has to wait."""

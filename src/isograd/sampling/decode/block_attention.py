@@ -1,10 +1,10 @@
-"""A decoding step's attention in plain torch, for any device and type.
+"""Compute a decoding step's attention in plain torch, on any device and in any dtype.
 
 Every row's slots are cut into blocks of one size, so no row is padded to another's length. A block of a shared prefix
-is read once for several rows. Each block gives each of its readers a part: an output and its log-sum-exp. A softmax
-over a row's log-sum-exps then weighs its parts, which gives the attention over all its keys.
+is loaded once for several rows, which are its readers. Each block gives each reader a part: an attention output and its
+log-sum-exp. Weighting a row's parts by the softmax of their log-sum-exps gives the attention over all its keys.
 
-The shapes depend on three counts alone (rows, own blocks, shared blocks), and nothing waits for the host.
+The shapes depend only on the numbers of rows, own blocks and shared blocks, and nothing synchronises with the host.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,25 +25,25 @@ from isograd.sequences.layout import first_visible
 
 OWN_BLOCK_SLOTS, SHARED_BLOCK_SLOTS = 32, 128
 SHARED_BLOCK_READERS = 8
-# Finite, so that a block that a window hides altogether gives a part of no weight, and not NaN.
+# The bias of a masked key. It is finite, so that a block wholly outside the window gets no weight instead of NaN.
 _HIDDEN = -1e30
 _NO_ROW = -1
 
 
 class Sharing(NamedTuple):
-    """Rows whose first `length` slots are the same."""
+    """Lists rows whose first `length` slots are the same."""
 
     rows: list[int]
     length: int
 
 
 def find_sharing(slots: Sequence[np.ndarray]) -> list[Sharing]:
-    """Groups of neighbours in the prefix tree. A group takes in the next row as long as that saves more reads."""
+    """Group rows that share a prefix. In sorted order, a group takes in the next row if that saves more reads."""
     order = sorted(range(len(slots)), key=lambda row: slots[row].tobytes())
     groups = [Sharing(order[:1], 0)]
-    for before, row in pairwise(order):
+    for previous, row in pairwise(order):
         rows, length = groups[-1]
-        common = common_prefix(slots[before], slots[row])
+        common = common_prefix(slots[previous], slots[row])
         joined = min(common, length) if len(rows) > 1 else common
         saves_more = len(rows) * joined > (len(rows) - 1) * length
         if len(rows) < SHARED_BLOCK_READERS and joined >= OWN_BLOCK_SLOTS and saves_more:
@@ -53,8 +53,8 @@ def find_sharing(slots: Sequence[np.ndarray]) -> list[Sharing]:
     return [group for group in groups if len(group.rows) > 1]
 
 
-class _Run(NamedTuple):
-    """The slots of some rows, from position `start` on."""
+class _Segment(NamedTuple):
+    """Holds slots that these rows attend to. The first slot is at position `start`."""
 
     rows: list[int]
     start: int
@@ -63,12 +63,12 @@ class _Run(NamedTuple):
 
 class _Blocks(NamedTuple):
     slots: Tensor  # [blocks, slots]
-    readers: Tensor  # [blocks * readers], rows
+    readers: Tensor  # [blocks * readers], the row that each reader is
     bias: dict[Window, Tensor]  # [blocks, readers, 1, slots]
 
 
 class BlockAttention(DecodeAttention):
-    """padded: rounds a count of blocks up."""
+    """Computes a decoding step's attention in blocks. `round_up` pads a number of blocks, so that few shapes occur."""
 
     def __init__(
         self,
@@ -76,44 +76,45 @@ class BlockAttention(DecodeAttention):
         windows: set[Window],
         slots: Sequence[np.ndarray],
         sharing: Sequence[Sharing],
-        padded: Callable[[int], int],
+        round_up: Callable[[int], int],
         device: torch.device,
     ) -> None:
         super().__init__(layers, slots, device)
         shared_lengths = {row: group.length for group in sharing for row in group.rows}
-        own_runs = []
-        for row, of_row in enumerate(slots):
+        own_segments = []
+        for row, row_slots in enumerate(slots):
             start = shared_lengths.get(row, 0)
-            own_runs.append(_Run([row], start, of_row[start:]))
-        shared_runs = [_Run(rows, 0, slots[rows[0]][:length]) for rows, length in sharing]
+            own_segments.append(_Segment([row], start, row_slots[start:]))
+        shared_segments = [_Segment(rows, 0, slots[rows[0]][:length]) for rows, length in sharing]
 
-        positions = np.array([len(of_row) - 1 for of_row in slots])
-        self._kinds: list[_Blocks] = []
+        positions = np.array([len(row_slots) - 1 for row_slots in slots])
+        self._kinds: list[_Blocks] = []  # the rows' own blocks, and then any shared ones
         owners = []
-        kinds = (own_runs, OWN_BLOCK_SLOTS, 1), (shared_runs, SHARED_BLOCK_SLOTS, SHARED_BLOCK_READERS)
-        for runs, size, readers in kinds:
-            if runs:
-                block_slots, key_positions, rows = _cut_into_blocks(runs, size, readers, padded)
-                bias = {window: _bias(key_positions, positions[rows], window) for window in windows}
-                self._kinds.append(
-                    _Blocks(
-                        torch.as_tensor(block_slots, device=device),
-                        torch.as_tensor(rows.clip(0).flatten(), device=device),
-                        {window: torch.as_tensor(array, device=device) for window, array in bias.items()},
-                    )
-                )
-                owners.append(rows.flatten())
+        kinds = (own_segments, OWN_BLOCK_SLOTS, 1), (shared_segments, SHARED_BLOCK_SLOTS, SHARED_BLOCK_READERS)
+        for segments, size, readers in kinds:
+            if not segments:
+                continue
+            block_slots, key_positions, rows = _cut_into_blocks(segments, size, readers, round_up)
+            slot_tensor = torch.as_tensor(block_slots, device=device)
+            reader_tensor = torch.as_tensor(rows.clip(0).flatten(), device=device)
+            bias = {}
+            for window in windows:
+                bias[window] = torch.as_tensor(_bias(key_positions, positions[rows], window), device=device)
+            self._kinds.append(_Blocks(slot_tensor, reader_tensor, bias))
+            owners.append(rows.flatten())
         owner_of_part = torch.as_tensor(np.concatenate(owners), device=device)
-        self._is_foreign = owner_of_part != torch.arange(len(slots), device=device)[:, None]  # [rows, parts]
+        self._is_part_of_other_row = owner_of_part != torch.arange(len(slots), device=device)[:, None]  # [rows, parts]
 
     def _attend(self, query: Tensor, layer: Tensor, params: AttentionParams) -> Tensor:
         with torch.autocast(query.device.type, enabled=False):  # scores in bfloat16 would lose their small differences
-            # [key heads, rows, queries for each key head, width]
-            query = upcast(query).unflatten(0, (layer.shape[0], -1)).transpose(1, 2) * params.scale
+            query = upcast(query).unflatten(0, (layer.shape[0], -1))  # [key heads, queries for each, rows, width]
+            query = query.transpose(1, 2) * params.scale
             parts = [_attend_in_blocks(query, layer, blocks, params) for blocks in self._kinds]
-            outputs, logsumexps = (torch.cat(tensors, 2) for tensors in zip(*parts, strict=True))
-            scores = torch.where(self._is_foreign, -torch.inf, logsumexps[:, :, None])  # [heads, queries, rows, parts]
-            # A weight of 0 would not keep one row's NaN from the others. Its own gets it through the log-sum-exp.
+            outputs = torch.cat([output for output, _ in parts], 2)
+            logsumexps = torch.cat([logsumexp for _, logsumexp in parts], 2)
+            # [key heads, queries, rows, parts]
+            scores = torch.where(self._is_part_of_other_row, -torch.inf, logsumexps[:, :, None])
+            # NaN times a weight of 0 would spread to other rows. Its own row still gets it, through the log-sum-exp.
             output = (scores.softmax(-1) @ outputs.nan_to_num()).flatten(0, 1)
             if params.sinks is not None:
                 output = params.with_sinks(output, scores.flatten(0, 1).logsumexp(-1, keepdim=True))
@@ -121,7 +122,7 @@ class BlockAttention(DecodeAttention):
 
 
 def _attend_in_blocks(query: Tensor, layer: Tensor, blocks: _Blocks, params: AttentionParams) -> tuple[Tensor, Tensor]:
-    """The parts' outputs, [key heads, queries, parts, width], and log-sum-exps, [key heads, queries, parts]."""
+    """Return the parts' outputs, [key heads, queries, parts, width], and log-sum-exps, [key heads, queries, parts]."""
     heads, _, queries, width = query.shape
     count, size = blocks.slots.shape
     keys, values = kv_store.read(layer, blocks.slots, width)
@@ -131,35 +132,43 @@ def _attend_in_blocks(query: Tensor, layer: Tensor, blocks: _Blocks, params: Att
     weights = scores.softmax(-1)
     outputs = upcast(weights.flatten(2, 3).to(values.dtype) @ values).view(heads, -1, queries, values.shape[3])
     logsumexps = (scores.amax(-1) - weights.amax(-1).log()).flatten(1, 2)
-    return outputs.transpose(1, 2), logsumexps.add(outputs[..., 0], alpha=0).transpose(1, 2)
+    logsumexps = logsumexps.add(outputs[..., 0], alpha=0)  # makes it NaN where the output is NaN
+    return outputs.transpose(1, 2), logsumexps.transpose(1, 2)
 
 
 def _cut_into_blocks(
-    runs: list[_Run], size: int, readers: int, padded: Callable[[int], int]
+    segments: list[_Segment], size: int, readers: int, round_up: Callable[[int], int]
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each block's slots and their positions, [blocks, size], and its rows, [blocks, readers].
+    """Return the blocks' slots and token positions, each [blocks, size], and their rows, [blocks, readers].
 
-    Padding has the position -1, and repeats a slot of its own run: any other might hold NaN, which no mask removes.
+    Padding has position -1 and repeats a slot of its own segment. Another slot might hold NaN, which no mask removes.
     """
-    lengths = np.array([len(run.slots) for run in runs])
-    counts = -(-lengths // size)
-    run_of_block = np.repeat(np.arange(len(runs)), counts)
-    number_in_run = np.arange(len(run_of_block)) - (counts.cumsum() - counts)[run_of_block]
-    used = len(run_of_block)
-    run_of_block, number_in_run = (np.pad(x, (0, padded(used) - used)) for x in (run_of_block, number_in_run))
+    lengths = np.array([len(segment.slots) for segment in segments])
+    block_counts = (lengths + size - 1) // size
+    first_blocks = block_counts.cumsum() - block_counts
+    segment_of_block = np.repeat(np.arange(len(segments)), block_counts)
+    used = len(segment_of_block)
+    index_in_segment = np.arange(used) - first_blocks[segment_of_block]
+    # Spare blocks repeat the first block, and belong to no row.
+    spare = round_up(used) - used
+    segment_of_block = np.pad(segment_of_block, (0, spare))
+    index_in_segment = np.pad(index_in_segment, (0, spare))
 
-    offsets = number_in_run[:, None] * size + np.arange(size)
-    last = lengths[run_of_block, None] - 1
-    all_slots = np.concatenate([run.slots for run in runs])
-    slots = all_slots[(lengths.cumsum() - lengths)[run_of_block, None] + np.minimum(offsets, last)]
-    positions = np.where(offsets <= last, np.array([run.start for run in runs])[run_of_block, None] + offsets, -1)
-    rows = np.array([run.rows + [_NO_ROW] * (readers - len(run.rows)) for run in runs])[run_of_block]
+    offsets = index_in_segment[:, None] * size + np.arange(size)  # [blocks, size], from the start of the segment
+    last_offset = lengths[segment_of_block, None] - 1
+    all_slots = np.concatenate([segment.slots for segment in segments])
+    first_slots = lengths.cumsum() - lengths
+    slots = all_slots[first_slots[segment_of_block, None] + np.minimum(offsets, last_offset)]
+    starts = np.array([segment.start for segment in segments])
+    positions = np.where(offsets <= last_offset, starts[segment_of_block, None] + offsets, -1)
+    padded_rows = [segment.rows + [_NO_ROW] * (readers - len(segment.rows)) for segment in segments]
+    rows = np.array(padded_rows)[segment_of_block]
     rows[used:] = _NO_ROW
     return slots, positions, rows
 
 
 def _bias(key_positions: np.ndarray, query_positions: np.ndarray, window: Window) -> np.ndarray:
-    """[blocks, size] and [blocks, readers] -> [blocks, readers, 1, size], or with one reader that stands for all."""
+    """Return the attention mask as a bias, [blocks, readers, 1, size]. Without a window, one reader stands for all."""
     width, chunked = window
     first = 0 if width is None else first_visible(query_positions, width, chunked).clip(0)[:, :, None, None]
     return np.where(key_positions[:, None, None] >= first, np.float32(0), np.float32(_HIDDEN))

@@ -1,6 +1,6 @@
-"""The weights in the form that decodes fastest. Each copy is made once, and the trainer's own are never touched."""
+"""Keep copies of the weights in the form that decodes fastest. The trainer's own weights are never changed."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
@@ -18,16 +18,16 @@ class _Copy(NamedTuple):
 
 
 class DecodingWeights:
-    """Copies of trained weights last for one version. Those of frozen ones serve all, as under LoRA."""
+    """Caches cast or quantised weights. A trained weight is copied once for each version, a frozen one only once."""
 
     def __init__(self, model: LanguageModel, int8: bool) -> None:
         self._model, self._int8 = model, int8
         self._version: Hashable = None
-        self._copies: dict[tuple[nn.Module, str], _Copy] = {}  # by the module and attribute that they stand in for
+        self._copies: dict[tuple[nn.Module, str], _Copy] = {}  # by the module and attribute that they replace
 
     @property
     def nbytes(self) -> int:
-        """Of all copies."""
+        """Return the size of all copies."""
         return sum(copy.value.nbytes for copy in self._copies.values())
 
     def clear(self) -> None:
@@ -45,25 +45,26 @@ class DecodingWeights:
             if self._int8:
                 layers = _plain_linear_layers(model)
                 require(layers, f"int8 sampling needs nn.Linear layers, and {type(model.stock).__name__} has none")
-                copies = [self._copy(layer, "weight", lambda weight: _int8(weight.to(model.dtype))) for layer in layers]
+                copies = [self._replacement(layer, "weight", to_int8=True) for layer in layers]
                 restore.enter_context(rebound(copies))
             if model.dtype != model.master_dtype:  # autocast would cast them for every token
-                places = _autocast_weights(model)
-                copies = [self._copy(module, name, lambda weight: weight.to(model.dtype)) for module, name in places]
+                copies = [self._replacement(module, name) for module, name in _autocast_weights(model)]
                 restore.enter_context(rebound(copies))
             yield
 
-    def _copy(self, module: nn.Module, name: str, make: Callable[[Tensor], Tensor]) -> tuple[nn.Module, str, Tensor]:
-        """Return a replacement for `rebound`. Each module has its own, since an embedding may be tied to the head."""
+    def _replacement(self, module: nn.Module, name: str, to_int8: bool = False) -> tuple[nn.Module, str, Tensor]:
+        """Return an entry for `rebound`. Each module gets its own copy, as the head may be tied to the embeddings."""
         weight = getattr(module, name)
         copy = self._copies.get((module, name))
         if copy is None or copy.source is not weight:
-            copy = self._copies[module, name] = _Copy(weight, make(weight.detach()))
+            cast = weight.detach().to(self._model.dtype)
+            copy = _Copy(weight, _quantise_to_int8(cast) if to_int8 else cast)
+            self._copies[module, name] = copy
         return module, name, copy.value
 
 
 def _plain_linear_layers(model: LanguageModel) -> list[nn.Linear]:
-    """All but the head, LoRA's own, and any whose forward somebody else has replaced."""
+    """Return the linear layers, except the head, LoRA's layers, and any whose `forward` has been replaced."""
     head = set(model.stock.get_output_embeddings().modules())
     return [
         module
@@ -73,7 +74,7 @@ def _plain_linear_layers(model: LanguageModel) -> list[nn.Linear]:
 
 
 def _autocast_weights(model: LanguageModel) -> Iterator[tuple[nn.Module, str]]:
-    """The trained weights of linear layers and experts, which are stored wider than they are multiplied."""
+    """Yield the weights of linear layers and experts that are stored in a wider dtype than the model computes in."""
     linear = [module for module in model.stock.modules() if type(module) is nn.Linear]
     for module in (*linear, *find_experts(model.stock)):
         for name, weight in list(module.named_parameters(recurse=False)):
@@ -81,8 +82,8 @@ def _autocast_weights(model: LanguageModel) -> Iterator[tuple[nn.Module, str]]:
                 yield module, name
 
 
-def _int8(weight: Tensor) -> Tensor:
-    """Weights only, with a scale for each output row: a scale over activations would tie a sample to its batch."""
+def _quantise_to_int8(weight: Tensor) -> Tensor:
+    """Quantise a weight with a scale for each row. Quantising activations would make a sample depend on its batch."""
     with needing_extra("int8"):
         from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

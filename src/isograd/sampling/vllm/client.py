@@ -77,7 +77,7 @@ class VLLMSampler(Generator):
         self._limits = Limits(models[0].get("max_model_len"), info.get("vllm_config", {}), info.get("vllm_env", {}))
         self._weight_version = self._call_if_present("/weight_info").get("weight_version")
 
-        problems = [*self._limits.sampling_problems(settings, longest_sequence), *self._limits.probe_problems()]
+        problems = list(self._limits.sampling_problems(settings, longest_sequence))
         if lora_rank:
             problems += self._adapter_problems(AdapterShape(lora_rank))
         self._require_no_problems(problems)

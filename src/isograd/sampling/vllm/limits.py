@@ -91,6 +91,12 @@ class Limits:
         if (self.config.get("watermark_config") or {}).get("enforce"):
             yield "it enforces a watermark, which changes the samples: start it without --watermark-config"
 
+        if _applies_lora_to("lm_head", self.config.get("lora_config") or {}):  # it would not score a prompt's tokens
+            yield (
+                "its weights cannot be verified: start it without --enable-lora-embedding-modules, and "
+                "without lm_head in --lora-target-modules"
+            )
+
     def adapter_problems(self, adapter: AdapterShape) -> Iterator[str]:
         """Yield the reasons why the server would reject this adapter, or ignore a part of it."""
         if not self.config:
@@ -111,14 +117,6 @@ class Limits:
         elif not all(_applies_lora_to(module, lora) for module in adapter.modules):
             modules = " ".join(adapter.modules)
             yield f"it would leave out a part of the adapter: start it with --lora-target-modules {modules}"
-
-    def probe_problems(self) -> Iterator[str]:
-        """Yield the reasons why the server would not report the prompt log-probabilities that verify its weights."""
-        if _applies_lora_to("lm_head", self.config.get("lora_config") or {}):
-            yield (
-                "its weights cannot be verified: start it without --enable-lora-embedding-modules, and "
-                "without lm_head in --lora-target-modules"
-            )
 
 
 def _applies_lora_to(module: str, lora_config: dict[str, Any]) -> bool:
