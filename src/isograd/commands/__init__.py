@@ -1,1 +1,1 @@
-"""The commands that train nothing: `inspect`, `eval`, `export` and `chat`."""
+"""Implement the commands that train nothing: `inspect`, `eval`, `export` and `chat`."""

@@ -1,4 +1,4 @@
-"""`isograd chat`: talking to a model, with the prompts and the stop tokens that it was trained on."""
+"""Implement `isograd chat`, which talks to a model with the prompt format and stop tokens that it was trained on."""
 
 import sys
 from collections.abc import Iterator, Mapping
@@ -20,9 +20,9 @@ from isograd.train.process import process_settings
 
 
 class Chat:
-    """A conversation with a model. `isograd.chat` makes one.
+    """Holds a conversation with a model. Call `isograd.chat` to start one.
 
-    messages: all turns so far, in transformers' chat form. You may change them.
+    messages: all turns so far, in transformers' chat format. You may change them.
     """
 
     def __init__(self, config: ChatConfig, objects: Mapping[str, Any] | None = None) -> None:
@@ -37,12 +37,12 @@ class Chat:
         self.reset()
 
     def reset(self) -> None:
-        """Forget all but the system message."""
+        """Start the conversation again, keeping only the system message."""
         system = self._config.system
         self.messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
 
     def say(self, text: str) -> str:
-        """The model's reply, with any reasoning. Both turns join `messages`, unless this raises."""
+        """Send a message, and return the model's reply with any reasoning. Both are added to `messages` on success."""
         config, encoder = self._config, self._encoder
         assert config.max_new_tokens and config.temperature is not None and config.top_p
         messages = [*self.messages, {"role": "user", "content": text}]
@@ -50,12 +50,13 @@ class Chat:
         room = encoder.max_length - len(prompt.ids)
         require(room > 0, f"the conversation has outgrown the model's {encoder.max_length} tokens. Start it again")
 
-        stops, stop_strings, length = encoder.stops.ids, tuple(config.stop or ()), min(config.max_new_tokens, room)
+        stops, stop_strings = encoder.stops.ids, tuple(config.stop or ())
+        length = min(config.max_new_tokens, room)
         settings = Sampling(length, config.temperature, config.top_k, config.top_p, stops, stop_strings)
         with explaining_out_of_memory():
             (sample,) = self._sampler.sample([prompt.ids], [(config.seed, self._replies)], settings)
         if not sample.stopped:
-            notify(f"a reply was cut off after {length} tokens. See --max-new-tokens")
+            notify(f"a reply was cut off after {length} tokens. To let it end, raise --max-new-tokens")
         reply = encoder.replies.read(sample.tokens, stops, stop_strings, prompt.in_reasoning).text
         self.messages = [*messages, {"role": "assistant", "content": reply}]
         self._replies += 1

@@ -1,4 +1,4 @@
-"""`isograd eval`: the held-out evaluation of a training method, by itself."""
+"""Implement `isograd eval`, which runs a training method's held-out evaluation without training."""
 
 import math
 from collections.abc import Mapping
@@ -27,29 +27,31 @@ from isograd.train.process import process_settings, seed_generators
 from isograd.train.schedule import Schedule
 from isograd.train.setup.agreement import agreed_recipe, check_same_options
 
-_UNTRAINED = TrainerState(global_step=0, max_steps=0)
+_BEFORE_TRAINING = TrainerState(global_step=0, max_steps=0)
 
 
 def main(config: EvalConfig) -> None:
-    """Print the metrics."""
+    """Evaluate the model, and print the metrics."""
     metrics = evaluate(config)
     if Ranks.world().rank > 0:
         return
     if config.json_output:
         print(printable(to_json(metrics)))
         return
+    width = max(map(len, metrics))
     for name, value in metrics.items():
-        print(f"{printable(name):{max(map(len, metrics))}}  {value:.6g}")
+        print(f"{printable(name):{width}}  {value:.6g}")
 
 
 def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Metrics:
-    """`objects` are those of `Inputs`. Nothing is written."""
+    """Return a model's metrics, and write nothing. `objects` holds Python objects that options name, as in `Inputs`."""
     refuse(missing_files(config.model_dump()))
     objects = objects or {}
     with ExitStack() as cleanup:
         for context in (process_settings(config), leaving_alone_on_error(), explaining_out_of_memory()):
             cleanup.enter_context(context)
-        ranks, run = join_ranks(config), _as_run(config, objects)
+        ranks = join_ranks(config)
+        run = _run_config(config, objects)
         cleanup.enter_context(failing_together(ranks))
         check_same_options(run, ranks)
         inputs = Inputs(run, objects, ranks, Path())
@@ -70,27 +72,32 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
         policy = inputs.loader.frozen_policy(inputs.model)
         seed_generators(config.seed, 0, ranks.rank, policy.model.device)
         if isinstance(source, Rollouts):
-            metrics = _rewards(config, source, policy)
+            metrics = _reward_metrics(config, source, policy)
         else:
             method.before_training(policy, schedule)
-            metrics = method.evaluate(source.held_out(policy, _UNTRAINED), policy)
+            metrics = method.evaluate(source.held_out(policy, _BEFORE_TRAINING), policy)
         if run.method == "sft":
             metrics["perplexity"] = math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf
         return metrics | {"records": len(source.eval_data)}
 
 
-def _as_run(config: EvalConfig, objects: Mapping[str, Any]) -> MethodConfig:
-    """The options of a run that has nothing to train on, and holds out all the data."""
-    kind = CONFIGS[_method(config, objects)]
+def _run_config(config: EvalConfig, objects: Mapping[str, Any]) -> MethodConfig:
+    """Return the config of a run that has nothing to train on, and holds out all the data."""
+    kind = CONFIGS[_choose_method(config, objects)]
     shared = config.model_dump(include=kind.model_fields.keys() - {"temperature"}, exclude_none=True)
     adapter = adapter_options(config.model) or {}
     own = {"data": [], "eval_data": config.data, "lora_rank": adapter.get("r", 0), "lora_dropout": 0.0}
+    # `config` has been validated. A run's own validation is skipped, since it would demand training data.
     return kind.model_construct(**shared | own).resolved()
 
 
-def _method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
-    """The one whose evaluation was asked for."""
-    asked = config.method or ("grpo" if config.has_reward else "dpo" if config.reference else None)
+def _choose_method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
+    """Return the name of the training method whose evaluation the options ask for."""
+    asked: str | None = config.method
+    if asked is None and config.has_reward:
+        asked = "grpo"
+    elif asked is None and config.reference:
+        asked = "dpo"
     if source_of(config.model, objects, config.trust_remote_code).score_weight() is None:
         require(asked != "reward", f"{config.model} is no reward model: it has no score. For DPO, give --reference")
         return asked or "sft"
@@ -98,17 +105,18 @@ def _method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
     return "reward"
 
 
-def _rewards(config: EvalConfig, source: Rollouts, policy: Policy) -> Metrics:
+def _reward_metrics(config: EvalConfig, source: Rollouts, policy: Policy) -> Metrics:
     assert config.samples is not None and config.temperature is not None and config.pass_reward is not None
-    batch = source.play_held_out(policy, _UNTRAINED, config.temperature, config.samples)
+    batch = source.play_held_out(policy, _BEFORE_TRAINING, config.temperature, config.samples)
     if all(episode.failure for episode in batch.episodes):
         raise InputError(f"every episode has failed: {batch.episodes[0].failure}")
     require(
         config.missing_reward is not None or any(episode.reward is not None for episode in batch.episodes),
-        "no episode has a reward: every reward returned None, or a limit stopped the agent. Mend the reward, raise "
+        "no episode has a reward: every reward returned None, or a limit stopped the agent. Fix the reward, raise "
         "--max-turns or --max-new-tokens, or say what such an episode counts as, with --missing-reward",
     )
-    if (share := batch.metrics.get("truncated_frac", 0)) > 0.5:
+    share = batch.metrics.get("truncated_frac", 0)
+    if share > 0.5:
         limits = "--max-new-tokens, --max-turns or --max-length" if config.has_turns else "--max-new-tokens"
         notify(f"most replies ({share:.0%}) were cut off, and are scored unfinished. To let them end, raise {limits}")
     return batch.metrics | pass_metrics(batch.episodes, config.samples, config.pass_reward)

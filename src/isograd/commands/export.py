@@ -1,4 +1,4 @@
-"""`isograd export`: from whatever a run has left, one folder that transformers or vLLM can serve."""
+"""Implement `isograd export`, which turns what a run has left into one folder that transformers or vLLM can serve."""
 
 import sys
 import tempfile
@@ -30,12 +30,12 @@ from isograd.train.saving.checkpoints import Checkpoints
 
 
 def main(config: ExportConfig) -> None:
-    """Export, and say where."""
+    """Export the model, and print where it is."""
     print(printable(f"The model is in {export(config)}"), file=sys.stderr)
 
 
 def export(config: ExportConfig) -> Path:
-    """The folder appears whole or not at all, and nothing that exists is replaced."""
+    """Export the model and return its folder. The folder appears whole or not at all, and replaces nothing."""
     output, model = Path(config.output).expanduser().resolve(), Path(config.model).expanduser().resolve()
     _require_unused(output)
     is_checkpoint = (model / STATE).exists()
@@ -59,7 +59,7 @@ def export(config: ExportConfig) -> Path:
 
 
 def _tokenizer_if_any(source: Pretrained) -> Any:
-    """A model that trains on token ids may have no tokenizer. One that it has must load."""
+    """Return the model's tokenizer, or None if it has none. A tokenizer that exists but fails to load is an error."""
     encoder = Encoder(source)
     if any(Path(folder, "tokenizer_config.json").exists() for folder in source.folders()):
         return encoder.tokenizer
@@ -79,14 +79,14 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
     run = checkpoint.parent.parent
     stored = run_options(run) or {}
     method = stored.get("method")
-    require(method in METHODS, f"{checkpoint} must lie in the checkpoints of its run folder, which says what it holds")
+    require(method in METHODS, f"{checkpoint} cannot be read outside its run folder. Move it back into checkpoints")
     given = {"output": str(run), "resume": True, "trust_remote_code": remote_code}
-    given |= {name: stored[name] for name in NEED_TRUST if name in stored}  # none is used, so anyone's will do
+    given |= {name: stored[name] for name in NEED_TRUST if name in stored}  # they are never run, so they need no trust
     config = resolve(METHODS[str(method)], str(method), given)
-    # In float32 on the CPU, whatever the run computed in. An optimiser only has to take the stored state.
+    # Load in float32 on the CPU, whatever the run used. No step is taken, so the cheapest optimiser will do.
     config = config.model_copy(update={"device": "cpu", "dtype": "float32", "optimizer": "sgd", "momentum": 0.0})
     for name in (config.model, config.tokenizer):
-        require(not is_placeholder(name), "this run began with a Python object, so only resuming it can read that")
+        require(not is_placeholder(name), "this run began with a Python object, which is not stored. Resume the run")
 
     checkpoints = Checkpoints(run, Ranks(), resume=False)
     state = checkpoints.choose(checkpoint)

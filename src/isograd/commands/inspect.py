@@ -1,4 +1,4 @@
-"""`isograd inspect`: what a run would make of the data. No weight is loaded."""
+"""Implement `isograd inspect`, which shows how a run would read and tokenise the data. It loads no weights."""
 
 import json
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from isograd.sequences.example import Example
 
 _USES: dict[str, Use] = {"sft": "supervised", "kto": "labelled", "dpo": "preference", "reward": "preference"}
 _COMMANDS = {"supervised": "sft", "labelled": "kto", "preference": "dpo", "prompt": "grpo, ppo and distill"}
-_SHOWN_CHARACTERS = 600  # of each run of scored or unscored tokens
+_SHOWN_CHARACTERS = 600  # for each stretch of scored or unscored tokens
 
 
 def main(config: InspectConfig) -> None:
@@ -32,15 +32,15 @@ def main(config: InspectConfig) -> None:
     model = open_model(config.model, config.trust_remote_code, config.tokenizer)
     model = replace(model, as_scorer=config.method == "reward")
     encoder = Encoder(model, config.max_length, config.chat_template, config.template_options)
-    use = _USES.get(config.method, "prompt") if config.method else _likely_use(config)
-    _show(config, encoder, use, console, held_out=False)
+    use = _USES.get(config.method, "prompt") if config.method else _guess_use(config)
+    _show_data(config, encoder, use, console, held_out=False)
     if config.eval_data:
-        _show(config, encoder, use, console, held_out=True)
+        _show_data(config, encoder, use, console, held_out=True)
     for line in _template_summary(config, encoder):
         console.print(printable(line))
 
 
-def _show(config: InspectConfig, encoder: Encoder, use: Use, console: Console, held_out: bool) -> None:
+def _show_data(config: InspectConfig, encoder: Encoder, use: Use, console: Console, held_out: bool) -> None:
     data: Examples | Prompts
     if use == "prompt":
         # The rewards are not known here, and one of them may read any key.
@@ -49,12 +49,8 @@ def _show(config: InspectConfig, encoder: Encoder, use: Use, console: Console, h
         data = Examples(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
     if config.whole:
         data.prepare()
-    console.print(
-        printable(data),
-        f"as read by isograd {'reward' if config.method == 'reward' else _COMMANDS[use]}",
-        sep=", ",
-        style="bold",
-    )
+    command = "reward" if config.method == "reward" else _COMMANDS[use]
+    console.print(f"{printable(data)}, as read by isograd {command}", style="bold")
     for index in range(min(config.examples, len(data.lengths))):
         record = data[index]
         examples = record if isinstance(record, list) else [Example.from_completion(record.ids, [])]
@@ -64,9 +60,9 @@ def _show(config: InspectConfig, encoder: Encoder, use: Use, console: Console, h
     if len(data.lengths) < len(data):
         console.print(f"\nThe figures below are for the first {len(data.lengths):,} records. --whole takes all.")
     console.print()
-    console.print(_spread(data))
+    console.print(_length_table(data))
     if isinstance(data, Examples):
-        console.print(_truncation(data, encoder.max_length))
+        console.print(_truncation_summary(data, encoder.max_length))
 
 
 def _show_example(example: Example, encoder: Encoder, console: Console) -> None:
@@ -91,18 +87,19 @@ def _template_summary(config: InspectConfig, encoder: Encoder) -> list[str]:
     ]
 
 
-def _likely_use(config: InspectConfig) -> Use:
-    """From the first record. Pairs often hold a chat as well, and prompts an answer, so the order matters."""
+def _guess_use(config: InspectConfig) -> Use:
+    """Guess from the first record whether the data holds pairs, supervised examples or prompts."""
+    # The order matters: pairs often hold a chat as well, and prompts often hold an answer.
     candidates = [Formats(use, config.columns, config.ignore_keys) for use in ("preference", "supervised", "prompt")]
     source = expand(config.data, "train")[0]
-    require(not is_pipe(source), f"{source} can be read only once, so say how with --method")
+    require(not is_pipe(source), f"{source} can be read only once, so its format cannot be guessed. Give --method")
     first = next(read(source, config.data_encoding, candidates[0].known_columns))
     for formats in candidates:
         try:
             if formats.fitting(formats.named(formats.without_ignored(first.fields))):
                 return formats.use
         except InputError:
-            break  # reading the data set says why, and where
+            break  # reading the data set will report this error with its place
     return "supervised"
 
 
@@ -128,7 +125,7 @@ def _decoded(ids: list[int], encoder: Encoder) -> str:
         return "".join(f" {token}" for token in ids)
 
 
-def _spread(data: Examples | Prompts) -> Table:
+def _length_table(data: Examples | Prompts) -> Table:
     table = Table("Tokens in a record", "least", "median", "90%", "99%", "most", "total")
     rows: dict[str, Sequence[int]] = {"its longest sequence, uncut": data.lengths}
     if isinstance(data, Examples):
@@ -139,7 +136,7 @@ def _spread(data: Examples | Prompts) -> Table:
     return table
 
 
-def _truncation(data: Examples, limit: int) -> str:
+def _truncation_summary(data: Examples, limit: int) -> str:
     total = sum(data.scored) + data.lost
     return (
         f"--max-length {limit} cuts {data.cut:,} of {len(data.lengths):,} records, and loses {data.lost:,} of "

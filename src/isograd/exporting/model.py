@@ -1,8 +1,10 @@
-"""Writing a model that needs no other: its weights, its tokenizer, and the other files of its source."""
+"""Write a self-contained model in the form of its source: the same class, tensors, tokenizer and other files."""
 
 import copy
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -12,24 +14,25 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from isograd.core.errors import InputError
-from isograd.exporting.source_files import keep_config_form, save_tokenizer_files
-from isograd.exporting.source_form import Weights, copy_side_files, save_as_published
+from isograd.core.errors import InputError, notify, require
+from isograd.exporting.config_and_tokenizer import TOKENIZER_FILES, keep_config_form, save_tokenizer_files
 from isograd.loading.earlier_stage import Adapter, first_model, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import SCORE, declare_classifier
 from isograd.loading.template_defaults import set_template_defaults
-from isograd.models.towers import is_within, name_of
+from isograd.models.towers import find_towers, is_within, name_of
 from isograd.runs.result_record import ResultRecord
 from isograd.templates.stops import save_generation_config
 from isograd.weight_formats.low_bit import round_as_quantised
-from isograd.weight_formats.rounding import dtype_name, narrow_matrices
+from isograd.weight_formats.rounding import dtype_name, narrow_matrices, narrowed
+from isograd.weight_formats.safetensors_files import save_in_parts, update_json
 
-_PART_BYTES = 2**32  # of an export, in host memory at once
+Weights = dict[str, Tensor]
+_PART_BYTES = 2**32  # how much of an export is in host memory at once
 
 
 def stored_dtype(name: str | None, record: ResultRecord) -> torch.dtype | None:
-    """What --save-dtype, or the --dtype of an export, stands for."""
+    """Return the dtype that --save-dtype, or the --dtype of an export, stands for."""
     name = record.published_dtype if name == "published" else name
     return getattr(torch, name) if name else None
 
@@ -37,7 +40,7 @@ def stored_dtype(name: str | None, record: ResultRecord) -> torch.dtype | None:
 def export_source(
     source: Pretrained, tokenizer: Any, folder: Path, dtype_option: str | None, quantize: str | None
 ) -> None:
-    """A model from the disk, with any adapter folded in. By default in float32. `quantize` rounds the base first."""
+    """Export a stored model with any adapter merged, by default in float32. `quantize` first rounds the base."""
     is_adapter = isinstance(source, Adapter)
     record = record_from(source, "float32" if is_adapter or quantize else source.computed_in)
     dtype = stored_dtype(dtype_option, record) or torch.float32
@@ -47,7 +50,7 @@ def export_source(
     if quantize:
         round_as_quantised(stock, quantize)
     if isinstance(source, Adapter):
-        if source.record.computed_in == dtype_name(dtype) == "bfloat16":  # the adapter was trained on that base
+        if source.record.computed_in == dtype_name(dtype) == "bfloat16":  # it trained on the rounded base
             narrow_matrices(stock.parameters(), dtype, source.base.computed_in)
         stock = source.merged_into(stock)
 
@@ -67,18 +70,72 @@ def export_weights(
     dtype: torch.dtype | None,
     record: ResultRecord,
 ) -> None:
-    """`stock` with the weights in `parts`, which are emptied as they are written."""
+    """Export `stock` with the weights in `parts`. Each part is emptied as it is written."""
     if source.as_scorer:
         parts = _without_head(stock, parts)
-    save_as_published(stock, parts, source, folder, dtype, record.computed_in)
+    _save_weights(stock, parts, source, folder, dtype, record)
     if source.as_scorer:
         declare_classifier(folder, stock.config)
     save_beside_weights(stock, source, tokenizer, folder, record)
-    copy_side_files(source, folder, has_tokenizer=tokenizer is not None)
+    for file in source.side_files:  # such as a processor's config and the licence
+        contradicts_tokenizer = tokenizer is not None and any(map(file.match, TOKENIZER_FILES))
+        if not contradicts_tokenizer and not (folder / file.name).exists() and file.exists():
+            shutil.copyfile(file, folder / file.name)
+
+
+def _save_weights(
+    stock: Any,
+    parts: Iterable[Weights],
+    source: Pretrained,
+    folder: Path,
+    dtype: torch.dtype | None,
+    record: ResultRecord,
+) -> None:
+    """Write `stock` with the weights in `parts`, emptying each part. Towers and unloaded tensors come from `source`.
+
+    dtype: the dtype to store, except for weights that transformers always keeps in float32.
+    """
+    towers = find_towers(stock)
+    # An adapter that is switched off may still wrap some modules.
+    own = {name.replace(".base_layer", ""): name for name in stock.state_dict() if not is_within(name, towers)}
+    buffers = dict(stock.named_buffers())
+    kept_in_float32 = getattr(stock, "_keep_in_fp32_modules_strict", None) or ()
+
+    def cast(name: str, weight: Tensor) -> Tensor:
+        if dtype is None or any(re.search(pattern, name) for pattern in kept_in_float32):
+            return weight
+        fits = dtype != torch.float16 or weight.abs().max() <= torch.finfo(dtype).max
+        require(fits, f"{name} holds values that are too large for float16. Choose bfloat16")
+        return narrowed(weight, dtype, record.computed_in)
+
+    def with_buffers() -> Iterator[Weights]:
+        """Yield each part after casting it. The first part also gets the model's buffers."""
+        state = {name: buffers[wrapped].cpu() for name, wrapped in own.items() if wrapped in buffers}
+        for part in parts:
+            state |= {name: cast(name, part.pop(name)) for name in list(part) if not is_within(name, towers)}
+            if state:
+                yield state
+            state = {}
+
+    try:
+        others = source.other_tensors(stock, own.keys())
+    except (OSError, InputError) as error:  # save the trained weights anyway, since the rest can be copied later
+        notify(f"the export lacks any towers and extra layers of {source.name}, which cannot be read: {error}")
+        others = {}
+    save_in_parts(stock, with_buffers(), others, folder)
+    if dtype is not None:
+        _declare_dtype(folder / "config.json", dtype)
+
+
+def _declare_dtype(file: Path, dtype: torch.dtype) -> None:
+    """Put the stored dtype in a config and in its sub-configs. transformers has written the dtype held in memory."""
+    declared = {"dtype": dtype_name(dtype)}
+    parts = {key: x for key, x in json.loads(file.read_bytes()).items() if isinstance(x, dict) and "dtype" in x}
+    update_json(file, **declared, **{key: part | declared for key, part in parts.items()})
 
 
 def _without_head(stock: Any, parts: Iterable[Weights]) -> Iterable[Weights]:
-    """A classifier has none for tokens."""
+    """Yield the parts without the language-model head, which a classifier does not have."""
     head = [name_of(stock, stock.get_output_embeddings())]
     for part in parts:
         yield {name: part.pop(name) for name in list(part) if not is_within(name, head)}
@@ -87,12 +144,15 @@ def _without_head(stock: Any, parts: Iterable[Weights]) -> Iterable[Weights]:
 def save_beside_weights(stock: Any, source: Pretrained, tokenizer: Any, folder: Path, record: ResultRecord) -> None:
     """Complete a saved model or adapter with its record and its tokenizer, in the form of the source's own files.
 
-    The template gets the options of the training as its defaults, and `generate` stops where it ends a reply.
+    The chat template gets the training's options as its defaults, and `generate` stops where the template ends a reply.
     """
     record.write(folder)
     if tokenizer is not None:
         save_generation_config(stock, tokenizer, folder)
-    original = _original_folder(source)
+    try:
+        original = first_model(source).folder
+    except InputError:  # the source's files are gone, or the model was built in memory
+        original = None
     for name, kind in (("config.json", type(stock.config)), ("generation_config.json", GenerationConfig)):
         if original and (folder / name).exists():
             keep_config_form(folder / name, original / name, kind)
@@ -103,15 +163,8 @@ def save_beside_weights(stock: Any, source: Pretrained, tokenizer: Any, folder: 
         save_tokenizer_files(tokenizer, origins, folder, source.remote_code)
 
 
-def _original_folder(source: Pretrained) -> Path | None:
-    """Where the files lie whose form a result keeps. None if they are gone, or the model was built in memory."""
-    with suppress(InputError):
-        return first_model(source).folder
-    return None
-
-
 def names_in_parts(weights: Mapping[str, Tensor], model: nn.Module) -> list[list[str]]:
-    """A layer stays in one part, since transformers may join several of its weights into one to store them."""
+    """Split the weights' names into parts. A layer stays in one part, as transformers may store its weights fused."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     layer_of: dict[Tensor, nn.Module] = {weight: layer for layer in layers for weight in layer.parameters()}
     parts: list[list[str]] = [[]]

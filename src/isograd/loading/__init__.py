@@ -1,1 +1,5 @@
-"""Loading a model from a folder, from the Hub, from an earlier run, or from the caller's own object."""
+"""Load a model from a folder, the Hub, an earlier run, or a Python caller's own object.
+
+Start at `earlier_stage.open_model`. It turns a name into a source, which reads the config, tokenizer and weights on
+demand. A source is a `Pretrained`, or one of its subclasses `Adapter` and `LoadedModel`.
+"""

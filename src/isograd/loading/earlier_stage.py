@@ -1,4 +1,4 @@
-"""A model that an earlier stage has trained: an adapter on its base, and the heads that lie beside it."""
+"""Open the model that a name leads to. It may be the result of an earlier run, such as an adapter on its base."""
 
 import re
 from collections.abc import Collection
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from isograd.core.errors import InputError, located, notify, require
 from isograd.loading.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
@@ -23,14 +24,14 @@ from isograd.runs.result_record import ResultRecord, record_of
 from isograd.weight_formats.low_bit import round_as_quantised
 from isograd.weight_formats.rounding import dtype_name
 
-_MAX_DEPTH = 16  # of adapters on adapters, beyond which they must name each other
+_MAX_DEPTH = 16  # a longer chain of adapters on adapters is taken to be a cycle
 _WHOLE_EMBEDDING = re.compile(r"\b(embed_tokens|wte|lm_head)(\.base_layer)?\.weight$")
 
 
 def open_model(
     name: str, remote_code: bool = False, tokenizer: Any = None, uses_record: bool = True, depth: int = 0
 ) -> Pretrained:
-    """What --model or the like names: a whole model, an adapter, or the run folder of either. See `Pretrained`."""
+    """Return the source of a whole model, an adapter, or either's run folder. `Pretrained` explains the options."""
     if uses_record:
         require_newest(name)
     folder = model_in(name)
@@ -44,8 +45,15 @@ def open_model(
     require(depth < _MAX_DEPTH, f"{name} is its own base. Correct base_model_name_or_path in adapter_config.json")
     if uses_record:
         require_honoured(options, Path(name, ADAPTER_CONFIG))
+    base = open_model(_base_name(name, options), remote_code, uses_record=uses_record, depth=depth + 1).merged()
+    quantised_as = record_of(name).quantize if uses_record else None
+    return Adapter(name, remote_code, tokenizer, uses_record=uses_record, base=base, base_quantize=quantised_as)
+
+
+def _base_name(name: str, options: dict[str, Any]) -> str:
+    """Return the name of an adapter's base. `options` is the content of its adapter_config.json."""
     base_name = options["base_model_name_or_path"]
-    if Path(base_name).name == "base" and holds_model(Path(name, "base")):  # it was saved inside, and moves along
+    if Path(base_name).name == "base" and holds_model(Path(name, "base")):  # a base saved inside moves with it
         base_name = str(Path(name, "base"))
     require(
         not Path(base_name).is_absolute() or Path(base_name).exists(),
@@ -57,36 +65,35 @@ def open_model(
         f"the adapter {name} needs revision {options.get('revision')} of {base_name}, and only the newest can be "
         f"loaded by name. Download it, and put its folder under base_model_name_or_path in {ADAPTER_CONFIG}",
     )
-    base = open_model(base_name, remote_code, uses_record=uses_record, depth=depth + 1).merged()
-    quantised_as = record_of(name).quantize if uses_record else None
-    return Adapter(name, remote_code, tokenizer, uses_record=uses_record, base=base, base_quantize=quantised_as)
+    return base_name
 
 
 def absolute_if_local(name: str) -> str:
-    """A model is read again for its export, and user code may have changed the working directory by then."""
+    """Make a local path absolute. An export reads the model again, and user code may change directory before that."""
     path = Path(name).expanduser()
     return str(path.absolute()) if path.exists() else name
 
 
 def base_fingerprint(source: Pretrained) -> Fingerprint:
-    """The fingerprint of a model as the base of an adapter.
+    """Return the fingerprint by which an adapter recognises this model as its base.
 
-    It is of what the files hold. Weights that are computed from those, as merged ones are, vary with the machine.
+    It covers only what the files hold, because computed weights, such as merged ones, vary with the machine.
     """
     if not isinstance(source, Adapter):
         fingerprint = model_fingerprint(replace(source, embedding_rows=None))
         config = {key: value for key, value in fingerprint["config"].items() if not key.endswith("_token_id")}
         return fingerprint | {"config": config}
-    fingerprint, depth = base_fingerprint(replace(source.base, as_scorer=source.as_scorer)), len(source.base.folders())
+    fingerprint = base_fingerprint(replace(source.base, as_scorer=source.as_scorer))
+    depth = len(source.base.folders())
     own = {f"{key} of adapter {depth}": weight_hash(tensor) for key, tensor in source.tensors.items()}
     return fingerprint | {"weights": fingerprint["weights"] | own}
 
 
 def first_model(source: Pretrained) -> Pretrained:
-    """The whole model whose type and files a result keeps.
+    """Return the whole model whose dtype and files an export of `source` keeps.
 
-    A result with a record of its own has kept them itself. One of run format 1 has not, so its run folder is followed
-    back for as long as the earlier models can be read.
+    A result with an isograd.json has kept them itself. For an older one, the chain of run folders is followed back for
+    as long as the earlier models can be read.
     """
     for _ in range(_MAX_DEPTH):
         source = source.whole_model()
@@ -103,7 +110,7 @@ def first_model(source: Pretrained) -> Pretrained:
 
 
 def published_dtype(source: Pretrained) -> str:
-    """The type that a model had before any run. A run trains and saves in float32, so its own files do not tell."""
+    """Return the dtype that a model had before any run. A run saves in float32, so its own files do not tell."""
     if source.record.published_dtype:
         return source.record.published_dtype
     first = first_model(source)
@@ -114,17 +121,17 @@ def published_dtype(source: Pretrained) -> str:
 
 
 def record_from(source: Pretrained, computed_in: str | None) -> ResultRecord:
-    """The record of a whole model that is trained or merged from `source`."""
+    """Return the record for a whole model that is trained or merged from `source`."""
     published, options = published_dtype(source), source.record.template_options
     return ResultRecord().updated(computed_in=computed_in, published_dtype=published, template_options=options)
 
 
 @dataclass(frozen=True)
 class Adapter(Pretrained):
-    """A LoRA adapter in the folder `name`, with whatever tokenizer and generation config lie there.
+    """Loads the LoRA adapter in the folder `name`. Whatever that folder lacks, such as a tokenizer, comes from `base`.
 
-    is_merged: it is folded into the weights, so that it loads as a stock model.
-    dropout: in place of the adapter's own.
+    is_merged: merge the adapter into the weights, so that it loads as a plain transformers model.
+    dropout: a dropout rate that replaces the adapter's own.
     """
 
     base: Pretrained = field(kw_only=True)
@@ -132,63 +139,63 @@ class Adapter(Pretrained):
     dropout: float | None = field(default=None, kw_only=True)
 
     @property
+    @override
     def computed_in(self) -> str | None:
-        """See `Pretrained`."""
         return "float32" if self.is_merged and self.uses_record else self.base.computed_in
 
     @property
+    @override
     def quantize(self) -> str | None:
-        """See `Pretrained`. A merged adapter has the rounding in its weights already."""
-        return None if self.is_merged else self.base_quantize
+        return None if self.is_merged else self.base_quantize  # merged weights have been rounded already
 
     @property
+    @override
     def has_adapter(self) -> bool:
-        """See `Pretrained`."""
         return not self.is_merged
 
+    @override
     def merged(self) -> Pretrained:
-        """See `Pretrained`."""
         return replace(self, is_merged=True)
 
+    @override
     def whole_model(self) -> Pretrained:
-        """See `Pretrained`."""
         return self.base.whole_model()
 
+    @override
     def folders(self) -> list[str]:
-        """Its own, and those of its base."""
         return [self.name, *self.base.folders()]
 
+    @override
     def config(self) -> Any:
-        """The base's, with the rows that the adapter adds."""
         with located(f"the base of the adapter {self.name}"):
             config = self.base.config()
         text = config.get_text_config()
-        text.vocab_size = max(text.vocab_size, self._rows_needed)
+        text.vocab_size = max(text.vocab_size, self._rows_needed)  # the adapter may add rows to the embeddings
         return config
 
+    @override
     def generation_config(self) -> Any:
-        """Its own, or else the base's."""
         return super().generation_config() or self.base.generation_config()
 
+    @override
     def _stored_tokenizer(self) -> Any:
-        """The one that was asked for, its own, or else the base's."""
         has_own = self.tokenizer_source is not None or Path(self.name, "tokenizer_config.json").exists()
         return super()._stored_tokenizer() if has_own else self.base.tokenizer()
 
+    @override
     def skeleton(self) -> Any:
-        """See `Pretrained`."""
         from peft import get_peft_model
 
         stock = self._sized_base.skeleton()
         if self.is_merged:
             return stock
-        with self._errors(), torch.device("meta"):
+        with self._load_errors(), torch.device("meta"):
             config = adapter_config(stock, Path(self.name))
-            config.base_model_name_or_path = None  # or PEFT warns of any other spelling
+            config.base_model_name_or_path = None  # PEFT would warn if the name were spelt differently
             return get_peft_model(stock, config)
 
     def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
-        """A PEFT model, of which only the adapter trains. If merged, a stock model that is never lazy."""
+        """Load a PEFT model in which only the adapter trains. If merged, load a plain model, and ignore `lazy`."""
         if self.is_merged:
             stock = self.base_weights(float64)
             if self.base_quantize:
@@ -200,9 +207,9 @@ class Adapter(Pretrained):
         towers = [f"base_model.model.{name}" for name in find_towers(stock)]
         if not any(is_within(key, towers) for key in self.tensors):
             hide_towers(stock)
-        with self._errors():
+        with self._load_errors():
             model = load_adapter(stock, Path(self.name), 0.0 if frozen else self.dropout)
-        model.active_peft_config.base_model_name_or_path = self.base.name  # a relative one holds in one directory only
+        model.active_peft_config.base_model_name_or_path = self.base.name  # the stored one may be a relative path
         if frozen:
             return model.requires_grad_(False)
         config = model.active_peft_config
@@ -210,12 +217,12 @@ class Adapter(Pretrained):
         for found in filter(None, map(_WHOLE_EMBEDDING.search, self.tensors)):
             require(
                 found[1] in saved_whole,
-                f"{self.name} also holds its base's {found[1]}, which training on would drop. Run isograd export first",
+                f"{self.name} also holds its base's {found[1]}, which training would lose. Run isograd export first",
             )
         return model
 
     def base_weights(self, float64: bool = False, lazy: bool = False) -> Any:
-        """The frozen stock model that the adapter fits."""
+        """Load the frozen transformers model that the adapter fits."""
         self._require_same_base()
         model = self._sized_base.weights(float64, lazy, frozen=True)
         model.generation_config = self.generation_config() or model.generation_config
@@ -233,41 +240,42 @@ class Adapter(Pretrained):
         )
 
     def merged_into(self, stock: Any) -> Any:
-        """A model from `base_weights`, with the adapter folded in. It goes by this folder's name."""
-        with self._errors():
+        """Merge the adapter into a model from `base_weights`. The result takes this folder's name."""
+        with self._load_errors():
             model = merge_lora(stock, Path(self.name))
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
     @cached_property
+    @override
     def side_files(self) -> list[Path]:
-        """The base's."""
         return self.base.side_files
 
+    @override
     def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, Tensor]:
-        """The base's."""
         return self.base.other_tensors(stock, names)
 
+    @override
     def score_weight(self) -> Tensor | None:
-        """Its own, or else the base's."""
         own = self.tensors.get("base_model.model.score.weight")
         return self.base.score_weight() if own is None else own
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """All that its file holds."""
+        """Return all tensors in the adapter's file."""
         from peft import load_peft_weights
 
-        with self._errors():
+        with self._load_errors():
             return load_peft_weights(self.name, device="cpu")
 
     @cached_property
     def _rows_needed(self) -> int:
-        """Of the embeddings: for the tokens that it trains, or as many as it has saved."""
+        """Return how many embedding rows the adapter needs, for the tokens that it trains or the rows it saved."""
         indices = (adapter_options(self.name) or {}).get("trainable_token_indices") or []
         by_layer = indices.values() if isinstance(indices, dict) else [indices]
+        for_tokens = [index + 1 for layer in by_layer for index in layer]
         saved = [len(tensor) for key, tensor in self.tensors.items() if _WHOLE_EMBEDDING.search(key)]
-        return max([0, *saved, *(index + 1 for layer in by_layer for index in layer)])
+        return max(saved + for_tokens, default=0)
 
     @cached_property
     def _sized_base(self) -> Pretrained:
@@ -275,5 +283,5 @@ class Adapter(Pretrained):
         is_grown = rows > self.base.config().get_text_config().vocab_size
         return replace(self.base, embedding_rows=rows if is_grown else None, as_scorer=self.as_scorer)
 
-    def _errors(self) -> Any:
+    def _load_errors(self) -> Any:
         return load_errors("the adapter", self.name, f"It must be one that PEFT saved for {self.base.name}")

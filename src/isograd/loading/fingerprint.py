@@ -1,4 +1,4 @@
-"""Telling whether two models are the same by their contents, wherever they lie and however they are split."""
+"""Tell whether two models are the same by their contents, wherever they are stored and however they are sharded."""
 
 from copy import deepcopy
 from dataclasses import replace
@@ -16,27 +16,27 @@ from isograd.runtime.json_values import json_value
 from isograd.weight_formats.safetensors_files import weight_files
 
 Fingerprint = dict[str, Any]
-# They say how a model was saved or is run, and do not change what it computes.
+# These config keys say how a model was saved or is run. They do not change what it computes.
 _INCIDENTAL = ("transformers_version", "architectures", "dtype", "use_cache", "pad_token_id")
-_SCALE_OF_AN_ADAPTER = ("lora_alpha", "alpha_pattern", "use_rslora")  # its other settings show in its weights
-_NOT_STORED = "not stored"  # in place of the hash of a weight that is random at each load
+_ADAPTER_SCALE_SETTINGS = ("lora_alpha", "alpha_pattern", "use_rslora")  # the other settings show in the weights
+_NOT_STORED = "not stored"  # replaces the hash of a weight that is initialised randomly at each load
 
 
 def model_fingerprint(source: Pretrained) -> Fingerprint:
-    """Its configuration, and a hash of each weight's float32 values. Towers do not count."""
+    """Return a model's config and a hash of each of its weights. Vision and audio towers are left out."""
     if type(source) is not Pretrained:
         return _fingerprint(source)
-    source.config()  # it has the best message for a wrong name
+    source.config()  # raises the clearest error for a wrong name
     files = [source.folder / "config.json", *weight_files(source.folder)]
     if len(files) == 1 or not all(file.exists() for file in files):
         return _fingerprint(source)  # loading downloads the weights, or says what is missing
-    states = tuple((state.st_ino, state.st_size, state.st_ctime_ns) for state in map(Path.stat, files))
-    return deepcopy(_fingerprint_of_files(replace(source, tokenizer_source=None), states))
+    file_states = tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in map(Path.stat, files))
+    return deepcopy(_fingerprint_of_files(replace(source, tokenizer_source=None), file_states))
 
 
 @lru_cache(maxsize=8)
-def _fingerprint_of_files(source: Pretrained, _states: object) -> Fingerprint:
-    """A run asks for one model's fingerprint several times, and each time would read all its weights."""
+def _fingerprint_of_files(source: Pretrained, _file_states: object) -> Fingerprint:
+    """Cache a fingerprint until the files change. A run asks for it several times, and it reads all the weights."""
     return _fingerprint(source)
 
 
@@ -44,27 +44,24 @@ def _fingerprint(source: Pretrained) -> Fingerprint:
     config = source.config().get_text_config().to_dict()
     model = hide_towers(source.weights(lazy=True, frozen=True))
     if source.has_adapter:
-        config |= {f"adapter's {name}": getattr(model.active_peft_config, name) for name in _SCALE_OF_AN_ADAPTER}
+        config |= {f"adapter's {name}": getattr(model.active_peft_config, name) for name in _ADAPTER_SCALE_SETTINGS}
     head = model.get_output_embeddings().weight
     is_tied = head is model.get_input_embeddings().weight
     lacks_head = source.as_scorer and not is_tied and source.whole_model().score_weight() is not None  # a classifier
-    return {
-        "transformers": transformers.__version__,
-        "config": json_value({key: x for key, x in config.items() if key not in _INCIDENTAL and key[0] != "_"}),
-        "weights": {
-            name: _NOT_STORED if lacks_head and weight is head else weight_hash(weight)
-            for name, weight in model.named_parameters()
-        },
-    }
+    essential = {key: value for key, value in config.items() if key not in _INCIDENTAL and not key.startswith("_")}
+    hashes = {}
+    for name, weight in model.named_parameters():
+        hashes[name] = _NOT_STORED if lacks_head and weight is head else weight_hash(weight)
+    return {"transformers": transformers.__version__, "config": json_value(essential), "weights": hashes}
 
 
 def weight_hash(weight: torch.Tensor) -> str:
-    """Of its float32 values."""
+    """Return a hash of a weight's values in float32."""
     return xxhash.xxh3_64_hexdigest(weight.detach().to("cpu", torch.float32).contiguous().numpy().data)
 
 
 def model_difference(before: Fingerprint, now: Fingerprint, ignored: set[str]) -> str | None:
-    """The first thing that differs, apart from the `ignored` weights."""
+    """Describe the first difference between two fingerprints, apart from the `ignored` weights, or return None."""
     # Another release of transformers may name weights otherwise, and add keys to a configuration.
     is_same_release = before["transformers"] == now["transformers"]
     for key in sorted(before["config"].keys() & now["config"].keys()):
@@ -81,14 +78,14 @@ def model_difference(before: Fingerprint, now: Fingerprint, ignored: set[str]) -
 
 
 def _contradict(old: Any, new: Any) -> bool:
-    """Whether two values of a setting differ by more than one of them filling in what the other leaves open."""
+    """Return whether two values of a setting conflict. A value that only one side gives is not a conflict."""
     if isinstance(old, dict) and isinstance(new, dict):
         return any(_contradict(old[key], new[key]) for key in old.keys() & new.keys())
     return old is not None and new is not None and old != new
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> dict[str, str]:
-    """A hash of each part that decides which tokens a record becomes."""
+    """Return a hash of each part of a tokenizer that decides which tokens a record becomes."""
     parts = {
         "vocabulary": (sorted(tokenizer.get_vocab().items()), tokenizer.bos_token_id, tokenizer.eos_token_id),
         "chat template": tokenizer.chat_template,

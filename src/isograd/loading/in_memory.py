@@ -1,4 +1,4 @@
-"""A model that a Python caller has loaded already."""
+"""Train a model that a Python caller has already loaded."""
 
 import copy
 import inspect
@@ -15,6 +15,7 @@ import xxhash
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
+from typing_extensions import override
 
 from isograd.core.errors import InputError, require
 from isograd.loading.fingerprint import weight_hash
@@ -25,18 +26,18 @@ from isograd.parallel.placement import whole
 from isograd.runs.result_record import ResultRecord
 from isograd.weight_formats.rounding import narrowed
 
-# Of each model that a call has returned: the tokenizer and the template options that it was trained with.
+# For each model that a training call has returned, this holds the tokenizer and template options that it trained with.
 _TRAINED_WITH: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
 
 
 def remember_training(module: nn.Module, tokenizer: Any, template_options: dict[str, Any]) -> None:
-    """A later call that is given this model then renders its prompts as the one that trained it did."""
+    """Record how a model was trained, so that a later call that is given it renders prompts in the same way."""
     _TRAINED_WITH[module] = tokenizer, template_options
 
 
 @dataclass(frozen=True)
 class LoadedModel(Pretrained):
-    """A run works on a copy, since it moves, casts, freezes and shards its model. The copy shares frozen weights."""
+    """Wraps a caller's model. A run moves, casts, freezes and shards its model, so it works on a copy of this one."""
 
     module: Any = field(kw_only=True)
 
@@ -47,7 +48,7 @@ class LoadedModel(Pretrained):
             f"expected a name, a folder, or a causal language model from transformers or PEFT, not a "
             f"{type(stock).__name__}. Load it with AutoModelForCausalLM, and do not wrap or compile it",
         )
-        require(not stock.config.is_encoder_decoder, "an encoder-decoder model is no causal language model")
+        require(not stock.config.is_encoder_decoder, "an encoder-decoder model is not a causal language model")
         require(
             not getattr(stock, "is_quantized", False),
             "a quantised model cannot be trained here: load its full-precision weights",
@@ -70,37 +71,38 @@ class LoadedModel(Pretrained):
 
     @cached_property
     def record(self) -> ResultRecord:
-        """The caller's weights are taken as they are, so this holds template options at most."""
+        """Return a record with template options at most, since the caller's weights are taken as they are."""
         _, template_options = _TRAINED_WITH.get(self.module, (None, {}))
         return ResultRecord(template_options=template_options)
 
     @property
+    @override
     def is_stored(self) -> bool:
-        """See `Pretrained`."""
         return False
 
     @property
+    @override
     def has_adapter(self) -> bool:
-        """Whether PEFT has been applied to it."""
         return hasattr(self.module, "peft_config")
 
+    @override
     def folders(self) -> list[str]:
-        """The one that it was loaded from."""
         return [self.module.name_or_path]
 
+    @override
     def score_weight(self) -> None:
-        """It is a causal language model."""
+        return None
 
+    @override
     def config(self) -> Any:
-        """The model's own."""
         return self.module.config
 
+    @override
     def generation_config(self) -> Any:
-        """The model's own, if it has one."""
         return getattr(self.module, "generation_config", None)
 
     def tokenizer(self) -> Any:
-        """The one that the caller gave, the one that it was trained with, or else the one from where it was loaded."""
+        """Return the tokenizer that the caller gave, or else the one from training, or else the one in its folder."""
         if self.tokenizer_source is not None:
             return super().tokenizer()
         trained_with, _ = _TRAINED_WITH.get(self.module, (None, {}))
@@ -110,11 +112,11 @@ class LoadedModel(Pretrained):
         return Pretrained(self.module.name_or_path, self.remote_code).tokenizer()
 
     def skeleton(self) -> Any:
-        """The caller's model itself, to be read only."""
+        """Return the caller's model itself, which must not be changed."""
         return self.module
 
     def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
-        """A copy, on the model's device. Weights that the caller froze stay frozen."""
+        """Return a copy on the same device. Weights that the caller froze stay frozen, and share their memory."""
         copies = {}
         for weight in self.module.parameters():
             trains = weight.requires_grad and not frozen
@@ -126,18 +128,18 @@ class LoadedModel(Pretrained):
         return model
 
     @cached_property
+    @override
     def folder(self) -> Path:
-        """The one that it was loaded from."""
         require(self.module.name_or_path, "the model was not loaded from a folder or the Hub")
         return Pretrained(self.module.name_or_path, self.remote_code).folder
 
     @cached_property
+    @override
     def side_files(self) -> list[Path]:
-        """Those of the folder that it was loaded from."""
         return self._origin.side_files if self._origin else []
 
     def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, Tensor]:
-        """Its towers as the caller holds them, and what transformers left in the folder that it was loaded from."""
+        """Return the towers as the caller holds them, and the stored tensors that transformers did not load."""
         state = self.module.state_dict()
         towers = {name: tensor.to("cpu", copy=True) for name, tensor in state.items() if name not in names}
         unloaded = self._origin.other_tensors(self.module, state.keys()) if self._origin else {}
@@ -145,7 +147,7 @@ class LoadedModel(Pretrained):
 
     @cached_property
     def _origin(self) -> Pretrained | None:
-        """Where it was loaded from, if that is still there and holds a model of this class and depth."""
+        """Return the source that the model was loaded from, if it still holds a model of this class and depth."""
         if not self.module.name_or_path:
             return None
         origin = Pretrained(self.module.name_or_path, self.remote_code)
@@ -157,7 +159,7 @@ class LoadedModel(Pretrained):
         return None
 
     def trained_copy(self, export: Path) -> dict[str, Tensor]:
-        """The weights of a run's export, under this model's names."""
+        """Return the weights of a run's export, under this model's names for them."""
         if self.has_adapter:
             model = self.weights()
             model.load_adapter(export, model.active_adapter, is_trainable=True, torch_device="cpu")
@@ -166,12 +168,12 @@ class LoadedModel(Pretrained):
         return dict(model.named_parameters())
 
     def base_copy(self) -> Any:
-        """A frozen copy without its adapter."""
+        """Return a frozen copy of the model without its adapter."""
         model = self.weights(frozen=True)
         return model.unload() if self.has_adapter else model
 
     def is_as_stored(self) -> bool:
-        """Whether its name leads to these very weights, its adapter and its dtype aside."""
+        """Return whether loading the model's name gives exactly these weights, apart from any adapter and the dtype."""
         if not self.module.name_or_path:
             return False
         try:
@@ -180,26 +182,26 @@ class LoadedModel(Pretrained):
             return False
         base = self.base_copy()
         held = base.state_dict()
-        if type(base) is not type(published):  # AutoModelForCausalLM gives some wrappers' text model alone
+        if type(base) is not type(published):  # for some wrappers, AutoModelForCausalLM loads only the text model
             held = with_wrapper_names(hide_towers(published), held)
         stored = published.state_dict()
         return held.keys() == stored.keys() and all(torch.equal(x, stored[name].to(x)) for name, x in held.items())
 
     def trainable_hash(self) -> str:
-        """Of the weights that `write_back` changes."""
+        """Return a hash of the weights that `write_back` changes."""
         hashes = [weight_hash(weight) for weight in self.module.parameters() if weight.requires_grad]
         return xxhash.xxh3_64_hexdigest("".join(hashes).encode())
 
     @torch.no_grad()
     def write_back(self, trained: Mapping[str, Tensor], computed_in: str | None) -> None:
-        """Give the caller's model the trained weights, in its own dtype: see `narrowed`. Every rank must call this."""
+        """Copy trained weights into the caller's model, rounded by `narrowed`. Every rank must call this."""
         for name, weight in self.module.named_parameters():
-            if weight.requires_grad and name in trained:  # towers are not
+            if weight.requires_grad and name in trained:  # towers are never trained
                 weight.copy_(narrowed(whole(trained[name]), weight.dtype, computed_in))
 
 
 def _check_one_adapter_is_on(model: Any) -> None:
-    """A run saves one adapter, which must give the trained model on the base alone."""
+    """Check that exactly one adapter is active. A run saves only one, which must give the trained model by itself."""
     status = model.get_model_status()
     require(
         status.enabled is True and len(status.active_adapters) == 1 and not status.merged_adapters,
@@ -208,11 +210,11 @@ def _check_one_adapter_is_on(model: Any) -> None:
 
 
 def _check_only_adapter_trains(model: Any) -> None:
-    """PEFT saves nothing else, so any other weight would be trained and then lost."""
+    """Check that only the adapter's weights are trainable, since PEFT would not save any others."""
     saves_biases = model.active_peft_config.bias != "none"
     for name, weight in model.named_parameters():
         is_saved = model.active_adapter in name.split(".") or (saves_biases and name.endswith(".bias"))
         require(
             is_saved or not weight.requires_grad,
-            f"{name} requires a gradient, but is no part of the adapter. Freeze it, or list it in modules_to_save",
+            f"{name} requires a gradient, but is not part of the adapter. Freeze it, or list it in modules_to_save",
         )

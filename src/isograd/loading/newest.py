@@ -1,4 +1,4 @@
-"""Making sure that the `model` of a run folder is that of the run's last step."""
+"""Check that the `model` in a run folder is from the run's last step."""
 
 import pickle
 import warnings
@@ -15,27 +15,27 @@ from isograd.weight_formats.distributed_checkpoint import CheckpointReader
 
 
 def require_newest(name: str) -> None:
-    """Refuse a run folder whose `model` is from before the run's last steps."""
+    """Raise an error if `name` is a run folder whose `model` was written before the run's last step."""
     run, model = Path(name).expanduser(), Path(model_in(name))
     if model != run / "model":
         return
     step, taken, checkpoint = record_of(name).step, steps_taken(run), latest_checkpoint(run)
     if step is not None:
         is_newest = step >= taken
-    elif checkpoint and checkpoint.name == f"step-{taken}":  # a model of run format 1 does not know its step
+    elif checkpoint and checkpoint.name == f"step-{taken}":  # an old model does not record its step
         is_newest = _holds_weights_of(checkpoint, model)
-    else:  # such a run could go on only from a checkpoint
+    else:  # an old run could continue only from a checkpoint
         is_newest = not checkpoint or (run_options(run) or {}).get("steps") == taken
-    newest = f", or give isograd export {checkpoint}" if checkpoint else ""
+    other_fix = f", or give isograd export {checkpoint}" if checkpoint else ""
     require(
         is_newest,
-        f"the run in {name} went on to step {taken} after it wrote its model. Finish it with --resume{newest}. For "
-        f"the earlier weights, name {model}",
+        f"the run in {name} went on to step {taken} after it wrote its model. Finish it with --resume{other_fix}. "
+        f"For the earlier weights, name {model}",
     )
 
 
 def _holds_weights_of(checkpoint: Path, model: Path) -> bool:
-    """Whether the checkpoint's smallest trained weight is in the model, whose files name their weights otherwise."""
+    """Return whether the model holds the checkpoint's smallest trained weight. Names differ, so values are compared."""
     try:
         reader = CheckpointReader(checkpoint)
         trained = {key: entry for key, entry in reader.tensors.items() if key.startswith("weights/")}

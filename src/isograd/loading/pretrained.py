@@ -1,4 +1,4 @@
-"""Reading a model from a folder or the Hub."""
+"""Read a whole model from a folder or the Hub."""
 
 import copy
 import inspect
@@ -21,10 +21,10 @@ from isograd.loading.template_defaults import set_template_defaults
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
 from isograd.runs.result_record import RECORD_FILE, ResultRecord, record_of
 from isograd.weight_formats.mxfp4_fp8 import dequantising_options, without_fp8
-from isograd.weight_formats.safetensors_files import holds_files_exactly, stored_tensor, tensors_beside, weight_files
+from isograd.weight_formats.safetensors_files import is_loaded_exactly, stored_tensor, unloaded_tensors, weight_files
 
 _CAUSAL_ONLY = "It must be a causal language model that transformers supports"
-# An export never copies these: hidden files, subfolders, and the weights, card and scores from before the training.
+# An export never copies hidden files, subfolders, or the weights, model card and scores from before the training.
 _NOT_SIDE_FILES = (
     *(".*", "*/*", "*.index.json", "model.*safetensors", "*-of-*.safetensors", "consolidated*", "value_head.*"),
     *("best.json", RECORD_FILE, "README*", "*_results.json", "trainer_state.json"),
@@ -34,14 +34,14 @@ _NOT_SIDE_FILES = (
 
 @dataclass(frozen=True)
 class Pretrained:
-    """Where a model comes from. Nothing is read until it is asked for.
+    """Describes where a model comes from and how to load it. Nothing is read until it is asked for.
 
-    remote_code: code that comes with the model may run.
-    tokenizer_source: a name or a loaded tokenizer, in place of the model's own.
-    embedding_rows: the embeddings and the head are cut or padded to this size.
-    as_scorer: it is loaded as a reward model, which needs no head for tokens.
-    uses_record: it is loaded as its `ResultRecord` says. Runs of format 1 did not do that, and resume as they began.
-    base_quantize: the quantisation whose rounding of these weights an adapter has learnt to work with.
+    remote_code: allow code that comes with the model to run.
+    tokenizer_source: a name or a loaded tokenizer that replaces the model's own.
+    embedding_rows: cut or pad the embeddings and the head to this size.
+    as_scorer: load it as a reward model, which needs no language-model head.
+    uses_record: load it as its isograd.json says. This carries `RunRules.reads_result_records` of `runs/migrate.py`.
+    base_quantize: the quantisation of these weights with which an adapter on them was trained.
     """
 
     name: str
@@ -54,47 +54,47 @@ class Pretrained:
 
     @cached_property
     def record(self) -> ResultRecord:
-        """How it was trained, if isograd wrote it."""
+        """Return how the model was trained. The record is empty unless isograd wrote the model."""
         return record_of(self.name) if self.uses_record else ResultRecord()
 
     @property
     def computed_in(self) -> str | None:
-        """The type in which the weights that it loads, other than an adapter's own, were trained or merged."""
+        """Return the dtype in which the weights, other than an adapter's own, were trained or merged."""
         return self.record.computed_in
 
     @property
     def quantize(self) -> str | None:
-        """How the weights that it loads must be quantised to give the model that was trained."""
+        """Return how the loaded weights must be quantised to give the model that was trained."""
         return self.base_quantize
 
     def with_base_quantised(self, kind: str | None) -> "Pretrained":
-        """A source whose weights, other than an adapter's own, are quantised in this way, however it was trained."""
+        """Return a source whose base weights are quantised in this way, however it was trained."""
         return replace(self, base_quantize=kind)
 
     @property
     def is_stored(self) -> bool:
-        """Whether its weights are read from files."""
+        """Return whether the weights are read from files."""
         return True
 
     @property
     def has_adapter(self) -> bool:
-        """Whether `weights` gives a PEFT model."""
+        """Return whether `weights` gives a PEFT model."""
         return False
 
     def merged(self) -> "Pretrained":
-        """A source of the same model that has no adapter."""
+        """Return a source of the same model with any adapter merged into its weights."""
         return self
 
     def whole_model(self) -> "Pretrained":
-        """The one beneath all its adapters."""
+        """Return the source of the whole model beneath any adapters."""
         return self
 
     def folders(self) -> list[str]:
-        """The names under which its files are read."""
+        """Return the folders or Hub names from which its files are read."""
         return [self.name]
 
     def score_weight(self) -> torch.Tensor | None:
-        """The last layer of a sequence classifier, [labels, hidden]. None for any other model."""
+        """Return a sequence classifier's last layer, of shape [labels, hidden], or None for any other model."""
         config = self.config()
         if config.num_labels != 1 and "ForSequenceClassification" not in str(config.architectures):
             return None
@@ -104,7 +104,7 @@ class Pretrained:
             return stored_tensor(self.folder, "score.weight")
 
     def config(self) -> Any:
-        """Quick, so it is where a wrong name is caught."""
+        """Load the model's config. This is quick, so it is where a wrong name is caught."""
         fix = "Give a Hub name, or a folder that holds config.json. An adapter on the Hub must be downloaded first"
         with load_errors("the model configuration", self.name, fix):
             config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.remote_code)
@@ -117,18 +117,16 @@ class Pretrained:
         return config
 
     def generation_config(self) -> Any:
-        """None for a model that has no such file."""
+        """Load the model's generation config, or return None if it has none."""
         try:
             return GenerationConfig.from_pretrained(self.name)
         except OSError as error:
             file = Path(self.name, GENERATION_CONFIG_NAME)
-            require(
-                not file.exists(), f"cannot read {file}, which names the stop tokens: {_first_line(error)}. Mend it"
-            )
+            require(not file.exists(), f"cannot read {file}, which names the stop tokens: {_first_line(error)}. Fix it")
             return None
 
     def tokenizer(self) -> Any:
-        """A new one at each call, which the caller may change. Its template has the options of the training."""
+        """Load a new tokenizer, which the caller may change. Its template defaults to the options from training."""
         return set_template_defaults(self._stored_tokenizer(), self.record.template_options)
 
     def _stored_tokenizer(self) -> Any:
@@ -143,23 +141,24 @@ class Pretrained:
         return tokenizer
 
     def skeleton(self) -> Any:
-        """The model's modules and shapes, with no weight loaded and its towers hidden."""
+        """Build the model on the meta device, with no weights loaded and its towers hidden."""
         config = self.config()
         with load_errors("the weights", self.name, _CAUSAL_ONLY), torch.device("meta"):
             model = self._auto_class(config).from_config(config, trust_remote_code=self.remote_code)
-        self._require_text_alone_runs(model)
+        self._require_text_model(model)
         if self.embedding_rows is not None:
             model.resize_token_embeddings(self.embedding_rows, mean_resizing=False)
         return hide_towers(model)
 
     def weights(self, float64: bool = False, lazy: bool = False, frozen: bool = False) -> Any:
-        """On the CPU. `lazy` leaves them in their files' dtype, mapped from disk rather than held in memory."""
-        config, dtype = self.config(), torch.float64 if float64 else torch.float32
+        """Load the model on the CPU. With `lazy`, the weights stay in their stored dtype and are memory-mapped."""
+        config = self.config()
+        dtype = torch.float64 if float64 else torch.float32
         options: dict[str, Any] = {"trust_remote_code": self.remote_code}
         if float64:
             options["experts_implementation"] = "eager"  # grouped matmuls lack float64
         model = self._read(config, "auto" if lazy else dtype, options)
-        if lazy and not holds_files_exactly(model, self.folder, dtype):
+        if lazy and not is_loaded_exactly(model, self.folder, dtype):
             model, lazy = self._read(config, dtype, options), False
         if lazy:
             from accelerate import init_empty_weights
@@ -175,13 +174,13 @@ class Pretrained:
 
     @cached_property
     def folder(self) -> Path:
-        """Where its files lie. For a Hub model, the cached revision that was loaded first."""
+        """Return the folder of the model's files. For a Hub model, it is the cached revision that was loaded first."""
         with load_errors("the files", self.name, "Give a Hub name, or a folder that holds config.json"):
             return Path(cached_file(self.name, CONFIG_NAME)).parent
 
     @cached_property
     def side_files(self) -> list[Path]:
-        """Its files, apart from the weights. From the Hub, this fetches those that loading did not need."""
+        """Return the files other than weights that an export copies. For a Hub model, fetch any that are missing."""
         try:
             if not Path(self.name).exists() and self.folder.parent.name == "snapshots" and not constants.HF_HUB_OFFLINE:
                 self._fetch_side_files()
@@ -192,17 +191,17 @@ class Pretrained:
         return [file for file in files if file.is_file() and not any(map(Path(file.name).match, _NOT_SIDE_FILES))]
 
     def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, torch.Tensor]:
-        """What it holds beside these weights of `stock`, such as towers and extra prediction layers."""
-        return without_fp8(tensors_beside(stock, names, self.folder), self.config())
+        """Return the stored tensors beyond these weights of `stock`, such as towers and extra prediction layers."""
+        return without_fp8(unloaded_tensors(stock, names, self.folder), self.config())
 
     def _fetch_side_files(self) -> None:
         try:
             snapshot_download(self.name, revision=self.folder.name, ignore_patterns=list(_NOT_SIDE_FILES))
-        except Exception as error:  # the Hub client has many kinds
+        except Exception as error:  # the Hub client raises many kinds of error
             notify(f"the export gets only the cached files of {self.name}, since the Hub fails: {_first_line(error)}")
 
     def _auto_class(self, config: Any) -> Any:
-        """The one that builds the model as it is published: in its wrapper, if it has one."""
+        """Return the auto class that builds the model as it is published, with its wrapper if it has one."""
         is_text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
         has_own_code = self.remote_code and "AutoModelForCausalLM" in getattr(config, "auto_map", ())
         if is_wrapper(config) and not is_text_class and not has_own_code:
@@ -215,16 +214,18 @@ class Pretrained:
             model, report = self._auto_class(config).from_pretrained(
                 self.name, dtype=dtype, output_loading_info=True, **options, **dequantising
             )
-        if dequantising:  # transformers takes it out of a wrapper's own configuration only
+        if dequantising:  # transformers removes this key only from a wrapper's own config
             vars(model.config.get_text_config()).pop("quantization_config", None)
-        self._require_text_alone_runs(model)
-        unused = [*find_towers(model), *([name_of(model, model.get_output_embeddings())] if self.as_scorer else [])]
+        self._require_text_model(model)
+        unused = list(find_towers(model))
+        if self.as_scorer:
+            unused.append(name_of(model, model.get_output_embeddings()))
         missing = sorted(name for name in report["missing_keys"] if not is_within(name, unused))
         require(not missing, f"{self.name} lacks weights that a causal language model needs: {', '.join(missing[:3])}")
-        _ = self.folder  # now, since the Hub may have a newer revision by the time of the export
+        _ = self.folder  # cache it, since the Hub may have a newer revision by the time of the export
         return model
 
-    def _require_text_alone_runs(self, model: Any) -> None:
+    def _require_text_model(self, model: Any) -> None:
         images = inspect.signature(model.forward).parameters.get("pixel_values")
         needs_images = images is not None and images.default is inspect.Parameter.empty
         require(
@@ -234,7 +235,7 @@ class Pretrained:
 
     @torch.no_grad()
     def _resize_embeddings(self, model: Any) -> None:
-        """New rows are the mean of the others, so that their tokens get no more than the average probability."""
+        """Resize the embeddings. New rows get the mean of the others, so their tokens are no likelier than average."""
         if self.embedding_rows is None:
             return
         rows = model.config.get_text_config().vocab_size
@@ -246,7 +247,7 @@ class Pretrained:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would report a classifier's score as unexpected, and its head for tokens as missing."""
+    """Silence transformers, which would report a classifier's score as unexpected and its head as missing."""
     level = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -257,7 +258,7 @@ def _quiet() -> Iterator[None]:
 
 @contextmanager
 def load_errors(what: str, name: str, fix: str) -> Iterator[None]:
-    """Any failure in this block becomes an `InputError` that names the model."""
+    """Turn any failure in this block into an `InputError` that names the model."""
     try:
         yield
     except Exception as error:  # the Hub client, the parsers and safetensors each raise their own

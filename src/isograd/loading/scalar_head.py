@@ -1,4 +1,4 @@
-"""A scalar head on the last hidden state: PPO's critic, or a reward model's score.
+"""Load and store a scalar head on the last hidden state: PPO's value head, or a reward model's score.
 
 A reward model is stored as transformers and PEFT store a sequence classifier with one label.
 """
@@ -24,7 +24,7 @@ VALUE_HEAD_FILE = "value_head.safetensors"
 
 
 def new_head(source: Pretrained) -> nn.Linear:
-    """A reward model's score, or else a critic. It is zero, unless the source holds one from an earlier stage."""
+    """Return a reward model's score, or else a value head. It starts at zero unless the source holds a trained one."""
     head = nn.Linear(source.config().get_text_config().hidden_size, 1, bias=not source.as_scorer)
     for weight in head.parameters():
         nn.init.zeros_(weight)
@@ -38,30 +38,31 @@ def new_head(source: Pretrained) -> nn.Linear:
 
 
 def at_scored_token(example: Example, config: Any) -> Example:
-    """Only the position where transformers reads a classifier's score: the last token that is not the padding token."""
+    """Return the example with only the position that a classifier scores: its last token that is not padding."""
     (positions,) = np.nonzero(example.input_ids != getattr(config, "pad_token_id", None))
     last = positions[-1:] if len(positions) else np.zeros(1, np.int64)
     return replace(example, positions=last, targets=example.input_ids[last])
 
 
 def add_score_to_adapter(folder: Path, score: Tensor) -> None:
-    """Make a saved adapter one that PEFT loads onto a sequence classifier."""
+    """Add a score to a saved adapter, so that PEFT loads it onto a sequence classifier."""
     file = folder / "adapter_model.safetensors"
-    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}  # they map the file
+    tensors = {key: tensor.clone() for key, tensor in load_file(file).items()}  # the file is memory-mapped
     config = json.loads((folder / ADAPTER_CONFIG).read_bytes())
     saved_whole = config.get("modules_to_save") or []
     changes: dict[str, Any] = {"task_type": "SEQ_CLS", "modules_to_save": [*saved_whole, "score"]}
-    if isinstance(token_rows := config.get("trainable_token_indices"), dict):
-        # A classifier lacks the head for tokens, which is the one layer at the model's top level.
+    token_rows = config.get("trainable_token_indices")
+    if isinstance(token_rows, dict):
+        # A classifier has no language-model head. That is the only layer whose name has no dot.
         changes["trainable_token_indices"] = {name: ids for name, ids in token_rows.items() if "." in name}
-        of_head = tuple(f"base_model.model.{name}." for name in token_rows if "." not in name)
-        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(of_head)}
+        head_prefixes = tuple(f"base_model.model.{name}." for name in token_rows if "." not in name)
+        tensors = {key: tensor for key, tensor in tensors.items() if not key.startswith(head_prefixes)}
     save_file(tensors | {f"base_model.model.{SCORE}": score}, file, {"format": "pt"})
     update_json(folder / ADAPTER_CONFIG, **changes)
 
 
 def declare_classifier(folder: Path, config: Any) -> None:
-    """Make the config of a saved model say that it is one, if its family has such a class."""
+    """Change a saved model's config to that of a sequence classifier, naming its class if the family has one."""
     labels: dict[str, Any] = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}}
     if name := MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES.get(config.model_type):
         labels["architectures"] = [name]
@@ -69,7 +70,7 @@ def declare_classifier(folder: Path, config: Any) -> None:
 
 
 def freeze_unused_head(stock: Any) -> None:
-    """A reward model predicts no token, so a head that is not tied to the embeddings needs no gradient."""
+    """Freeze the language-model head unless it is tied to the embeddings, since a reward model predicts no tokens."""
     head = stock.get_output_embeddings()
     if head.weight is not stock.get_input_embeddings().weight:
         head.requires_grad_(False)

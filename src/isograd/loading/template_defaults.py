@@ -1,4 +1,4 @@
-"""Making the options that a model was trained with the defaults of its chat template."""
+"""Make the options that a model was trained with the defaults of its chat template."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from typing import Any
 
 from isograd.config.options.data import options_read_by
 
-_LINE = re.compile(r"\{# as trained #\}\{% set (\w+) = .* %\}\n")
+_DEFAULT_LINE = re.compile(r"\{# as trained #\}\{% set (\w+) = .* %\}\n")
 
 
 def set_template_defaults(tokenizer: Any, options: Mapping[str, Any]) -> Any:
@@ -20,14 +20,15 @@ def set_template_defaults(tokenizer: Any, options: Mapping[str, Any]) -> Any:
 
 
 def _with_defaults(template: str, options: Mapping[str, Any], always_given: Mapping[str, Any]) -> str:
-    """Each default is a line at the top, which renders as nothing. It replaces an earlier one of its name."""
+    """Put a line that renders as nothing at the top of the template for each default, replacing any earlier one."""
     lines = {}
-    while earlier := _LINE.match(template):
-        lines[earlier[1]], template = earlier[0], template[earlier.end() :]
+    while earlier := _DEFAULT_LINE.match(template):
+        lines[earlier[1]] = earlier[0]
+        template = template[earlier.end() :]
     for name, value in options_read_by(template, options).items():
         if name in always_given:  # transformers passes the special tokens to every template
             expression = repr(value)
-        elif name == "documents":  # and these as None
+        elif name == "documents":  # transformers passes None if there are none
             expression = f"documents or {value!r}"
         else:
             expression = f"{name} if {name} is defined else {value!r}"

@@ -1,4 +1,4 @@
-"""Making a teacher or a reference read and predict the token ids of the model that trains."""
+"""Make a teacher or a reference model read and predict the same token ids as the model that is trained."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ from isograd.loading.pretrained import Pretrained
 
 
 def with_vocabulary_of(student: Pretrained, other: Pretrained, role: str = "teacher") -> Pretrained:
-    """`other`, with as many embedding rows as the student. It is refused if its token ids mean something else.
+    """Return `other` with as many embedding rows as the student. Raise an error if its ids mean other tokens.
 
     Within a family, models often share a tokenizer and pad their embeddings to different sizes.
     """
@@ -27,9 +27,8 @@ def with_vocabulary_of(student: Pretrained, other: Pretrained, role: str = "teac
             )
     if our_size == their_size:
         return other
-    only_padding_differs = not any(
-        min(our_size, their_size) <= token_id < max(our_size, their_size) for token_id in ours.keys() | theirs.keys()
-    )
+    extra_rows = range(min(our_size, their_size), max(our_size, their_size))
+    only_padding_differs = not any(token_id in extra_rows for token_id in ours.keys() | theirs.keys())
     require(only_padding_differs, f"{sizes}, and the difference is not just padding. {fix}")
     return replace(other.merged(), embedding_rows=our_size)
 

@@ -1,1 +1,1 @@
-"""LoRA adapters: which weights they target, and how they are added, saved and merged."""
+"""Choose the targets of a LoRA adapter, and add, save, load and merge it. Start at `adapter.py`."""

@@ -1,4 +1,4 @@
-"""Adding a LoRA adapter, saving it, and folding it in."""
+"""Add a LoRA adapter to a model, save it, load it, and merge it into its base."""
 
 import re
 import warnings
@@ -27,28 +27,28 @@ def add_lora(
     peft_matches: bool = False,
     tokens: Collection[int] = (),
 ) -> Any:
-    """On the named targets, or on the default ones: see `LoraTargets`.
+    """Return a PEFT model with a new adapter on the named targets, or on the default ones of `LoraTargets`.
 
-    peft_matches: PEFT decides what the names and the default mean, as it did for a run of checkpoint format 1.
-    tokens: the ids whose rows in the embeddings and the head train too.
+    peft_matches: let PEFT decide what the names and the default mean. Only old runs do so: see `runs/migrate.py`.
+    tokens: the ids whose rows in the embeddings and the head are trained too.
     """
     from peft import get_peft_model  # slow to import
 
-    adaptable, has_towers = LoraTargets(model), bool(find_towers(model))
+    available, has_towers = LoraTargets(model), bool(find_towers(model))
     if peft_matches:
         modules = list(with_wrapper_names(model, dict.fromkeys(targets))) if targets else "all-linear"
-        options = adaptable.for_peft(()) | {"target_modules": modules}
+        options = available.for_peft(()) | {"target_modules": modules}
     else:
-        options = adaptable.for_peft(_chosen(adaptable, targets, dropout))
+        options = available.for_peft(_choose_targets(available, targets, dropout))
     options["trainable_token_indices"] = token_rows.for_peft(model, tokens)
     try:
         model = get_peft_model(model, lora_config(rank, alpha, options, dropout))
     except ValueError as error:
         raise InputError(f"cannot add LoRA: {error}") from error
-    if not peft_matches:
-        settle_config(model.peft_config["default"], options["target_modules"])
-    else:
-        settle_config(model.peft_config["default"], model.targeted_module_names if has_towers else None)
+    full_names = options["target_modules"]
+    if peft_matches:
+        full_names = model.targeted_module_names if has_towers else None
+    settle_config(model.peft_config["default"], full_names)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
@@ -56,9 +56,9 @@ def add_lora(
     return model
 
 
-def _chosen(adaptable: LoraTargets, targets: Sequence[str] | None, dropout: float) -> list[str]:
-    names = adaptable.named(targets) if targets else adaptable.default()
-    modules = [name for name in names if name not in adaptable.experts and name not in adaptable.matrices]
+def _choose_targets(available: LoraTargets, targets: Sequence[str] | None, dropout: float) -> list[str]:
+    names = available.named(targets) if targets else available.default()
+    modules = [name for name in names if name not in available.experts and name not in available.matrices]
     if dropout and modules != names:
         cause = "PEFT has no dropout for an adapter on experts or routers"
         require(not targets, f"{cause}: remove --lora-dropout, or leave them out of --lora-targets")
@@ -68,17 +68,17 @@ def _chosen(adaptable: LoraTargets, targets: Sequence[str] | None, dropout: floa
 
 
 def lora_config(rank: int, alpha: float, targets: Mapping[str, Any], dropout: float = 0.0) -> Any:
-    """PEFT's description of an adapter. `targets` come from `LoraTargets.for_peft`."""
+    """Return PEFT's config for an adapter. `targets` comes from `LoraTargets.for_peft`."""
     from peft import LoraConfig
 
     return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, task_type="CAUSAL_LM", **targets)
 
 
 def settle_config(config: Any, modules: Sequence[str] | None) -> None:
-    """Make the config of an adapter that has just been added fit for saving.
+    """Prepare the config of a newly added adapter for saving: restore the names in `modules`, and sort its sets.
 
-    PEFT has shortened the names of its `modules`, and would take the short ones for more when it loads the adapter.
-    And it would save its sets in an order that changes from one process to the next.
+    PEFT shortens the module names, and on loading the short ones would match more modules. It would also save its sets
+    in an order that changes from one process to the next.
     """
     if modules is not None:
         config.target_modules = set(modules)
@@ -88,7 +88,7 @@ def settle_config(config: Any, modules: Sequence[str] | None) -> None:
 
 
 def new_lora_weight(name: str, shape: torch.Size, generator: torch.Generator) -> torch.Tensor:
-    """PEFT's start, under which the adapter changes nothing, but the same on any device and for any stored dtype."""
+    """Return an initial weight with PEFT's distribution, but with the same values on any device and for any dtype."""
     weight = torch.zeros(shape)
     if ".lora_A." in name or ".lora_embedding_B." in name:
         weight.uniform_(-1, 1, generator=generator).mul_(shape[1] ** -0.5)
@@ -106,19 +106,20 @@ def save_adapter(model: Any, weights: Mapping[str, torch.Tensor], folder: Path) 
 
 
 def set_base_name(folder: Path, name: str) -> None:
-    """Make a saved adapter name another base."""
+    """Change the base model that a saved adapter names."""
     update_json(folder / "adapter_config.json", base_model_name_or_path=name, revision=None)
 
 
 def adapter_config(base: Any, folder: Path) -> Any:
-    """That of a saved adapter, for training it on `base`. An adapter of a wrapper's text-only class fits too.
+    """Return a saved adapter's config, ready for training on `base`.
 
-    A reward model's adapter loads without its score: see `heads`.
+    An adapter that was trained on a wrapper's text-only class fits the wrapper too. A reward model's adapter is loaded
+    without its score, which `loading/scalar_head.py` reads.
     """
     from peft import LoraConfig
 
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # `require_honoured` has seen to those
+        warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # `require_honoured` has checked those
         config = LoraConfig.from_pretrained(folder)
     if moved_modules(base) and not isinstance(config.target_modules, str):
         config.target_modules = set(with_wrapper_names(base, dict.fromkeys(config.target_modules)))
@@ -130,7 +131,7 @@ def adapter_config(base: Any, folder: Path) -> Any:
 
 
 def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
-    """A PEFT model round `base`, with a saved adapter that can be trained further."""
+    """Return a PEFT model around `base`, with a saved adapter that can be trained further."""
     from peft import PeftModel
 
     config = adapter_config(base, folder)
@@ -139,13 +140,13 @@ def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
         config.lora_dropout = dropout
     key_mapping = {rf"^{re.escape(old)}\.": f"{new}." for old, new in moved_modules(base).items()} or None
     with warnings.catch_warnings():
-        # PEFT would go on with new weights for the missing ones, and without the unexpected ones.
+        # PEFT only warns, and then initialises missing weights anew and drops unexpected ones.
         warnings.filterwarnings("error", ".*Found (missing|unexpected) adapter keys")
         warnings.filterwarnings("ignore", r"Found unexpected adapter keys: \['base_model\.model\.score\.weight'\]")
         options: dict[str, Any] = {"key_mapping": key_mapping, "is_trainable": True, "torch_device": "cpu"}
         model = PeftModel.from_pretrained(base, folder, config=config, **options)
-        if narrow := [weight for weight in model.parameters() if weight.requires_grad and weight.itemsize < 4]:
-            # PEFT has rounded the adapter's biases and whole modules to the type of the base.
+        narrow = [weight for weight in model.parameters() if weight.requires_grad and weight.itemsize < 4]
+        if narrow:  # PEFT has rounded the adapter's biases and whole modules to the base's dtype, so load them again
             for weight in narrow:
                 weight.data = weight.data.float()
             model.load_adapter(folder, model.active_adapter, **options)
@@ -154,10 +155,10 @@ def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
 
 
 def merge_lora(base: Any, adapter: Path) -> Any:
-    """`base`, with a saved adapter folded in.
+    """Return `base` with a saved adapter merged into its weights.
 
-    The sums are taken in float32 or wider. To save memory, the blocks of a bfloat16 base are widened one at a time and
-    narrowed again, stochastically. All else is left in float32.
+    The sums are taken in float32 or wider. To save memory, the blocks of a bfloat16 base are converted one at a time
+    and then rounded back stochastically. All other weights are left in float32.
     """
     blocks = [module for module in base.modules() if isinstance(module, GradientCheckpointingLayer)]
     narrow_blocks = blocks if base.dtype == torch.bfloat16 else []
@@ -168,7 +169,7 @@ def merge_lora(base: Any, adapter: Path) -> Any:
     stock = model.get_base_model()
     head = stock.get_output_embeddings()
     if hasattr(head, "base_layer") or hasattr(stock.get_input_embeddings(), "base_layer"):
-        # Folded into tied weights, an adapter of one side would change the other side too.
+        # Untie the head, or merging an adapter into it or into the embeddings would change both.
         head = getattr(head, "base_layer", head)
         head.weight = torch.nn.Parameter(head.weight.detach().clone())
         stock.config.tie_word_embeddings = stock.config.get_text_config().tie_word_embeddings = False
@@ -180,7 +181,7 @@ def merge_lora(base: Any, adapter: Path) -> Any:
 
 
 def _widen(weight: torch.Tensor) -> None:
-    """Always a copy: the merge writes in place, and a Python caller's model may share the weight."""
+    """Convert a weight to float32 or wider. Always copy, since merging works in place and a caller may share it."""
     weight.data = weight.data.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
 
 

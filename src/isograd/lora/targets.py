@@ -1,4 +1,4 @@
-"""Which of a model's weights can take a LoRA adapter, and how PEFT is told of them."""
+"""Find the weights of a model that can take a LoRA adapter, and describe a choice of them to PEFT."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,18 +12,18 @@ from transformers.pytorch_utils import Conv1D
 from isograd.core.errors import InputError, require
 from isograd.models.towers import find_towers, is_within, name_of
 
-# PEFT refuses an adapter on `out_proj` in these, since their fused kernels read its weight and never call it.
+# PEFT rejects an adapter on `out_proj` in these models, whose fused kernels read its weight without calling it.
 _MAMBA_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
-_ALL_LINEAR = "all-linear"  # PEFT's word
+_ALL_LINEAR = "all-linear"  # PEFT's name for the default targets
 _FUSED = {"gate_up_proj": ("gate_proj", "up_proj")}
 
 
 class LoraTargets:
-    """What can be adapted in a stock model that has no adapter yet. Each target is known by its full name.
+    """Lists, by full name, what LoRA can adapt in a transformers model that has no adapter yet.
 
-    linear, embeddings: modules. head: the one of `linear` that gives the logits.
-    experts: weights that stack one matrix of all experts of a layer.
-    matrices: the weights of routers, and of other modules that do more than a matmul. Adapted by name only.
+    linear, embeddings: the modules of those kinds. `head` is the linear layer that gives the logits.
+    experts: the weights that stack one matrix of every expert of a layer.
+    matrices: the weights of routers and of other modules that do more than a matmul. They are adapted only if named.
     """
 
     def __init__(self, stock: Any) -> None:
@@ -33,19 +33,19 @@ class LoraTargets:
         self.embeddings: list[str] = []
         self.experts: list[str] = []
         self.matrices: list[str] = []
-        self._refused: list[str] = []
-        self._by_last_name = defaultdict(set)
+        self._unsupported: list[str] = []
+        self._by_short_name = defaultdict(set)
         for name, module in stock.named_modules():
-            self._by_last_name[_last(name)].add(name)
+            self._by_short_name[_short_name(name)].add(name)
             if not is_within(name, towers):
                 self._classify(name, module)
         self._has_conv1d = any(isinstance(module, Conv1D) for module in stock.modules())
-        # PEFT would find a short name in a tower too, and in a mixture takes some for those of the experts.
+        # PEFT would match a short name in a tower too, and in a mixture of experts it reads some as the experts'.
         self._needs_full_names = bool(towers or self.experts)
 
     def _classify(self, name: str, module: nn.Module) -> None:
-        if self._is_mamba and _last(name) == "out_proj":
-            self._refused.append(name)
+        if self._is_mamba and _short_name(name) == "out_proj":
+            self._unsupported.append(name)
         elif name == self.head or _is_plain_linear(module):
             self.linear.append(name)
         elif isinstance(module, nn.Embedding):
@@ -59,29 +59,32 @@ class LoraTargets:
                     self.matrices.append(f"{name}.{attribute}")
 
     def default(self) -> list[str]:
-        """Every linear layer but the head, and the experts."""
+        """Return the default targets: the experts, and every linear layer but the head."""
         return [name for name in self.linear if name != self.head] + self.experts
 
     def named(self, suffixes: Sequence[str]) -> list[str]:
-        """`matching`, which refuses a suffix that matches nothing."""
+        """Return the same targets as `matching`, but raise an error for a suffix that matches nothing."""
         for suffix in suffixes:
             if not self.matching([suffix]):
-                is_refused = any(_ends_in(name, suffix) for name in self._refused)
-                require(not is_refused, f"PEFT cannot adapt {suffix!r} in a Mamba layer: remove it from the targets")
-                known = ", ".join(sorted({_last(name.removesuffix(".weight")) for name in self._aliases}))
+                is_unsupported = any(f".{name}".endswith(f".{suffix}") for name in self._unsupported)
+                require(
+                    not is_unsupported, f"PEFT cannot adapt {suffix!r} in a Mamba layer: remove it from the targets"
+                )
+                known = ", ".join(sorted({_short_name(name.removesuffix(".weight")) for name in self._aliases}))
                 raise InputError(f"the model has no layer named {suffix!r} that LoRA can adapt. Choose from: {known}")
         return self.matching(suffixes)
 
     def matching(self, suffixes: Sequence[str]) -> list[str]:
-        """The targets that have a name that ends in one of these. `all-linear` stands for the default ones."""
+        """Return the targets whose names end in one of these suffixes. `all-linear` stands for the default ones."""
         if _ALL_LINEAR in suffixes:
-            return list(dict.fromkeys(self.default() + self.matching([x for x in suffixes if x != _ALL_LINEAR])))
+            others = self.matching([suffix for suffix in suffixes if suffix != _ALL_LINEAR])
+            return list(dict.fromkeys(self.default() + others))
         endings = tuple(f".{suffix}" for suffix in suffixes)
         return [name for name, aliases in self._aliases.items() if any(f".{x}".endswith(endings) for x in aliases)]
 
     @cached_property
     def _aliases(self) -> dict[str, list[str]]:
-        """A weight also goes by the name of its module, and by those of the matrices that it fuses."""
+        """Return each target's names. A weight also goes by the names of its module and of the matrices it fuses."""
         aliases = {name: [name] for name in (*self.linear, *self.embeddings)}
         for name in (*self.experts, *self.matrices):
             module, _, attribute = name.rpartition(".")
@@ -89,11 +92,13 @@ class LoraTargets:
         return aliases
 
     def for_peft(self, names: Sequence[str]) -> dict[str, Any]:
-        """The keywords of a `LoraConfig` that adapts these targets and no others, in the published model too."""
+        """Return keywords for a `LoraConfig` that adapts exactly these targets, even with the towers present."""
         weights = sorted(set(names) & {*self.experts, *self.matrices})
         modules = set(names) - set(weights)
-        if not self._needs_full_names:
-            modules = {_last(name) if self._by_last_name[_last(name)] <= modules else name for name in modules}
+        if not self._needs_full_names:  # shorten a name if every module with that short name is a target
+            modules = {
+                _short_name(name) if self._by_short_name[_short_name(name)] <= modules else name for name in modules
+            }
         return {
             "target_modules": sorted(modules),
             "target_parameters": weights or None,
@@ -101,17 +106,13 @@ class LoraTargets:
         }
 
 
-def _last(name: str) -> str:
+def _short_name(name: str) -> str:
     return name.rpartition(".")[2]
-
-
-def _ends_in(name: str, suffix: str) -> bool:
-    return f".{name}".endswith(f".{suffix}")
 
 
 @torch.no_grad()
 def _is_plain_linear(module: nn.Module) -> bool:
-    """A subclass of `nn.Linear` may be a router, which returns several tensors, or may split its input into groups."""
+    """Return whether a module is a plain matmul. A subclass of `nn.Linear` may be a router, or work in groups."""
     if type(module) in (nn.Linear, Conv1D):
         return True
     if not isinstance(module, nn.Linear):

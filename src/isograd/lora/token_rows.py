@@ -1,4 +1,4 @@
-"""The embeddings of single tokens, which LoRA must train where the base lacks them or never trained them."""
+"""Train the embedding rows of single tokens. LoRA needs that for tokens that the base lacks or never trained."""
 
 from collections.abc import Collection
 from typing import Any
@@ -10,30 +10,31 @@ from isograd.models.towers import name_of
 
 _SAMPLED_ROWS = 1024
 _NEGLIGIBLE = 1e-3  # of a typical row's norm
-_ALIKE = 0.999  # a cosine
+_SAME_DIRECTION = 0.999  # a cosine similarity
 
 
 @torch.no_grad()
 def untrained_tokens(stock: Any, used: Collection[int], added: Collection[int]) -> list[int]:
-    """Those of the `used` ids that pretraining never saw. `added` are all the tokenizer's added tokens.
+    """Return the `used` ids that pretraining never saw. `added` holds all the tokenizer's added tokens.
 
-    Such a token's embedding has decayed to nothing, or its row of the head has moved just as those of the other unseen
-    tokens have. No change to the layers can then make it likelier than they are.
+    Such a token's embedding has decayed to nothing, or its row of the head has moved just like those of the other
+    unseen tokens. No change to the layers can then make it likelier than they are.
     """
     embeddings, head = stock.get_input_embeddings().weight, stock.get_output_embeddings().weight
     peers = sorted(index for index in added if index < min(len(embeddings), len(head)))
     candidates = [index for index in peers if index in used]
     if not candidates:
         return []
-    typical_norm = embeddings[:: max(len(embeddings) // _SAMPLED_ROWS, 1)].float().norm(dim=1).median()
+    stride = max(len(embeddings) // _SAMPLED_ROWS, 1)
+    typical_norm = embeddings[::stride].float().norm(dim=1).median()
     is_blank = embeddings[candidates].float().norm(dim=1) < _NEGLIGIBLE * typical_norm
     cosines = normalize(head[candidates].float()) @ normalize(head[peers].float()).T  # [candidates, peers]
-    has_twin = (cosines > _ALIKE).sum(1) > 1  # beside itself
+    has_twin = (cosines > _SAME_DIRECTION).sum(1) > 1  # every row matches itself
     return [index for index, untrained in zip(candidates, (is_blank | has_twin).tolist(), strict=True) if untrained]
 
 
 def for_peft(stock: Any, tokens: Collection[int]) -> dict[str, list[int]] | None:
-    """PEFT's `trainable_token_indices`. It extends those of the embeddings to a head that is tied to them."""
+    """Return PEFT's `trainable_token_indices`. A tied head is left out, since PEFT adds it by itself."""
     layers = [stock.get_input_embeddings(), stock.get_output_embeddings()]
     if layers[0].weight is layers[1].weight:
         layers.pop()

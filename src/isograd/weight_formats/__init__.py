@@ -1,1 +1,1 @@
-"""The forms in which weights are stored: safetensors, 16-bit rounding, quantised layers and checkpoints."""
+"""Read and write the formats of weights: safetensors, 16-bit rounding, quantised layers and checkpoints."""

@@ -1,4 +1,4 @@
-"""Reading a torch distributed checkpoint without running code. Its index is a pickle, which could hold any."""
+"""Read a torch distributed checkpoint safely. Its index is a pickle, so it could otherwise run arbitrary code."""
 
 import pickle
 from pathlib import Path
@@ -11,14 +11,14 @@ _INDEX_CLASSES = (
     *("Metadata", "MetadataIndex", "StorageMeta", "_MEM_FORMAT_ENCODING"),
     *("TensorStorageMetadata", "ChunkStorageMetadata", "TensorProperties"),
 )
-# All that an index of tensors is made of, by module.
+# An index of tensors needs only these names, which are listed by module.
 _ALLOWED = {
     "torch.distributed.checkpoint.metadata": _INDEX_CLASSES,
     "torch.distributed.checkpoint.filesystem": ("_StorageInfo",),
     "torch.serialization": ("_get_layout",),
     "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
     "pathlib": ("PosixPath",),
-    "pathlib._local": ("PosixPath",),  # its place in Python 3.13
+    "pathlib._local": ("PosixPath",),  # Python 3.13 defines it here
 }
 
 
@@ -30,19 +30,19 @@ class _IndexUnpickler(pickle.Unpickler):
 
 
 class CheckpointReader(FileSystemReader):
-    """A reader for `dcp.load`. It reads the index at once, and raises `pickle.UnpicklingError` for a damaged one."""
+    """Reads a checkpoint for `dcp.load`. The constructor raises `pickle.UnpicklingError` if the index is damaged."""
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(checkpoint)
         self._index = _read_index(checkpoint)
 
     def read_metadata(self, *_: Any, **__: Any) -> Metadata:
-        """The index."""
+        """Return the index that the constructor has read."""
         return self._index
 
     @property
     def tensors(self) -> dict[str, torch.Tensor]:
-        """For each stored tensor, one of its shape and type on the meta device."""
+        """Return a meta tensor with the shape and dtype of each stored tensor."""
         entries: dict[str, Any] = self._index.state_dict_metadata
         return {key: torch.empty(x.size, dtype=x.properties.dtype, device="meta") for key, x in entries.items()}
 
@@ -52,11 +52,13 @@ def _read_index(checkpoint: Path) -> Metadata:
         try:
             index = _IndexUnpickler(file).load()
             # torch reads a tensor safely, but would unpickle any other entry.
-            is_sound = all(isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values())
+            holds_only_tensors = all(
+                isinstance(entry, TensorStorageMetadata) for entry in index.state_dict_metadata.values()
+            )
         except (OSError, pickle.UnpicklingError):
             raise
         except Exception as error:  # damaged bytes can make a pickle raise nearly anything
             raise pickle.UnpicklingError(f"its index cannot be read ({error!r})") from None
-    if not is_sound:
+    if not holds_only_tensors:
         raise pickle.UnpicklingError("its index lists something other than tensors")
     return index

@@ -1,7 +1,7 @@
-"""Frozen linear layers in 4 or 8 bits, stored by bitsandbytes and expanded for each matmul.
+"""Hold frozen linear layers in 4 or 8 bits. bitsandbytes quantises them, and they are dequantised for each matmul.
 
-Only weights are quantised. LLM.int8() quantises activations too, by outliers that it finds in the whole micro-batch,
-so that one sequence's gradient would depend on its neighbours.
+Only weights are quantised. LLM.int8() also quantises activations, using outliers that it finds in the whole
+micro-batch, so one sequence's gradient would depend on the other sequences.
 """
 
 from typing import Any
@@ -19,50 +19,49 @@ _INT8_LARGEST = 127
 BYTES_PER_WEIGHT = {"nf4": 1 / 2 + 4 / _NF4_BLOCK, "int8": 1.0}
 
 
-def bitsandbytes() -> Any:
-    """The library, or an error that names its extra."""
+def _bitsandbytes() -> Any:
     with needing_extra("quantize"):
-        import bitsandbytes
-    return bitsandbytes
+        from bitsandbytes import functional
+    return functional
 
 
 class LowBitLinear(nn.Module):
-    """Stands in for a frozen `nn.Linear`. Its codes and scales are no parameters: they stay whole on `device`."""
+    """Replaces a frozen `nn.Linear`. Its codes and scales are not parameters, so they stay unsharded on `device`."""
 
     def __init__(self, linear: nn.Linear, kind: str, device: torch.device) -> None:
         super().__init__()
         self.in_features, self.out_features, self.bias = linear.in_features, linear.out_features, linear.bias
         self.kind = kind
-        weight, functional = linear.weight.detach().to(device), bitsandbytes().functional
+        weight, functional = linear.weight.detach().to(device), _bitsandbytes()
         if kind == "nf4":
             weight = weight.float() if weight.dtype == torch.float64 else weight
             self.codes, state = functional.quantize_4bit(weight, blocksize=_NF4_BLOCK, quant_type="nf4")
             self.scales = state.absmax
         else:
-            self.codes, largest, _ = functional.int8_vectorwise_quant(weight.half())  # all that its CUDA kernel takes
+            self.codes, largest, _ = functional.int8_vectorwise_quant(weight.half())  # its CUDA kernel needs float16
             self.scales = largest[:, None] / _INT8_LARGEST
 
     @property
     def nbytes(self) -> int:
-        """Of the quantised weight."""
+        """Return the size of the quantised weight."""
         return self.codes.nbytes + self.scales.nbytes
 
     @property
     def weight(self) -> Tensor:
-        """For a model that reads a layer's weight rather than calling it."""
-        return self.expanded(torch.float32)
+        """Return the weight in float32, for a model that reads a layer's weight instead of calling the layer."""
+        return self.dequantised(torch.float32)
 
-    def expanded(self, dtype: torch.dtype) -> Tensor:
-        """The weight that the codes stand for, [out_features, in_features]."""
+    def dequantised(self, dtype: torch.dtype) -> Tensor:
+        """Return the weight that the codes stand for, of shape [out_features, in_features]."""
         if self.kind == "int8":
             return (self.codes * self.scales).to(dtype)
-        functional, shape = bitsandbytes().functional, torch.Size([self.out_features, self.in_features])
+        functional, shape = _bitsandbytes(), torch.Size([self.out_features, self.in_features])
         kernel_dtype = torch.float32 if dtype == torch.float64 else dtype
         state = functional.QuantState(self.scales, shape, blocksize=_NF4_BLOCK, quant_type="nf4", dtype=kernel_dtype)
         return functional.dequantize_4bit(self.codes, state).to(dtype)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        """As `nn.Linear`, also under autocast."""
+        """Compute what `nn.Linear` would, with or without autocast."""
         if torch.is_autocast_enabled(inputs.device.type):
             inputs = inputs.to(torch.get_autocast_dtype(inputs.device.type))
         outputs = _Matmul.apply(inputs, self)
@@ -70,21 +69,21 @@ class LowBitLinear(nn.Module):
 
 
 class _Matmul(torch.autograd.Function):
-    """Expands the weight again in the backward pass. Autograd would keep it, and so all layers' at once."""
+    """Dequantises the weight again in the backward pass. Autograd would keep every layer's full weight in memory."""
 
     @staticmethod
     def forward(context: Any, inputs: Tensor, layer: LowBitLinear) -> Tensor:
         context.layer = layer
-        return inputs @ layer.expanded(inputs.dtype).T
+        return inputs @ layer.dequantised(inputs.dtype).T
 
     @staticmethod
     @once_differentiable
     def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad @ context.layer.expanded(grad.dtype), None
+        return grad @ context.layer.dequantised(grad.dtype), None
 
 
 def quantisable(model: nn.Module) -> dict[str, nn.Linear]:
-    """The plain linear layers inside the blocks of a stock or PEFT model, but not an adapter's own. By name."""
+    """Return the plain linear layers in a model's blocks by name. An adapter's own layers are left out."""
     found = {
         f"{block_name}.{name}": module
         for block_name, block in model.named_modules()
@@ -97,7 +96,7 @@ def quantisable(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def quantise(model: nn.Module, kind: str, device: torch.device) -> None:
-    """Replace those layers one by one, so that the device never holds more than one of them in full."""
+    """Quantise the linear layers one by one, so that the device never holds more than one in full precision."""
     for name, linear in quantisable(model).items():
         model.set_submodule(name, LowBitLinear(linear, kind, device))
     if find_experts(model):
@@ -105,6 +104,6 @@ def quantise(model: nn.Module, kind: str, device: torch.device) -> None:
 
 
 def round_as_quantised(model: nn.Module, kind: str) -> None:
-    """Give those layers, in their own type, the values that they have when quantised."""
+    """Give the linear layers the values that they would have if quantised, without changing their dtype."""
     for linear in quantisable(model).values():
-        linear.weight.data = LowBitLinear(linear, kind, linear.weight.device).expanded(linear.weight.dtype)
+        linear.weight.data = LowBitLinear(linear, kind, linear.weight.device).dequantised(linear.weight.dtype)

@@ -1,4 +1,4 @@
-"""The safetensors files of a transformers model: what they hold, and writing them part by part."""
+"""Read and write the safetensors files of a transformers model."""
 
 import json
 from collections import Counter
@@ -21,10 +21,31 @@ from isograd.weight_formats.mxfp4_fp8 import weight_key
 _FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
 
 
-def holds_files_exactly(model: Any, folder: Path, dtype: torch.dtype) -> bool:
-    """Whether casting this model to `dtype` gives what loading it in `dtype` would.
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files from which transformers loads the weights of the model in a folder."""
+    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        if (folder / single).exists():
+            return [folder / single]
+        if (folder / index).exists():
+            names = json.loads((folder / index).read_bytes())["weight_map"].values()
+            return [folder / name for name in sorted(set(names))]
+    return []
 
-    transformers loads every weight in the dtype that config.json names, even one that its file holds in more bits.
+
+def stored_tensor(folder: Path, key: str) -> Tensor | None:
+    """Return one tensor of the model in a folder, or None if its safetensors files do not hold it."""
+    for path in weight_files(folder):
+        if path.suffix == ".safetensors":
+            with safe_open(path, "pt") as file:
+                if key in file.keys():  # noqa: SIM118
+                    return file.get_tensor(key)
+    return None
+
+
+def is_loaded_exactly(model: Any, folder: Path, dtype: torch.dtype) -> bool:
+    """Return whether casting this model to `dtype` gives the same values as loading its files in `dtype` would.
+
+    transformers loads every weight in the dtype that config.json names, even one that is stored with more bits.
     """
     if model.dtype.itemsize >= dtype.itemsize:
         return model.dtype == dtype
@@ -42,67 +63,57 @@ def holds_files_exactly(model: Any, folder: Path, dtype: torch.dtype) -> bool:
     return bool(stored) and all(held[kind] >= count for kind, count in stored.items() if kind != model.dtype)
 
 
-def weight_files(folder: Path) -> list[Path]:
-    """The files from which transformers loads the model in a folder."""
-    for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
-        if (folder / single).exists():
-            return [folder / single]
-        if (folder / index).exists():
-            names = json.loads((folder / index).read_bytes())["weight_map"].values()
-            return [folder / name for name in sorted(set(names))]
-    return []
-
-
-def stored_tensor(folder: Path, key: str) -> Tensor | None:
-    """One tensor of the model in a folder, if its safetensors files hold it."""
-    for path in weight_files(folder):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                if key in file.keys():  # noqa: SIM118
-                    return file.get_tensor(key)
-    return None
-
-
-def update_json(file: Path, **values: Any) -> None:
-    """Set keys in a config that transformers or PEFT has written."""
-    file.write_text(json.dumps(json.loads(file.read_bytes()) | values, indent=2, sort_keys=True), encoding="utf-8")
-
-
-def tensors_beside(model: Any, names: Collection[str], folder: Path) -> dict[str, Tensor]:
-    """The stored tensors that went into none of these weights when `model` was loaded. They map their files."""
+def unloaded_tensors(model: Any, names: Collection[str], folder: Path) -> dict[str, Tensor]:
+    """Return the stored tensors, memory-mapped, that were not loaded into any of the weights in `names`."""
     conversions = getattr(model, "_weight_conversions", None)
-    if conversions is None:  # a dequantised model has forgotten which it was loaded with
+    if conversions is None:  # a dequantised model does not keep the conversions that it was loaded with
         conversions = get_model_conversion_mapping(model)
     renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
-    is_known = dict.fromkeys(names, True)
+    known = dict.fromkeys(names, True)
 
     def is_loaded(key: str) -> bool:
-        """transformers tries a key with its conversions, and then without."""
-        tries = [(renamings, converters), ([], [])]
-        return any(rename_source_key(key, *rules, model.base_model_prefix, is_known)[0] in is_known for rules in tries)
+        """Look the key up as transformers does: first with the conversions, and then without."""
+        attempts = [(renamings, converters), ([], [])]
+        return any(rename_source_key(key, *rules, model.base_model_prefix, known)[0] in known for rules in attempts)
 
-    if not (files := weight_files(folder)):
+    files = weight_files(folder)
+    if not files:
         raise FileNotFoundError(f"{folder} holds no weights")
     others = {}
     for file in files:
         for key, tensor in load_state_dict(file).items():
             if not (is_loaded(key) or is_loaded(weight_key(key))):
-                # Tensors of a pickled file may share memory, which safetensors refuses.
+                # Tensors of a pickled file may share memory, which safetensors cannot store.
                 others[key] = tensor if file.suffix == ".safetensors" else tensor.contiguous().clone()
     return others
 
 
-def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[str, Tensor], folder: Path) -> None:
-    """`save_model` with these weights, a file for each part, so that only one part is in memory at a time.
+def save_model(model: Any, folder: Path, weights: Mapping[str, Tensor] | None = None, **options: Any) -> None:
+    """Save a model with these values for its weights, or else its own. `options` go to `save_pretrained`."""
+    # `save_pretrained` updates only a wrapper's own dtype, so its text model, loaded alone, would get the old one.
+    model.config.get_text_config().dtype = model.dtype
+    # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
+    generation_config = getattr(model, "generation_config", None)
+    model.generation_config = GenerationConfig()
+    try:
+        model.save_pretrained(folder, state_dict=weights, **options)
+    finally:
+        model.generation_config = generation_config
+    if generation_config is not None:
+        generation_config.to_json_file(folder / "generation_config.json")
 
-    others: tensors that the last file gets as they are, unless a part has been stored under the same key.
+
+def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[str, Tensor], folder: Path) -> None:
+    """Save a model with one file for each part of its weights, so that only one part is in memory at a time.
+
+    others: more tensors, which go into the last file unchanged, unless a part was stored under the same key.
     """
     drafts: list[Path] = []
     total_size = 0
     for part in parts:
         total_size += sum(tensor.nbytes for tensor in part.values())
-        save_model(model, folder, part, max_shard_size=2**62)
+        save_model(model, folder, part, max_shard_size=2**62)  # so that transformers writes one file
         part.clear()
         drafts.append((folder / SAFE_WEIGHTS_NAME).rename(folder / f"part-{len(drafts)}.draft"))
         with safe_open(drafts[-1], "pt") as file:
@@ -114,8 +125,11 @@ def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[s
         (folder / SAFE_WEIGHTS_NAME).replace(drafts[-1])
     if len(drafts) == 1:
         drafts[0].rename(folder / SAFE_WEIGHTS_NAME)
-        return
+    else:
+        _index_as_shards(drafts, total_size, folder)
 
+
+def _index_as_shards(drafts: list[Path], total_size: int, folder: Path) -> None:
     weight_map: dict[str, str] = {}
     for number, draft in enumerate(drafts, 1):
         path = draft.rename(folder / f"model-{number:05}-of-{len(drafts):05}.safetensors")
@@ -125,16 +139,6 @@ def save_in_parts(model: Any, parts: Iterable[dict[str, Tensor]], others: dict[s
     (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True), encoding="utf-8")
 
 
-def save_model(model: Any, folder: Path, weights: Mapping[str, Tensor] | None = None, **options: Any) -> None:
-    """With these values for its weights, or with its own. `options` are those of `save_pretrained`."""
-    # `save_pretrained` updates only a wrapper's own, and its text model alone would load in the source's dtype.
-    model.config.get_text_config().dtype = model.dtype
-    # transformers loads generation configs that it refuses to save, such as a temperature without do_sample.
-    generation_config = getattr(model, "generation_config", None)
-    model.generation_config = GenerationConfig()
-    try:
-        model.save_pretrained(folder, state_dict=weights, **options)
-    finally:
-        model.generation_config = generation_config
-    if generation_config is not None:
-        generation_config.to_json_file(folder / "generation_config.json")
+def update_json(file: Path, **values: Any) -> None:
+    """Set keys in a config that transformers or PEFT has written."""
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | values, indent=2, sort_keys=True), encoding="utf-8")

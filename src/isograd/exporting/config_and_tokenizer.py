@@ -1,8 +1,8 @@
-"""Keeping a source's own configuration and tokenizer files in what is written from it.
+"""Write an export's config and tokenizer files in the same form as those of its source.
 
-transformers saves both in its newest form, which older releases and other programs misread or cannot open. So a
-result gets the source's files, with only those entries changed that training has changed. Each such file is read back,
-and where it would not give the very same configuration or tokenizer, the one that transformers saves is kept.
+transformers saves both in its newest form, which older releases and other programs misread or cannot open. So an export
+gets the source's files, with only those entries changed that training has changed. Each file is then read back. If it
+does not give exactly the same config or tokenizer, the file that transformers saves is used instead.
 """
 
 import json
@@ -23,11 +23,9 @@ TOKENIZER_FILES = (
     *("*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates"),
 )
 _TOKENIZER_CONFIG = "tokenizer_config.json"
-_DTYPE_KEYS = ("dtype", "torch_dtype")  # its name since transformers 4.56, and before
-# They say how a file was saved or loaded, and not what it describes.
-_INCIDENTAL = {
-    *("transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "auto_map", *_DTYPE_KEYS),
-}
+_DTYPE_KEYS = ("dtype", "torch_dtype")  # the key since transformers 4.56, and the key before that
+# These keys say how a file was saved or loaded, and not what it describes.
+_INCIDENTAL = {"transformers_version", "_name_or_path", "_from_model_config", "_commit_hash", "auto_map", *_DTYPE_KEYS}
 _TOKENIZER_SETTINGS = (
     *("special_tokens_map", "model_max_length", "padding_side", "truncation_side", "clean_up_tokenization_spaces"),
     *("split_special_tokens", "chat_template", "response_template"),
@@ -35,7 +33,7 @@ _TOKENIZER_SETTINGS = (
 
 
 def keep_config_form(file: Path, original: Path, kind: Any) -> None:
-    """Rewrite a config that transformers has saved as `original`, with what differs. `kind` is its class."""
+    """Rewrite a config that transformers has saved, as `original` plus what differs. `kind` is the config's class."""
 
     def meaning(stored: Json) -> Json:
         return _without_incidental(kind.from_dict(deepcopy(stored)).to_dict())
@@ -44,13 +42,14 @@ def keep_config_form(file: Path, original: Path, kind: Any) -> None:
     try:
         content = original.read_bytes()
         stored = json.loads(content)
-        patched = _with_dtype_of(written, _patched(stored, meaning(stored), meaning(written)))
-        is_faithful = stored.get("model_type") == written.get("model_type") and meaning(patched) == meaning(written)
-    except Exception:  # the original is gone or is another model's, for which each config class has its own errors
+        patched = _patched(stored, meaning(stored), meaning(written))
+        patched = _with_dtype_of(written, patched)
+        loads_the_same = stored.get("model_type") == written.get("model_type") and meaning(patched) == meaning(written)
+    except Exception:  # the original is gone or is another model's, and each config class raises its own errors
         return
-    if is_faithful and patched == stored:
+    if loads_the_same and patched == stored:
         file.write_bytes(content)
-    elif is_faithful:
+    elif loads_the_same:
         _write(file, patched)
 
 
@@ -60,12 +59,12 @@ def _without_incidental(config: Json) -> Json:
 
 
 def _patched(stored: Json, before: Json, after: Json) -> Json:
-    """`stored` is a file's content, which means `before`. Returns a copy with the changes that lead to `after`."""
+    """Return a copy of the file content `stored`, which loads as `before`, changed so that it loads as `after`."""
     patched = {key: value for key, value in stored.items() if key in after or key not in before}
     for key, value in after.items():
         if key in before and value == before[key]:
             continue
-        if key == "rope_parameters" and key not in stored and "rope_theta" in (value or ()):
+        if key == "rope_parameters" and key not in stored and "rope_theta" in (value or ()):  # keep the older keys
             scaling = {name: x for name, x in value.items() if name != "rope_theta"}
             is_scaled = scaling.get("rope_type") != "default"
             patched |= {"rope_theta": value["rope_theta"], "rope_scaling": scaling if is_scaled else None}
@@ -76,68 +75,67 @@ def _patched(stored: Json, before: Json, after: Json) -> Json:
     return patched
 
 
-def _with_dtype_of(written: Json, config: Json, is_part: bool = False) -> Json:
-    """The type of the weights goes under the key that the config has for it, also in the parts of a wrapper."""
+def _with_dtype_of(written: Json, config: Json, is_sub_config: bool = False) -> Json:
+    """Return `config` with the dtype of `written`, under whichever key it and each of its sub-configs uses."""
     if not written.get("dtype"):
         return config
-    keys = [key for key in _DTYPE_KEYS if key in config] or ([] if is_part else ["torch_dtype"])
-    parts = {
-        key: _with_dtype_of({"dtype": written["dtype"]} | written[key], part, is_part=True)
-        for key, part in config.items()
-        if isinstance(part, dict) and isinstance(written.get(key), dict)
-    }
-    return config | parts | dict.fromkeys(keys, written["dtype"])
+    dtype_keys = [key for key in _DTYPE_KEYS if key in config]
+    if not dtype_keys and not is_sub_config:
+        dtype_keys = ["torch_dtype"]
+    sub_configs = {}
+    for key, part in config.items():
+        if isinstance(part, dict) and isinstance(written.get(key), dict):
+            sub_configs[key] = _with_dtype_of({"dtype": written["dtype"]} | written[key], part, is_sub_config=True)
+    return config | sub_configs | dict.fromkeys(dtype_keys, written["dtype"])
 
 
 def save_tokenizer_files(tokenizer: Any, origins: Iterable[str], folder: Path, remote_code: bool) -> None:
-    """Save a tokenizer as the files of the first of the `origins` that it descends from."""
+    """Save a tokenizer in the form of the first of the `origins` whose files can be changed to give it."""
     for origin in dict.fromkeys(filter(None, origins)):
         with tempfile.TemporaryDirectory() as scratch:
             draft = Path(scratch)
-            if (folder / CONFIG_NAME).exists():  # it has a say in the tokenizer's class
+            if (folder / CONFIG_NAME).exists():  # the model's config helps to decide the tokenizer's class
                 shutil.copyfile(folder / CONFIG_NAME, draft / CONFIG_NAME)
             try:
-                is_faithful = _derive(tokenizer, Pretrained(origin, remote_code), draft)
+                loads_the_same = _write_from_origin(tokenizer, Pretrained(origin, remote_code), draft)
             except (OSError, ValueError):
                 continue
-            if is_faithful:
+            if loads_the_same:
                 _copy_tokenizer_files(draft, folder)
                 return
     tokenizer.save_pretrained(folder)
 
 
-def _derive(tokenizer: Any, origin: Pretrained, draft: Path) -> bool:
-    """Write the origin's files to `draft`, changed to fit. Returns whether they load as `tokenizer`."""
+def _write_from_origin(tokenizer: Any, origin: Pretrained, draft: Path) -> bool:
+    """Write the origin's files to `draft`, changed to fit, and return whether they load as `tokenizer`."""
 
     def load() -> Any:
         return Pretrained(str(draft), origin.remote_code).tokenizer()
 
-    _copy_tokenizer_files(_tokenizer_folder(origin.name), draft)
+    origin_folder = Path(origin.name)
+    if not origin_folder.is_dir():  # it names a model on the Hub
+        origin_folder = Path(cached_file(origin.name, _TOKENIZER_CONFIG, local_files_only=True)).parent
+    _copy_tokenizer_files(origin_folder, draft)
     file = draft / _TOKENIZER_CONFIG
-    if not (draft / CONFIG_NAME).exists() and "tokenizer_class" not in (config := _read(file) if file.exists() else {}):
-        _write(file, config | {"tokenizer_class": type(tokenizer).__name__})
+    config = _read(file) if file.exists() else {}
+    if not (draft / CONFIG_NAME).exists() and "tokenizer_class" not in config:
+        config["tokenizer_class"] = type(tokenizer).__name__
+        _write(file, config)
     stored = load()
-    before, wanted = _state(stored), _state(tokenizer)
+    before, wanted = _tokenizer_state(stored), _tokenizer_state(tokenizer)
     changed = {name: value for name, value in wanted.items() if value != before[name]}
     if not changed:
         return True
     if "class" in changed or not stored.get_vocab().items() <= tokenizer.get_vocab().items():
         return False
 
-    config = _read(file) if file.exists() else {}
     if changed.keys() & {"tokens", "special_tokens_map"}:
         config = _with_tokens_of(tokenizer, config, draft)
     if "chat_template" in changed:
         config = _with_template_of(tokenizer, config, draft)
     plain_settings = changed.keys() - {"tokens", "special_tokens_map", "chat_template"}
     _write(file, config | {name: changed[name] for name in sorted(plain_settings)})
-    return _state(load()) == wanted
-
-
-def _tokenizer_folder(name: str) -> Path:
-    if Path(name).is_dir():
-        return Path(name)
-    return Path(cached_file(name, _TOKENIZER_CONFIG, local_files_only=True)).parent
+    return _tokenizer_state(load()) == wanted
 
 
 def _copy_tokenizer_files(origin: Path, folder: Path) -> None:
@@ -149,11 +147,11 @@ def _copy_tokenizer_files(origin: Path, folder: Path) -> None:
                 shutil.copytree(path, folder / path.name, copy_function=shutil.copyfile, dirs_exist_ok=True)
 
 
-def _state(tokenizer: Any) -> Json:
-    """All that decides how a tokenizer behaves."""
+def _tokenizer_state(tokenizer: Any) -> Json:
+    """Return everything that decides how a tokenizer behaves."""
     if hasattr(tokenizer, "backend_tokenizer"):
         backend = deepcopy(tokenizer.backend_tokenizer)
-        backend.no_padding()  # each call sets these two anew
+        backend.no_padding()  # every call of the tokenizer sets padding and truncation again
         backend.no_truncation()
         tokens = backend.to_str()
     else:
@@ -163,12 +161,13 @@ def _state(tokenizer: Any) -> Json:
 
 
 def _with_tokens_of(tokenizer: Any, config: Json, draft: Path) -> Json:
-    """Update each file that lists the added or the special tokens. Returns the tokenizer's config."""
+    """Update each file that lists the added or special tokens, and return the tokenizer's updated config."""
     if hasattr(tokenizer, "backend_tokenizer"):
         tokenizer.backend_tokenizer.save(str(draft / "tokenizer.json"))
     special = dict(tokenizer.special_tokens_map)
-    extra_key = "extra_special_tokens" if isinstance(config.get("extra_special_tokens"), list) else None
-    special[extra_key or "additional_special_tokens"] = list(map(str, tokenizer.extra_special_tokens))
+    has_newer_key = isinstance(config.get("extra_special_tokens"), list)
+    extra_key = "extra_special_tokens" if has_newer_key else "additional_special_tokens"
+    special[extra_key] = list(map(str, tokenizer.extra_special_tokens))
     if (draft / "special_tokens_map.json").exists():
         _write(draft / "special_tokens_map.json", special)
     if (draft / "added_tokens.json").exists():
@@ -178,7 +177,7 @@ def _with_tokens_of(tokenizer: Any, config: Json, draft: Path) -> Json:
 
 
 def _with_template_of(tokenizer: Any, config: Json, draft: Path) -> Json:
-    """Put the chat template wherever the source keeps its own. Returns the tokenizer's config."""
+    """Put the chat template wherever the source keeps its own, and return the tokenizer's updated config."""
     files = list(draft.glob("chat_template.*"))  # a processor's chat_template.json gives way to the Jinja file
     for file in files:
         file.unlink()
