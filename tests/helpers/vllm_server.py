@@ -31,7 +31,7 @@ DEV_ROUTES = ("/server_info", "/collective_rpc", "/reset_prefix_cache", "/update
 
 @dataclass
 class Flags:
-    """The server's flags and environment. The defaults are those that docs/vllm.md asks for, or else vLLM's."""
+    """The server's flags and environment. The defaults are those that docs/scaling.md asks for, or else vLLM's."""
 
     dtype: torch.dtype = torch.float32
     logprobs_mode: str = "processed_logprobs"

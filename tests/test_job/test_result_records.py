@@ -55,6 +55,7 @@ def located(job, where):
     return copied_out("run") if where == "copied" else without_record(job, "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["copied", "format 1"])
 def test_the_quantisation_is_carried_on(job, where):
     trained = pytest.approx(job.run(f"{QLORA} --merge-lora")[-1]["eval_loss"], rel=1e-5)
@@ -77,6 +78,7 @@ def test_the_quantisation_is_carried_on(job, where):
     assert row["loss"] == pytest.approx(0, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_quantisation_that_was_not_stated_spares_the_other_models(job):
     rows = job.run("dpo --data pairs.jsonl --eval-data pairs.jsonl --lr 0.02 --steps 2 --lora-rank 2 --quantize nf4")
     measured = isograd.eval(model="run", reference=job.model, data=PAIRS)
@@ -100,6 +102,7 @@ def test_a_checkpoint_the_best_model_and_a_callers_model_are_quantised_as_traine
     torch.testing.assert_close(logits(returned), logits(stock("out")), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_reward_model_scores_as_it_was_trained(job):
     flags = "--lora-rank 2 --quantize nf4 --chat-template brief.jinja --template-options brief=true"
     job.run(f"reward --data pairs.jsonl --lr 0.02 --steps 2 {flags}")
@@ -117,8 +120,8 @@ def test_a_reward_model_scores_as_it_was_trained(job):
     assert isograd.eval(model="on", data=PAIRS)["loss"] == pytest.approx(rows[-1]["eval_loss"], rel=1e-5)
 
 
-@pytest.mark.parametrize("where", ["copied", "format 1"])
-@pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
+@pytest.mark.parametrize("where", ["copied", pytest.param("format 1", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("lora", ["", pytest.param("--lora-rank 2", marks=pytest.mark.slow)])
 def test_the_template_options_are_carried_on(job, where, lora):
     rows = job.run(f"{SFT} {lora} --eval-data chats.jsonl --chat-template brief.jinja --template-options brief=true")
     trained, model = pytest.approx(rows[-1]["eval_loss"], rel=1e-5), located(job, where)
@@ -156,6 +159,7 @@ def test_a_default_renders_as_the_option_does(name, value):
     assert set_template_defaults(tokenizer, {name: value}).apply_chat_template(QUESTION, tokenize=False) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["copied", "format 1"])
 @pytest.mark.parametrize("stages", [1, 2])
 def test_an_adapter_is_refused_on_a_changed_base_wherever_it_is_named(job, where, stages):
@@ -215,7 +219,7 @@ def test_the_published_type_needs_no_earlier_stage(job):
     assert stock(isograd.export(model="copy", output="out"), "auto").dtype == torch.bfloat16
 
 
-@pytest.mark.parametrize("has_record", [True, False])
+@pytest.mark.parametrize("has_record", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_run_does_not_stand_for_a_model_from_before_its_last_steps(job, has_record):
     job.run(f"{SFT} --save-every 1")
     shutil.copytree("run/model", "early")

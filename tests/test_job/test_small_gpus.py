@@ -79,6 +79,7 @@ def test_nf4_holds_at_most_three_tenths_also_until_the_backward_pass():
     assert not saved
 
 
+@pytest.mark.slow
 def test_qlora_from_the_first_stage_to_the_export(job):
     line = "sft --data chats.jsonl --eval-data chats.jsonl --lora-rank 2 --quantize nf4 --optimizer sgd --lr 0.3"
     rows = job.run(f"{line} --steps 2")
@@ -118,6 +119,7 @@ def test_an_optimiser_resumes_to_the_same_bits(job, optimizer):
         assert (types[f"state1/{matrix}"], types[f"state1/{embeddings}"]) == (torch.uint8, torch.float32)
 
 
+@pytest.mark.slow
 def test_muon_orthogonalises_the_update_also_when_sharded(job):
     line, name = "sft --data chats.jsonl --optimizer muon --lr 0.01 --steps 1", "model.layers.0.mlp.up_proj.weight"
     job.run(line)
@@ -158,8 +160,8 @@ def with_added_tokens(job, tied):
     return torch.tensor([tokenizer.encode("Go<plan>a</plan>")])
 
 
-@pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
+@pytest.mark.parametrize("tied", [pytest.param(True, marks=pytest.mark.slow), False])
+@pytest.mark.parametrize("lora", [pytest.param("", marks=pytest.mark.slow), "--lora-rank 2"])
 def test_added_tokens_get_rows_that_learn(job, tied, lora):
     ids = with_added_tokens(job, tied)
     line = f"sft --data plans.jsonl {lora} --lr 0.05 --save-every 10"
@@ -205,6 +207,7 @@ def test_an_adapter_on_the_embeddings_or_the_head_trains_no_single_tokens(job, t
     assert json.loads((job.path / "run/model/adapter_config.json").read_text())["trainable_token_indices"] is None
 
 
+@pytest.mark.slow
 def test_a_reward_models_adapter_with_single_tokens_opens_in_peft(job):
     with_untrained_chat_tokens(job)
     line = "reward --data pairs.jsonl --lora-rank 2 --lr 0.01 --steps 2 --merge-lora"
@@ -216,6 +219,7 @@ def test_a_reward_models_adapter_with_single_tokens_opens_in_peft(job):
     torch.testing.assert_close(logits(adapter), logits(merged), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_lora_learns_an_end_token_that_the_base_never_trained(job):
     with_untrained_chat_tokens(job)
     job.write("one.jsonl", [{"prompt": "Go", "completion": "a"}])

@@ -61,6 +61,7 @@ def test_an_adapter_as_the_reference_of_its_base(job):
     assert row["loss"] == pytest.approx(dpo_loss(stock(job.model), adapted(job.model, "sft/model")), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_kl_term_measures_from_the_adapter_as_it_was_also_after_resuming(job):
     line = f"grpo --model sft {SAMPLING} --kl-coef 0.5 --lr 0.02 --save-every 1"
     default = job.run(f"{line} --steps 3", "default")
@@ -71,6 +72,7 @@ def test_the_kl_term_measures_from_the_adapter_as_it_was_also_after_resuming(job
     assert [named[2]["kl_mean"], resumed[2]["kl_mean"]] == pytest.approx([default[2]["kl_mean"]] * 2, rel=1e-3)
 
 
+@pytest.mark.slow
 def test_an_adapter_as_the_teacher(job):
     line = "distill --data prompts.jsonl --max-new-tokens 4 --steps 1"
     assert job.run(f"{line} --model sft --teacher sft", "same")[0]["loss"] == pytest.approx(0, abs=1e-6)
@@ -89,6 +91,7 @@ def test_a_continued_adapter_is_merged_whole(job):
     torch.testing.assert_close(logits(stock("run/merged")), logits(adapted(job.model, "run/model")), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_template_and_the_value_head_carry_on(job):
     job.write("other.jinja", tiny.CHATML.replace("m.role", "m.role | upper").replace("assistant", "ASSISTANT"))
     job.run(f"ppo {SAMPLING} {LORA} --chat-template other.jinja", "one")
@@ -98,6 +101,7 @@ def test_the_template_and_the_value_head_carry_on(job):
     assert "ASSISTANT" in AutoTokenizer.from_pretrained("two/model").chat_template
 
 
+@pytest.mark.slow
 def test_sharded_ranks_go_on_as_one_does(job):
     line = "dpo --model sft --data pairs.jsonl --steps 2 --optimizer sgd --lr 0.5"
     alone = job.run(line, "alone")
@@ -106,6 +110,7 @@ def test_sharded_ranks_go_on_as_one_does(job):
     assert alone[1]["loss"] != pytest.approx(math.log(2), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_the_server_serves_an_adapter_folded_in(job):
     from isograd.config.options.serve import ServeConfig
     from isograd.engine.build import Loader

@@ -123,6 +123,7 @@ def test_one_sample_is_greedy_as_in_a_run(job):
     assert measured(job, line)["reward"] == row["initial_eval_reward"]
 
 
+@pytest.mark.slow
 def test_an_agent_is_evaluated(model_dir):
     import httpx
 

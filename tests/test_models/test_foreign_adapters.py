@@ -56,9 +56,12 @@ def loss(model):
     return model(input_ids=IDS, labels=IDS).loss
 
 
-@pytest.mark.parametrize("settings", HONOURED.values(), ids=HONOURED)
-def test_a_setting_is_honoured_in_evaluating_merging_and_training_on(base, settings):
-    theirs = save_adapter(base, **settings)
+@pytest.mark.parametrize(
+    "name",
+    [x if x in ("dora", "tied modules", "tokens") else pytest.param(x, marks=pytest.mark.slow) for x in HONOURED],
+)
+def test_a_setting_is_honoured_in_evaluating_merging_and_training_on(base, name):
+    theirs = save_adapter(base, **HONOURED[name])
     assert isograd.eval(model="theirs", data=DATA)["loss"] == pytest.approx(loss(theirs).item(), rel=1e-5)
     merged = stock(isograd.export(model="theirs", output="out"))
     torch.testing.assert_close(logits(merged), logits(theirs), atol=1e-4, rtol=0)

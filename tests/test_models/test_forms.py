@@ -29,6 +29,7 @@ def stored(cli):
     return json.loads((STORED / "expected.json").read_text())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "run", ["qwen3_5_moe-run-1", "qwen3_5_moe-lora-run-1", "gemma3-run-1", "gemma3-lora-run-1", "mixtral-lora-run-1"]
 )
@@ -54,6 +55,7 @@ def test_a_finished_adapter_of_the_text_only_class_merges_into_the_wrapper(cli, 
     torch.testing.assert_close(logprobs(merged, IDS, 1), logprobs(text_only, IDS, 1))
 
 
+@pytest.mark.slow
 def test_the_server_resumes_exports_and_adapts_a_wrapped_mixture(cli, stored):
     import tinker
     from serving import Raw, Server, step

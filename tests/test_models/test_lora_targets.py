@@ -37,6 +37,7 @@ def test_experts_by_name_get_the_stock_gradient(mixture, tmp_path, targets, expe
     assert adapter_error(load_adapter(AutoModelForCausalLM.from_pretrained(mixture), tmp_path / "model")) < 1e-5
 
 
+@pytest.mark.slow
 def test_experts_under_fsdp(mixture, tmp_path):
     on_ranks(2, lambda _: take_a_step(mixture, tmp_path, lora_rank=2, activation_checkpointing=True).metrics)
     assert "mlp.experts.base_layer" in adapted(tmp_path / "model")

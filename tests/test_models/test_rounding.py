@@ -82,6 +82,7 @@ def test_every_narrowing_of_a_short_run_keeps_its_update_and_is_the_same(job, mo
     assert all(torch.equal(frozen[name], x) for name, x in exported.items() if x.ndim > 1)
 
 
+@pytest.mark.slow
 def test_sharded_ranks_round_as_an_export_does(job):
     line = "sft --data chats.jsonl --steps 1 --lr 2e-5 --save-every 1 --save-dtype bfloat16 --output run"
     assert on_ranks(2, lambda _: job.call(line)) == [0, 0]

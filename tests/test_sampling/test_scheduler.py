@@ -67,8 +67,9 @@ def arriving_at_random(scheduler, work, seed, version=0):
     return [futures[index].result(0) for index in range(len(work))]
 
 
-@pytest.mark.every(2)
-@pytest.mark.parametrize("family", KINDS)
+@pytest.mark.parametrize(
+    "family", [x if x in ("llama", "qwen3_5_text", "bloom") else pytest.param(x, marks=pytest.mark.slow) for x in KINDS]
+)
 def test_greedy_samples_are_those_of_generate_in_any_order_and_under_eviction(family, monkeypatch):
     monkeypatch.setattr("isograd.sampling.scheduler.FAST_BUDGET", {"cpu": 50})  # prompts take several passes
     stock, work = tiny.model(family), requests()
