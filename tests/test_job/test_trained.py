@@ -51,6 +51,7 @@ def test_an_export_gives_the_adapters_logits_in_the_published_type(job):
     }
 
 
+@pytest.mark.slow
 def test_the_published_type_is_found_through_several_stages(job):
     job.model = tiny.save(job.path / "base", dtype=torch.bfloat16)
     job.run("sft --data chats.jsonl --steps 1", "one")
@@ -191,6 +192,7 @@ def test_a_reward_model_has_no_loss_on_text(job, recwarn):
     assert job.call("eval --model run --data chats.jsonl --method sft") == 2 and "writes no text" in job.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flag", "kept"), [("--chat-template other.jinja", {"merges.txt"}), ("--tokenizer other", set())]
 )

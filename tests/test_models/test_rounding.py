@@ -112,6 +112,7 @@ def test_a_run_that_computed_in_bfloat16_exports_the_model_that_it_evaluated(job
     assert all(torch.equal(merged[name], x) == ("q_proj" not in name) for name, x in exported.items() if x.ndim > 1)
 
 
+@pytest.mark.slow
 def test_a_next_stage_in_bfloat16_starts_from_what_was_learnt_as_its_reference_does(job):
     job.run("sft --data chats.jsonl --steps 2 --lr 2e-5")
     (row,) = job.run("dpo --model run --data pairs.jsonl --steps 1 --dtype bfloat16 --lr 0", "next")

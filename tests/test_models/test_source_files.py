@@ -49,6 +49,7 @@ def same_bytes(source, result, names):
     return all((source / name).read_bytes() == (result / name).read_bytes() for name in names)
 
 
+@pytest.mark.slow
 def test_the_files_last_through_a_chain_of_stages(job):
     job.run("sft --data chats.jsonl --steps 1", "sft")
     job.run(f"grpo --model sft {SAMPLING} --steps 1 --lora-rank 2 --merge-lora", "grpo")
@@ -97,6 +98,7 @@ def test_a_config_that_the_caller_changed_is_written_under_the_sources_keys(job)
     torch.testing.assert_close(logits(stock(result)), logits(model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_5_moe"])
 def test_a_wrapper_keeps_its_config_and_is_merged_alike_in_any_type(cli, family):
     cli.model, half = publish(family, cli.path / "published"), cli.path / "half"

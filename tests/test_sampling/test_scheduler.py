@@ -82,6 +82,7 @@ def test_greedy_samples_are_those_of_generate_in_any_order_and_under_eviction(fa
             assert_is_the_stock_models(stock, prompt, sample)
 
 
+@pytest.mark.slow
 def test_a_full_cache_makes_requests_wait_or_start_again_and_never_grows():
     stock, bound = tiny.model(), 200 * LLAMA_TOKEN_BYTES
     model, prompts = LanguageModel(stock), [[first] * 5 for first in range(3, 11)]
