@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from isograd import InputError
-from isograd.rollout.rewards.answers import accepted_answers
-from isograd.rollout.rewards.builtin import builtin_reward
+from isograd.rollout.rewards.builtin import accepted_answers, builtin_reward
 from isograd.rollout.rewards.grader import MathGrader
 
 
@@ -72,6 +71,7 @@ def test_such_an_answer_is_refused_as_the_data_is_read(cli):
     assert re.search(r"d.jsonl\D+2: the answer .* is no text", cli.error("grpo --data d.jsonl --reward exact_match"))
 
 
+@pytest.mark.slow
 def test_a_reply_that_cannot_be_graded_in_time_gets_zero():
     grader = MathGrader(seconds=2)
     with pytest.warns(match="cannot grade"):

@@ -1,4 +1,4 @@
-"""The model's calls for one prompt, and what became of them."""
+"""Define an episode, which is all that the model writes for one prompt, and the player that answers the model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -11,15 +11,17 @@ from isograd.sequences.example import Example
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an episode ended. The model's calls are in its conversation.
+    """Holds what a player reports about a finished episode. The model's calls are in the episode's conversation.
 
-    messages: all that followed the prompt, the assistant's and the tools', in transformers' chat form.
-    reward: the environment's or the agent's own, if it gives one.
-    environment: as the episode left it, for the reward functions.
-    tool_calls: how many the model made. tool_errors: how many of them raised, or were malformed.
-    truncated: the episode ran into --max-turns or the length limit. A reply that is cut off shows in its own call.
-    lost_reward: a limit stopped the agent before it could return its reward.
-    release: to call once the rewards have seen the environment, which may then serve another episode.
+    messages: the assistant's and the tools' messages that followed the prompt, in transformers' chat form.
+    reward: the environment's or the agent's own reward, if it gives one.
+    environment: the environment as the episode left it, for the reward functions.
+    tool_calls: the number of tool calls that the model made.
+    tool_errors: the number of those that raised an error or were malformed.
+    truncated: whether the episode reached --max-turns or the length limit. A reply that is cut off shows in its own
+        call.
+    lost_reward: whether a limit stopped the agent before it could return its reward.
+    release: frees the environment for another episode. Call it once the reward functions have seen the environment.
     """
 
     messages: list[dict[str, Any]]
@@ -33,32 +35,33 @@ class Outcome:
 
 
 class Player(Protocol):
-    """Created before the weights load. Both methods run on one event loop, on a thread that is not the model's.
+    """Plays the other side of an episode: the user's tools, environment or agent. It is created before weights load.
 
-    Many episodes play at once, so nothing may block that loop. Code that blocks belongs on a daemon thread, which
-    does not hold up the exit if it hangs.
+    Both methods run on one event loop, in a thread other than the model's. Many episodes play at once, so nothing may
+    block that loop. Run blocking code on a daemon thread, which does not hold up the exit if it hangs.
     """
 
     async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
-        """If it raises, the episode has failed. It is cancelled when it times out, or when the run ends."""
+        """Play one episode, which fails if this raises. It is cancelled when it times out, or when the run ends."""
 
     async def close(self) -> None:
-        """The run is over."""
+        """Release the player's resources at the end of the run."""
 
 
 @dataclass
 class Episode:
-    """A prompt with one reply, or with all the turns that tools, an environment or an agent led to.
+    """Holds a prompt with its one reply, or with all the turns that tools, an environment or an agent led to.
 
-    batch: the number of its batch. group: the prompt's place in that. Episodes of one prompt share both.
-    version: the steps that the weights which played it had taken.
+    batch: the number of its batch.
+    group: the prompt's place in that batch. The episodes of one prompt share both numbers.
+    version: the number of steps that the weights which played it had taken.
     text: the last reply as a user would see it, with any reasoning between its markers.
     answer: that text without the reasoning.
-    outcome: from its player. None for a single reply, and if it failed while it was played.
+    outcome: what its player reported. It is None for a single reply, and for an episode that failed during play.
     failure: why it failed, if it did. It then has no reward.
-    is_judged: the method has rewards, and they have seen this episode's batch.
-    reward: None if none of them applied to it.
-    scores: each reward function's own score, and the figures that they logged.
+    is_judged: whether the method has rewards and they have scored this episode's batch.
+    reward: its total reward, or None if no reward function applied to it.
+    scores: each reward function's own score, and the metrics that they logged.
     notes: whatever else they returned or logged, for samples.jsonl.
     """
 
@@ -78,21 +81,21 @@ class Episode:
 
     @property
     def completion_ids(self) -> list[int]:
-        """All that the model wrote, in order."""
+        """Return all the tokens that the model wrote, in order."""
         return [token for call in self.calls for token in call.sample.tokens]
 
     @property
     def is_truncated(self) -> bool:
-        """Whether any of its replies was cut off, or a limit kept it from another."""
+        """Return whether any reply was cut off, or a limit prevented a further reply."""
         return bool(self.outcome and self.outcome.truncated) or not all(call.sample.stopped for call in self.calls)
 
     @property
     def has_lost_reward(self) -> bool:
-        """Whether a limit stopped its agent before that could return a reward."""
+        """Return whether a limit stopped the episode's agent before it could return a reward."""
         return bool(self.outcome and self.outcome.lost_reward)
 
     def as_example(self, train_on_truncated: bool) -> Example:
-        """The very ids that were sampled, with their `sampler_logprobs`. A failed episode has none."""
+        """Return an example of exactly the sampled ids, with their `sampler_logprobs`. A failed episode has no ids."""
         is_cut_off = self.is_truncated and not train_on_truncated
         is_unrewarded = self.is_judged and self.reward is None
         weight = 0.0 if is_cut_off or is_unrewarded else self.prompt.weight
@@ -102,7 +105,7 @@ class Episode:
         return replace(example, group_weight=self.prompt.weight).with_inputs(sampler_logprobs=logprobs)
 
     def as_row(self) -> dict[str, Any]:
-        """For samples.jsonl."""
+        """Return the episode's row for samples.jsonl."""
         row = {"group": self.group, "prompt": self.prompt.shown, "completion": self.text}
         if self.outcome:
             row["messages"] = self.outcome.messages

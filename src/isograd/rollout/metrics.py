@@ -1,4 +1,4 @@
-"""What a batch's episodes show. Each counts with its record's weight, as it does in the loss."""
+"""Compute the metrics of a batch's episodes. Each episode counts with its record's weight, as it does in the loss."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -10,7 +10,7 @@ from isograd.rollout.source import Metrics
 
 
 def reward_metrics(episodes: Sequence[Episode]) -> Metrics:
-    """The mean reward and the mean of each score, over the episodes that have one."""
+    """Return the mean reward and the mean of each score, over the episodes that have one."""
     metrics = weighted_mean("reward", [(e, e.reward) for e in episodes if e.reward is not None])
     for name in dict.fromkeys(name for episode in episodes for name in episode.scores):
         metrics |= weighted_mean(f"reward/{name}", [(e, e.scores[name]) for e in episodes if name in e.scores])
@@ -18,10 +18,10 @@ def reward_metrics(episodes: Sequence[Episode]) -> Metrics:
 
 
 def episode_metrics(episodes: Sequence[Episode], has_turns: bool, count_failed: bool) -> Metrics:
-    """How long the episodes were, and how they ended. Without `count_failed`, a failed one is only in `failed_frac`."""
+    """Return how long the episodes were and how they ended. Failed ones enter the means only with `count_failed`."""
     counted = [episode for episode in episodes if count_failed or not episode.failure]
     unrewarded = [(e, e.is_judged and e.reward is None and not e.failure) for e in counted]
-    metrics = weighted_mean("unrewarded_frac", unrewarded) if any(is_so for _, is_so in unrewarded) else {}
+    metrics = weighted_mean("unrewarded_frac", unrewarded) if any(value for _, value in unrewarded) else {}
     metrics |= weighted_mean("reply_length", [(e, len(e.completion_ids)) for e in counted])
     metrics |= weighted_mean("truncated_frac", [(e, e.is_truncated) for e in counted])
     if has_turns or any(episode.failure for episode in episodes):
@@ -34,32 +34,31 @@ def episode_metrics(episodes: Sequence[Episode], has_turns: bool, count_failed: 
 
 
 def entropy_metric(episodes: Sequence[Episode]) -> Metrics:
-    """Minus the mean log-probability of the sampled tokens, which estimates the sampler's entropy at no cost."""
+    """Return minus the mean log-probability of the sampled tokens, a free estimate of the sampler's entropy."""
     calls = [(episode, call) for episode in episodes if not episode.failure for call in episode.calls]
     return weighted_mean("sampled_entropy", [(e, -logprob) for e, call in calls for logprob in call.sample.logprobs])
 
 
 def groups_of(episodes: Sequence[Episode]) -> list[list[Episode]]:
-    """Those of each prompt."""
+    """Split episodes into groups, one for each prompt."""
     return [list(group) for _, group in groupby(episodes, lambda episode: episode.group)]
 
 
 def has_signal(group: Sequence[Episode]) -> bool:
-    """Whether any two of its rewards differ."""
+    """Return whether any two rewards in a group differ."""
     return len({episode.reward for episode in group} - {None}) > 1
 
 
 def no_signal_metric(episodes: Sequence[Episode]) -> Metrics:
-    """The share of groups in which no two rewards differ, of those in which any episode did not fail."""
+    """Return the share of groups whose rewards are all the same. Failed episodes are left out."""
     groups = groups_of([episode for episode in episodes if not episode.failure])
     return weighted_mean("no_signal_frac", [(group[0], not has_signal(group)) for group in groups])
 
 
 def pass_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) -> Metrics:
-    """pass@k for k = 1, 2, 4, ... and `samples`: the chance that of k replies to a prompt at least one passes.
+    """Return pass@k, the chance that at least one of k replies passes, for k = 1, 2, 4, ... and `samples`.
 
-    Of n samples with c passes, its unbiased estimate is 1 - C(n - c, k) / C(n, k).
-    An episode with no reward does not pass.
+    Its unbiased estimate from n samples with c passes is 1 - C(n - c, k) / C(n, k). An episode with no reward fails.
     """
     misses = [
         (group[0], sum(episode.reward is None or episode.reward < pass_reward for episode in group))
@@ -67,13 +66,12 @@ def pass_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) 
     ]
     metrics: Metrics = {}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-        metrics |= weighted_mean(
-            f"pass@{k}", [(first, 1 - comb(missed, k) / comb(samples, k)) for first, missed in misses]
-        )
+        chances = [(first, 1 - comb(missed, k) / comb(samples, k)) for first, missed in misses]
+        metrics |= weighted_mean(f"pass@{k}", chances)
     return metrics
 
 
 def weighted_mean(name: str, values: Sequence[tuple[Episode, float]]) -> Metrics:
-    """The metric of this name, under the weights of the records. It is absent if nothing has a weight."""
+    """Return `{name: mean}`, weighted by the episodes' records. The result is empty if no weight is above 0."""
     weights = [episode.prompt.weight for episode, _ in values]
     return {name: fmean([value for _, value in values], weights)} if any(weights) else {}

@@ -1,10 +1,12 @@
-"""Batches that the policy writes itself: prompts, the episodes that they lead to, and their rewards."""
+"""Supply the batches that the policy writes itself: sample episodes for each prompt, and have them scored."""
 
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
+
+from typing_extensions import override
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
@@ -30,16 +32,16 @@ from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.samplers import Rollout, RolloutSampler
-from isograd.rollout.source import Batch, BatchIndices, Round, Source, TrainerState, Version
+from isograd.rollout.source import Batch, BatchIndices, BatchSource, PolicyVersion, Round, TrainerState
 from isograd.runtime.event_loop import cancel_user_tasks, user_tasks
 from isograd.sampling.settings import Sampling
 
-_TRAINING, _HELD_OUT = 0, 1  # streams of seeds
-_MAX_FAILED_BATCHES = 3  # in a row, of which no episode succeeded
+_TRAINING, _HELD_OUT = 0, 1  # training and evaluation draw from separate streams of seeds
+_MAX_FAILED_BATCHES = 3  # the run stops once every episode has failed in this many batches in a row
 
 
 class _CheckedPrompts(Prompts):
-    """Prompts of which `check_prompt` sees each as it is tokenised, so that a refusal names the record's line."""
+    """Calls `check_prompt` on each prompt as it is tokenised, so that an error names the record's line."""
 
     def __init__(self, check_prompt: Callable[[Prompt], None], *arguments: Any, **keywords: Any) -> None:
         self._check_prompt = check_prompt
@@ -51,8 +53,8 @@ class _CheckedPrompts(Prompts):
         return prompt
 
 
-class Rollouts(Source):
-    """Each example is one episode. A prompt with a reward is an episode of one call."""
+class Rollouts(BatchSource):
+    """Supplies batches of sampled episodes, one example for each. A single reply is an episode with one model call."""
 
     def __init__(
         self,
@@ -66,7 +68,7 @@ class Rollouts(Source):
     ) -> None:
         self._config, self._encoder, self._ranks, self._rewards = config, encoder, ranks, rewards
         self._runner, self._player, self._sampler = runner, runner.player, sampler
-        self._earlier_tasks = user_tasks()  # of a run from whose callback this one was called
+        self._earlier_tasks = user_tasks()  # if another run's callback started this run, these are that run's
         if rewards and isinstance(self._player, ToolPlayer) and self._player.has_tools:
             rewards.check_reads_tool_calls()
         check = rewards.check if rewards else None
@@ -74,27 +76,29 @@ class Rollouts(Source):
         is_passed_on = rewards.passes_on if rewards else None
         records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt, is_passed_on=is_passed_on)
         self.open_data(config, partial(records, config, encoder, check, in_memory=in_memory))
-        known = all(token < encoder.config.vocab_size for token in config.stop_tokens or ())
-        require(known, "stop_tokens holds an id outside the model's vocabulary")
-        stop_tokens, stop_strings = (*encoder.stops.ids, *(config.stop_tokens or ())), tuple(config.stop or ())
+
+        own_stop_tokens = config.stop_tokens or ()
+        are_known = all(token < encoder.config.vocab_size for token in own_stop_tokens)
+        require(are_known, "stop_tokens holds an id outside the model's vocabulary")
+        stop_tokens, stop_strings = (*encoder.stops.ids, *own_stop_tokens), tuple(config.stop or ())
         self._settings = Sampling(
             config.max_new_tokens, config.temperature, config.top_k, config.top_p, stop_tokens, stop_strings
         )
-        self._started: dict[int, Rollout] = {}  # and not yet collected, by the number of their first batch
-        self._seconds_starting = 0.0  # in this step
-        self._failed_batches = 0  # in a row
+        self._started: dict[int, Rollout] = {}  # those not yet collected, by the number of their first batch
+        self._seconds_starting = 0.0  # the time that `start` took in this step
+        self._failed_batches = 0  # how many in a row had only failed episodes
         _warn_of_uncorrected_mismatch(config)
 
     def check(self) -> None:
-        """The sampler must take the settings, and the longest prompt with the longest reply."""
-        longest_sequence = self._encoder.max_length  # which alone bounds an episode of several turns
+        """Check that the sampler accepts the settings, and the longest prompt with the longest reply."""
+        longest_sequence = self._encoder.max_length  # only this limits an episode of several turns
         if not self._runner.has_player:
             longest_prompt = max(max(data.lengths, default=0) for data in self.data_sets)
             longest_sequence = min(longest_prompt + self._settings.max_new_tokens, longest_sequence)
         self._sampler.check(self._settings, longest_sequence)
 
+    @override
     def start(self, rounds: Sequence[Round], policy: Policy) -> None:
-        """See `Source`."""
         started = time.perf_counter()
         for batches, version in rounds:
             if batches[0].number not in self._started:
@@ -102,10 +106,11 @@ class Rollouts(Source):
         self._seconds_starting = time.perf_counter() - started
 
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
-        """A group of episodes for each prompt. The time that was spent on sampling goes to the first batch."""
+        """Return batches with a group of episodes for each prompt. The first one reports the round's sampling time."""
         started = time.perf_counter()
         rollout = self._started.pop(round_indices[0].number, None)
-        rollout = rollout or self._sampler.start(self._specs(round_indices), Version(state.global_step), policy)
+        if rollout is None:
+            rollout = self._sampler.start(self._specs(round_indices), PolicyVersion(state.global_step), policy)
         own_episodes = self._sampler.finish(rollout, policy)
         sample_time = self._seconds_starting + time.perf_counter() - started
 
@@ -120,22 +125,16 @@ class Rollouts(Source):
                 sample_time += time.perf_counter() - started
             else:
                 kept = episodes
-            batch = self._training_batch(episodes, kept, indices.indices)
-            metrics = batch.metrics | entropy_metric(episodes) | {"sample_time": sample_time}
-            if self._rewards and self._config.group_size > 1:
-                metrics |= no_signal_metric(episodes)
-            if self._config.spare_batches:
-                metrics |= {"groups_sampled": len(groups_of(episodes)), "groups_trained": len(groups_of(kept))}
-            batches.append(replace(batch, metrics=metrics))
+            batches.append(self._training_batch(episodes, kept, indices.indices, sample_time))
             sample_time = 0.0
         return batches
 
     def _sample_dynamically(
-        self, episodes: list[Episode], batch: BatchIndices, version: Version, policy: Policy, state: TrainerState
+        self, episodes: list[Episode], batch: BatchIndices, version: PolicyVersion, policy: Policy, state: TrainerState
     ) -> tuple[list[Episode], list[Episode]]:
-        """Sample spare prompts until the batch is full of groups whose rewards differ: all episodes, and those groups'.
+        """Sample spare prompts until the batch is full of groups whose rewards differ.
 
-        If there is no such group, the step takes the batch as it was.
+        Return all the episodes, and those of such groups. If there is no such group, the original batch is kept.
         """
         size, version = len(batch.indices), version._replace(is_past=version.step < state.global_step)
         sampled = list(episodes)
@@ -145,16 +144,17 @@ class Rollouts(Source):
             more = BatchIndices(batch.number, list(batch.spare[first : first + size]))
             rollout = self._sampler.start(self._specs([more], first_group=size + first), version, policy)
             sampled += self._judge_for_training(self._sampler.finish(rollout, policy), state)
-        useful = list(filter(has_signal, groups_of(sampled)))[:size]
-        return sampled, [episode for group in useful for episode in group] or episodes
+        useful = [group for group in groups_of(sampled) if has_signal(group)]
+        kept = [episode for group in useful[:size] for episode in group]
+        return sampled, kept or episodes
 
     def held_out(self, policy: Policy, state: TrainerState) -> Batch:
-        """One episode for each prompt: greedy if it is to be rewarded, and otherwise from the same seeds every time."""
+        """Play one episode for each prompt: greedily if it is to be rewarded, and otherwise with fixed seeds."""
         temperature = 0 if self._rewards else self._settings.temperature
         return self.play_held_out(policy, state, temperature, samples=1)
 
     def play_held_out(self, policy: Policy, state: TrainerState, temperature: float, samples: int) -> Batch:
-        """So many episodes for each prompt of `eval_data`."""
+        """Play `samples` episodes for each prompt of `eval_data`, and return them as one batch."""
         config, settings = self._config, replace(self._settings, temperature=temperature)
         specs = [
             EpisodeSpec(prompt, 0, group, (config.seed, _HELD_OUT, 0, group, member), settings)
@@ -166,12 +166,12 @@ class Rollouts(Source):
         at_once = max(rollout_size, config.sampler_rows) if self._runner.has_player else len(specs)
         episodes: list[Episode] = []
         for first in range(0, len(specs), at_once):
-            rollout = self._sampler.start(specs[first : first + at_once], Version(state.global_step), policy)
+            rollout = self._sampler.start(specs[first : first + at_once], PolicyVersion(state.global_step), policy)
             episodes += self._judge(self._sampler.finish(rollout, policy), state)
         return self._held_out_batch(episodes)
 
+    @override
     def close(self) -> None:
-        """See `Source`."""
         self._runner.close()
         cancel_user_tasks(spared=self._earlier_tasks)
 
@@ -182,28 +182,30 @@ class Rollouts(Source):
             self._player.check_prompt(prompt)
 
     def _specs(self, batches: Sequence[BatchIndices], first_group: int = 0) -> list[EpisodeSpec]:
-        return [
-            EpisodeSpec(prompt, number, group, (self._config.seed, _TRAINING, number, group, member), self._settings)
-            for number, indices, _ in batches
-            for group, prompt in enumerate((self.data[index] for index in indices), first_group)
-            for member in range(self._config.group_size)
-        ]
+        specs = []
+        for batch in batches:
+            for group, index in enumerate(batch.indices, first_group):
+                prompt = self.data[index]
+                for member in range(self._config.group_size):
+                    seed = (self._config.seed, _TRAINING, batch.number, group, member)
+                    specs.append(EpisodeSpec(prompt, batch.number, group, seed, self._settings))
+        return specs
 
     def _judge(self, own_episodes: list[Episode], state: TrainerState) -> list[Episode]:
-        """From this rank's share of a batch, all its episodes with their rewards."""
+        """Take this rank's share of a batch's episodes, and return all the batch's episodes with their rewards."""
         rewards = self._rewards
         if rewards is None:
             return self._gather(own_episodes)
-        if rewards.reads_environments:  # which cannot leave their process
+        if rewards.reads_environments:  # environments cannot leave their process
             with failing_together(self._ranks):
                 rewards.score(own_episodes, state)
             return self._gather(own_episodes)
-        # One rank scores all, so that a reward with state or chance does not depend on the number of ranks.
+        # One rank scores them all, so that a stateful or random reward does not depend on the number of ranks.
         episodes = self._gather(own_episodes)
         return on_first_rank(self._ranks, lambda: rewards.score(episodes, state))
 
     def _judge_for_training(self, own_episodes: list[Episode], state: TrainerState) -> list[Episode]:
-        """As `_judge`, with missing rewards filled in."""
+        """Return a batch's episodes with their rewards, and fill in the rewards that are missing."""
         episodes = self._judge(own_episodes, state)
         if self._rewards is None:
             return episodes
@@ -217,10 +219,12 @@ class Rollouts(Source):
         return episodes
 
     def _gather(self, own_episodes: list[Episode]) -> list[Episode]:
+        """Release this rank's environments, and return the episodes of all ranks."""
         for episode in own_episodes:
-            if episode.outcome and episode.outcome.release:
-                episode.outcome.release()
-            episode.outcome = episode.outcome and replace(episode.outcome, environment=None, release=None)
+            if episode.outcome:
+                if episode.outcome.release:
+                    episode.outcome.release()
+                episode.outcome = replace(episode.outcome, environment=None, release=None)
         return [episode for share in self._ranks.gather(own_episodes) for episode in share]
 
     def _stop_if_all_keep_failing(self, episodes: Sequence[Episode], state: TrainerState) -> None:
@@ -230,15 +234,22 @@ class Rollouts(Source):
             where = f"{self._failed_batches} batches in a row" if self._failed_batches > 1 else "the batch"
             raise mark_on_every_rank(InputError(f"every episode of {where} has failed: {episodes[0].failure}"))
 
-    def _training_batch(self, episodes: Sequence[Episode], kept: Sequence[Episode], indices: Sequence[int]) -> Batch:
-        """It trains on the episodes that are `kept`, and its metrics are those of all."""
+    def _training_batch(
+        self, episodes: list[Episode], kept: list[Episode], indices: list[int], sample_time: float
+    ) -> Batch:
+        """Return a batch that trains on the `kept` episodes, with metrics over all the `episodes`."""
         _notify_of_failure(episodes)
         examples = [episode.as_example(self._config.train_on_truncated) for episode in kept]
         metrics = reward_metrics(episodes) | episode_metrics(episodes, self._runner.has_player, count_failed=False)
+        metrics |= entropy_metric(episodes) | {"sample_time": sample_time}
+        if self._rewards and self._config.group_size > 1:
+            metrics |= no_signal_metric(episodes)
+        if self._config.spare_batches:
+            metrics |= {"groups_sampled": len(groups_of(episodes)), "groups_trained": len(groups_of(kept))}
         return Batch(examples, indices, kept, metrics, self._config.temperature)
 
     def _held_out_batch(self, episodes: Sequence[Episode]) -> Batch:
-        """Every episode counts in its means, also one that was cut off, failed or got no reward."""
+        """Return a batch in whose metrics every episode counts, even one that was cut off, failed or got no reward."""
         _notify_of_failure(episodes)
         examples = [episode.as_example(train_on_truncated=True) for episode in episodes]
         metrics = self._rewards.missing.held_out_means(episodes) if self._rewards else {}
@@ -247,9 +258,10 @@ class Rollouts(Source):
 
 
 def _notify_of_failure(episodes: Sequence[Episode]) -> None:
-    if failure := next((episode.failure for episode in episodes if episode.failure), None):
+    failures = [episode.failure for episode in episodes if episode.failure]
+    if failures:
         notify(
-            f"an episode has failed: {failure}. Such episodes are not trained on, and an evaluation counts them as "
+            f"an episode has failed: {failures[0]}. Such episodes are not trained on, and an evaluation counts them as "
             "having no reward. failed_frac counts them, and a run's samples.jsonl has each one's cause"
         )
 

@@ -1,4 +1,4 @@
-"""Playing episodes concurrently, on an event loop beside the model's thread."""
+"""Play episodes concurrently, on an event loop that runs beside the model's thread."""
 
 import asyncio
 import math
@@ -21,7 +21,7 @@ from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
 
-# For episodes to make their first calls, which are then sampled together. One that is later joins them.
+# Episodes get this long to make their first calls, which are then sampled together. A later call joins them.
 _FIRST_CALL_SECONDS = 0.1
 _TICK_SECONDS = 0.01
 _NO_CALL = "it ended without a call to the model. An agent must use the base_url and api_key that it is given"
@@ -29,7 +29,7 @@ _NO_ROOM = "its first prompt leaves no room for a reply. Shorten it or the tools
 
 
 class EpisodeSpec(NamedTuple):
-    """An episode that is yet to be played. See `Episode` for `batch` and `group`."""
+    """Describes an episode that is yet to be played. `Episode` explains `batch` and `group`."""
 
     prompt: Prompt
     batch: int
@@ -39,7 +39,7 @@ class EpisodeSpec(NamedTuple):
 
 
 class EpisodeRunner:
-    """The model's thread calls these methods. With no `player`, an episode is one reply to the prompt's ids."""
+    """Plays episodes. Call it from the model's thread. With no `player`, an episode is a single reply."""
 
     def __init__(self, config: SamplingConfig, encoder: Encoder, stop: StopRequest, player: Player | None) -> None:
         self._encoder, self._stop, self.player = encoder, stop, player
@@ -47,32 +47,33 @@ class EpisodeRunner:
         if isinstance(config, RewardConfig):
             self._max_turns, self._timeout = config.max_turns, config.episode_timeout or math.inf
         self._loop: BackgroundLoop | None = None
-        self._has_abandoned_code = False  # of an episode that was cancelled, and may never end
+        self._has_abandoned_code = False  # whether a cancelled episode's code may still be running
 
     @property
     def has_player(self) -> bool:
-        """Without one, episodes wait for nothing but the model."""
+        """Return whether there is a player. Without one, episodes wait for nothing but the model."""
         return self.player is not None
 
     def start(self, specs: Sequence[EpisodeSpec], generator: Generator, version: int) -> Future[list[Episode]]:
-        """Returns once the episodes have made their first calls, in order, or a player is slow to do so.
+        """Start the episodes in order, and return once each has made its first model call or a player is slow to.
 
-        The future fails only if the generator does. That is no fault of an episode, and ends the run.
+        The future fails only if the generator does. That is not an episode's fault, and it ends the run.
         """
         first_calls = threading.Semaphore(0)
         future = self._running_loop().submit(self._play_all(specs, generator, version, first_calls.release))
         deadline = time.monotonic() + (_FIRST_CALL_SECONDS if self.has_player else math.inf)
         missing = len(specs)
         while missing and not future.done() and time.monotonic() < deadline:
-            missing -= first_calls.acquire(timeout=_TICK_SECONDS)
+            if first_calls.acquire(timeout=_TICK_SECONDS):
+                missing -= 1
         return future
 
     def is_interrupted(self) -> bool:
-        """Whether a signal has spoilt the open episodes. It may have ended their tools' processes too."""
+        """Return whether a signal may have spoilt the open episodes, by ending their tools' processes too."""
         return self.has_player and bool(self._stop.number)
 
     def raise_if_interrupted(self) -> None:
-        """See `is_interrupted`."""
+        """Raise `Interrupted` if a signal may have spoilt the open episodes."""
         if self.is_interrupted():
             raise Interrupted(self._stop.number)
 
@@ -121,14 +122,15 @@ class EpisodeRunner:
     async def _let_player_play(
         self, episode: Episode, conversation: Conversation, generator: "_EpisodeGenerator"
     ) -> None:
-        """Sets the episode's outcome, or its failure."""
+        """Have the player play an episode within its time limit, and set the episode's outcome or its failure."""
         assert self.player is not None
-        # A task of its own, which is left behind if it ignores being cancelled.
+        # The player gets a task of its own, which is left behind if it ignores being cancelled.
         playing = asyncio.ensure_future(self.player.play(episode.prompt, conversation))
         playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())  # or asyncio would log it
         try:
-            while not playing.done() and not generator.error and (left := self._timeout - generator.idle_seconds) > 0:
-                await asyncio.wait([playing], timeout=min(max(left, _TICK_SECONDS), 1))
+            while not playing.done() and not generator.error and generator.idle_seconds < self._timeout:
+                seconds_left = self._timeout - generator.idle_seconds
+                await asyncio.wait([playing], timeout=min(max(seconds_left, _TICK_SECONDS), 1))
             is_late = not playing.done()
         finally:
             self._has_abandoned_code |= playing.cancel()
@@ -137,7 +139,9 @@ class EpisodeRunner:
             raise generator.error
         if is_late:
             episode.failure = f"it timed out after {self._timeout:g} s outside the model's calls (--episode-timeout)"
-        elif error := asyncio.CancelledError() if playing.cancelled() else playing.exception():
+        elif playing.cancelled():
+            episode.failure = repr(asyncio.CancelledError())
+        elif error := playing.exception():
             episode.failure = str(error) if isinstance(error, InputError) else repr(error)
         elif not conversation.calls:
             episode.failure = _NO_ROOM if conversation.limit_reached else _NO_CALL
@@ -148,6 +152,7 @@ class EpisodeRunner:
             episode.outcome = replace(outcome, truncated=outcome.truncated or conversation.limit_reached)
 
     def _read_last_reply(self, episode: Episode, settings: Sampling) -> tuple[str, str]:
+        """Return the text of an episode's last reply, with and without its reasoning."""
         call, replies, in_reasoning = episode.calls[-1], self._encoder.replies, episode.prompt.in_reasoning
         if self.has_player:
             in_reasoning = replies.ends_in_reasoning(self._encoder.tokenizer.decode(call.prompt_ids))
@@ -155,9 +160,9 @@ class EpisodeRunner:
 
 
 class _EpisodeGenerator:
-    """The `Generator` of one episode. It keeps the episode's clock, and lets no call outlive it.
+    """Wraps the generator for one episode. It keeps the episode's clock, and cancels its calls when it ends.
 
-    error: what the generator beneath has raised.
+    error: the error that the wrapped generator has raised, if any.
     """
 
     def __init__(self, generator: Generator, on_first_call: Callable[[], None]) -> None:
@@ -170,11 +175,11 @@ class _EpisodeGenerator:
 
     @property
     def idle_seconds(self) -> float:
-        """With no call running. The time that the model takes is left out, since it depends on all its other work."""
+        """Return the time spent outside model calls. The model's own time depends on its other work, so is left out."""
         return self._idle_before + (0.0 if self._running else time.monotonic() - self._idle_since)
 
     async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
-        """See `Generator`."""
+        """Generate a reply, unless the episode has ended."""
         if self._is_closed:
             raise InputError("this episode is over")
         task = asyncio.ensure_future(self._generator.generate(prompt, settings, seed))
@@ -191,7 +196,7 @@ class _EpisodeGenerator:
             self._idle_since = time.monotonic()
 
     def close(self) -> None:
-        """The episode has ended."""
+        """Cancel the episode's running calls, and reject any further ones."""
         self._is_closed = True
         self._note_first_call()
         for task in self._running:

@@ -1,4 +1,4 @@
-"""What the training loop takes its batches from."""
+"""Define the batches that the training loop takes, and the source that it takes them from."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from typing_extensions import override
 
 from isograd.config.options.methods import MethodConfig
 from isograd.config.options.training import TrainConfig
@@ -21,18 +22,18 @@ Metrics = dict[str, float]
 
 
 class BatchIndices(NamedTuple):
-    """The run's batch of this number, as indices into the data. `spare` are those that dynamic sampling may draw."""
+    """Names the records of the run's batch of this number. Dynamic sampling may also draw the `spare` ones."""
 
     number: int
     indices: list[int]
     spare: Sequence[int] = ()
 
 
-class Version(NamedTuple):
-    """The policy after so many steps.
+class PolicyVersion(NamedTuple):
+    """Identifies the weights that sample a rollout: those of the policy after `step` steps.
 
-    weights: from `copy_weights`. None for the policy's own, which must then not change until the rollout has ended.
-    is_past: the policy had moved on even before the rollout started, as it has in a resumed run.
+    weights: a copy of them. None means the policy's own, which must then not change until the rollout has ended.
+    is_past: whether the policy had taken further steps before the rollout started, as it has in a resumed run.
     """
 
     step: int
@@ -41,14 +42,14 @@ class Version(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Batches that are collected at once, and the weights that sample them."""
+    """Holds the batches that are collected at once, and the weights that sample them. `Schedule` explains rounds."""
 
     batches: list[BatchIndices]
-    version: Version
+    version: PolicyVersion
 
 
 class TrainerState(NamedTuple):
-    """The steps taken, and the steps in all. Reward functions get it under TRL's names."""
+    """Holds the steps taken and the steps in all. Reward functions get it, so its names are TRL's."""
 
     global_step: int
     max_steps: int
@@ -56,13 +57,13 @@ class TrainerState(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """What one step trains on.
+    """Holds what one optimiser step trains on, or what one evaluation measures.
 
     examples: `Example`s, or (chosen, rejected) pairs of them.
-    indices: its records in the data.
-    episodes: if it was sampled, one for each example.
-    metrics: what the source has to say of it, such as the mean reward.
-    temperature: at which it was sampled, and so at which it is trained.
+    indices: the indices of its records in the data.
+    episodes: if it was sampled, the episode behind each example.
+    metrics: what the source measured, such as the mean reward.
+    temperature: the temperature at which it was sampled, and so at which it is trained.
     """
 
     examples: Sequence[Any]
@@ -73,18 +74,18 @@ class Batch:
     held_out: bool = False
 
     def repeated(self) -> Self:
-        """For another step on the same batch, which takes no time to sample."""
+        """Return the batch for another step on it, which takes no time to sample."""
         return replace(self, metrics=self.metrics | {"sample_time": 0.0})
 
 
-class Source(ABC):
-    """Which records a batch holds follows from the step alone, so a source has no position to save."""
+class BatchSource(ABC):
+    """Supplies a method's batches. The step alone decides a batch's records, so a source has no state to save."""
 
     data: DataSet[Any]
     eval_data: DataSet[Any]
 
     def open_data(self, config: TrainConfig, read: Callable[..., DataSet[Any]]) -> None:
-        """Set `data` and `eval_data`. `read` makes a data set, and takes the keyword `held_out`."""
+        """Set `data` and `eval_data`. `read` opens a data set, and takes the keyword `held_out`."""
         self.data = read(held_out=False)
         if config.eval_split:
             self.eval_data = self.data.hold_out(config.eval_split, config.seed)
@@ -94,36 +95,36 @@ class Source(ABC):
 
     @property
     def data_sets(self) -> list[DataSet[Any]]:
-        """`data`, and `eval_data` if there is any."""
+        """Return `data`, and `eval_data` if it has any records."""
         return [data for data in (self.data, self.eval_data) if len(data)]
 
     def tokenize(self, used: np.ndarray) -> None:
-        """Make ready the records of `data` that this mask marks, and all of `eval_data`."""
+        """Tokenise the records of `data` that this mask marks, and all of `eval_data`."""
         self.data.prepare(used)
         self.eval_data.prepare()
         for data in self.data_sets:
             data.report()
 
     def check(self) -> None:  # noqa: B027
-        """After `tokenize`, and before weights load: refuse a run that could not get all its batches."""
+        """Check that the run can get all its batches. It is called after `tokenize`, before the weights load."""
 
     def start(self, rounds: Sequence[Round], policy: Policy) -> None:  # noqa: B027
-        """Before each step of a run with a lag: begin those of the coming rounds that have not begun."""
+        """Start sampling those of these rounds that have not started. It is called before each step, for --lag."""
 
     @abstractmethod
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
-        """The batches of one round, all from the policy as it is now, unless `start` has begun it."""
+        """Return the batches of one round. The current policy samples them, unless `start` has begun the round."""
 
     @abstractmethod
     def held_out(self, policy: Policy, state: TrainerState) -> Batch:
-        """All of `eval_data`."""
+        """Return all of `eval_data` as one batch."""
 
     def close(self) -> None:  # noqa: B027
-        """The run is over."""
+        """Release the source's resources at the end of the run."""
 
 
-class Records(Source):
-    """Supervised or labelled examples, or preference pairs."""
+class RecordSource(BatchSource):
+    """Supplies batches straight from a data set: supervised examples, labelled replies or preference pairs."""
 
     data: Examples
 
@@ -140,21 +141,21 @@ class Records(Source):
         read = partial(Examples, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
         self.open_data(config, read)
 
+    @override
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
-        """The policy plays no part."""
         return [self.batch(batch.indices) for batch in round_indices]
 
+    @override
     def held_out(self, policy: Policy, state: TrainerState) -> Batch:
-        """The policy plays no part."""
         return self.batch(range(len(self.eval_data)), held_out=True)
 
     @property
     def longest_sequence(self) -> int:
-        """Of `data`, after truncation."""
+        """Return the length of the longest sequence in `data`, after truncation."""
         return min(max(self.data.lengths), self._max_length)
 
     def batch(self, indices: Sequence[int], held_out: bool = False) -> Batch:
-        """These records of `data`, or of `eval_data`."""
+        """Return the batch of these records of `data`, or of `eval_data`."""
         data = self.eval_data if held_out else self.data
         if self._paired:
             return Batch([tuple(data[index]) for index in indices], indices, held_out=held_out)

@@ -1,1 +1,1 @@
-"""The files of a run folder: writing them, reading them back, and migrating old formats. It imports no torch."""
+"""This package writes run folders, reads them back and migrates their old formats. It imports no torch."""

@@ -1,4 +1,4 @@
-"""Finding and removing the folders checkpoints/step-N. Whatever else is in checkpoints/ is the user's."""
+"""Read the state of the folders checkpoints/step-N, and remove old ones. All else in checkpoints/ is the user's."""
 
 import json
 from collections.abc import Collection
@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from isograd.core.errors import InputError, require
+from isograd.runs.layout import CHECKPOINTS
 from isograd.runs.migrate import upgraded_checkpoint_state
-from isograd.runs.reader import checkpoints_in
+from isograd.runs.reader import run_checkpoints
 from isograd.runtime.files import ABSENT, discard, draft_of, read_errors, remove
 
 FORMAT_VERSION = 2
@@ -18,14 +19,8 @@ ROUND = "round.pt"
 _FILES = (STATE, ROUND, ".metadata", "*.distcp")
 
 
-def stored_checkpoints(root: Path) -> list[Path]:
-    """Oldest first."""
-    with read_errors(root):
-        return checkpoints_in(root)
-
-
 def read_state(checkpoint: Path) -> dict[str, Any]:
-    """Return a checkpoint's state.json in today's format, and refuse one from a later release."""
+    """Return a checkpoint's state.json in the current format. Reject one from a later release."""
     with read_errors(checkpoint):
         state = _stored_state(checkpoint)
     version = state["format_version"]
@@ -36,19 +31,19 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 def _stored_state(checkpoint: Path) -> dict[str, Any]:
-    """Its state.json. A failing disk raises OSError, since the checkpoint may be sound."""
+    """Return state.json as it is stored. A disk error stays an OSError, since the checkpoint may be undamaged."""
     try:
         state = json.loads((checkpoint / STATE).read_bytes())
-        named_rightly = "format_version" in state and checkpoint.name == f"step-{state['step']}"
+        has_own_name = "format_version" in state and checkpoint.name == f"step-{state['step']}"
     except (*ABSENT, ValueError, KeyError, TypeError) as error:
         raise InputError(f"the checkpoint {checkpoint} is damaged, or not isograd's: {error}") from None
-    require(named_rightly, f"{checkpoint} is not a checkpoint that isograd wrote under that name. Rename it")
+    require(has_own_name, f"{checkpoint} is not a checkpoint that isograd wrote under that name. Rename it")
     return state
 
 
-def lasting_checkpoints(root: Path) -> list[Path]:
-    """All but the temporary ones, which only the clock asked for. Oldest first."""
-    return [checkpoint for checkpoint in stored_checkpoints(root) if not _is_temporary(checkpoint)]
+def lasting_checkpoints(run: Path) -> list[Path]:
+    """Return a run's checkpoints, oldest first, without the temporary ones that only the save timer asked for."""
+    return [checkpoint for checkpoint in run_checkpoints(run) if not _is_temporary(checkpoint)]
 
 
 def _is_temporary(checkpoint: Path) -> bool:
@@ -58,29 +53,32 @@ def _is_temporary(checkpoint: Path) -> bool:
         return False
 
 
-def remove_older_checkpoints(root: Path, keep: int) -> None:
-    """The latest one stays, and so do the latest `keep` of the lasting ones."""
-    remove_checkpoints(root, but=[*stored_checkpoints(root)[-1:], *lasting_checkpoints(root)[-keep:]])
+def remove_older_checkpoints(run: Path, keep: int) -> None:
+    """Remove all checkpoints except the latest one and the latest `keep` lasting ones."""
+    remove_checkpoints(run, but=[*run_checkpoints(run)[-1:], *lasting_checkpoints(run)[-keep:]])
 
 
-def remove_checkpoints(root: Path, but: Collection[Path] = ()) -> None:
-    """Oldest first. One to which the user has added a file stays."""
-    remove(root / DRAFT)
-    for checkpoint in stored_checkpoints(root):
-        if checkpoint not in but and _is_only_ours(checkpoint):
-            discard(checkpoint, root / DRAFT)
+def remove_checkpoints(run: Path, but: Collection[Path] = ()) -> None:
+    """Remove a run's checkpoints, oldest first, except those in `but` and any to which the user has added a file."""
+    remove(run / CHECKPOINTS / DRAFT)
+    for checkpoint in run_checkpoints(run):
+        if checkpoint not in but and _has_only_our_files(checkpoint):
+            discard(checkpoint, run / CHECKPOINTS / DRAFT)
 
 
-def check_removable(root: Path) -> None:
-    """A checkpoint that stayed would be taken for the next run's."""
-    for checkpoint in stored_checkpoints(root):
-        require(_is_only_ours(checkpoint), f"{checkpoint} holds files that isograd did not write. Rename or remove it")
+def check_removable(run: Path) -> None:
+    """Check that all of a run's checkpoints can be removed. One that stayed would be mistaken for the next run's."""
+    for checkpoint in run_checkpoints(run):
+        if not _has_only_our_files(checkpoint):
+            raise InputError(f"{checkpoint} holds files that isograd did not write. Rename or remove it")
 
 
-def _is_only_ours(checkpoint: Path) -> bool:
+def _has_only_our_files(checkpoint: Path) -> bool:
     try:
         _stored_state(checkpoint)
     except InputError:
         return False
-    files = [file.name for file in checkpoint.iterdir()]
-    return not checkpoint.is_symlink() and all(any(fnmatch(file, own) for own in _FILES) for file in files)
+    for file in checkpoint.iterdir():
+        if not any(fnmatch(file.name, pattern) for pattern in _FILES):
+            return False
+    return not checkpoint.is_symlink()

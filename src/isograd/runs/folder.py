@@ -1,4 +1,4 @@
-"""The run folder: who may use it, and what may be removed from it."""
+"""Write to a run folder safely: lock it, replace files atomically, and remove only what isograd itself wrote."""
 
 import itertools
 import os
@@ -6,31 +6,26 @@ import shutil
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from isograd.core.errors import InputError, require
-from isograd.runs import manifest
-from isograd.runs.checkpoint_files import (
-    check_removable,
-    remove_checkpoints,
-    remove_older_checkpoints,
-    stored_checkpoints,
-)
-from isograd.runs.layout import LOGS
-from isograd.runs.manifest import Manifest
-from isograd.runs.layout import EXPORTS
-from isograd.runs.reader import holds_model
-from isograd.runs.layout import MODEL_FILES
-from isograd.runtime.files import atomic_write, discard, draft_of, make_folder, recover, remove, sync, write_errors
+from isograd.core.errors import InputError, notify, require
+from isograd.runs.checkpoint_files import check_removable, remove_checkpoints, remove_older_checkpoints
+from isograd.runs.layout import CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, SAMPLES
+from isograd.runs.logs import LogEnds, Row, append_rows, sync_logs, truncate_logs
+from isograd.runs.manifest import DRAFT as MANIFEST_DRAFT, Manifest
+from isograd.runs.reader import holds_model, run_checkpoints, run_metrics, run_options
+from isograd.runtime.files import atomic_write, discard, draft_of, make_folder, recover, remove, write_errors
 
-# In the order in which a run is removed. At each point, what is left can still be resumed or started afresh.
-_RESULTS = ("checkpoints", *EXPORTS, *LOGS, "curves.svg", "tensorboard")
+# A run's results are removed in this order, so that what a crash leaves can always be resumed or started afresh.
+_RESULTS = (CHECKPOINTS, *EXPORTS, *LOGS, CURVES, "tensorboard")
 
 
 def new_output(command: str) -> Path:
-    """Make a folder with the default name. Runs that start in the same second are numbered."""
+    """Create a run folder with the default name. Runs that start in the same second are numbered."""
     name = time.strftime(f"runs/{command}-%Y%m%d-%H%M%S")
     for number in itertools.count(1):
         path = Path(name if number == 1 else f"{name}-{number}")
@@ -43,10 +38,12 @@ def new_output(command: str) -> Path:
 
 
 class RunFolder:
-    """Only the first rank has one. Creating it checks the folder, and nothing in it changes until `claim`.
+    """Writes the files of one run. Creating it checks the folder, and nothing in the folder changes until `claim`.
 
-    names: the entries that the run will write.
-    reuse: the folder may hold a run already, which is to be resumed or overwritten.
+    Only the first rank has one. `train.saving.run_writer` shares its results and errors with the others.
+
+    names: the files and folders that the run will write.
+    reuse: whether the folder may already hold a run, which is to be resumed or overwritten.
     """
 
     def __init__(self, path: Path, names: set[str], reuse: bool) -> None:
@@ -56,34 +53,40 @@ class RunFolder:
         require(os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable")
         self._lock = FileLock(path / ".isograd.lock", blocking=False, thread_local=False)
         self.manifest = Manifest(path)
-        self._refuse_foreign_files()
+        self._check_no_foreign_files()
         if self.manifest.written:
-            self._acquire()
+            self._acquire_lock()
             self.manifest = Manifest(path)  # the run that held the lock may have written more
-        self.earlier_results = [name for name in _RESULTS if name in self.manifest.written and self._holds(name)]
+        self._earlier_results = [name for name in _RESULTS if name in self.manifest.written and self._holds(name)]
         self._earlier_events = list(path.glob("tensorboard/events.out.tfevents.*"))
-        if self.earlier_results and not reuse:
+        # These writes wait for `replace_earlier_run`.
+        self._deferred: list[Callable[[], None]] = []
+        if self._earlier_results and not reuse:
             self.close()
             raise InputError(
-                f"{path} already holds a run ({', '.join(self.earlier_results)}). Choose another --output, or pass "
+                f"{path} already holds a run ({', '.join(self._earlier_results)}). Choose another --output, or pass "
                 "--resume or --overwrite"
             )
 
     def _holds(self, name: str) -> bool:
-        if name == "checkpoints":
-            return bool(stored_checkpoints(self.path / name))
+        if name == CHECKPOINTS:
+            return bool(run_checkpoints(self.path))
         return self.has_export(name) if name in EXPORTS else (self.path / name).exists()
 
     def has_export(self, name: str) -> bool:
-        """Whether one of the `EXPORTS` holds a model."""
+        """Return whether the export of this name holds a model."""
         return holds_model(self.path / name)
 
-    def _refuse_foreign_files(self) -> None:
-        written = self.manifest.written
-        # A folder that is not a run's, but looks like one, is some other program's.
-        at_risk = self._names if written - {"config.yaml"} else self._names | (set(_RESULTS) - {"best"})
+    def _has_own_export(self, name: str) -> bool:
+        return name in self.manifest.written and self.has_export(name)
+
+    def _check_no_foreign_files(self) -> None:
+        """Check that the run would replace no file that isograd did not write, and write through no symbolic link."""
+        written, at_risk = self.manifest.written, set(self._names)
+        if not written - {CONFIG}:  # if no run has written here, whatever looks like a result is another program's
+            at_risk |= set(_RESULTS) - {"best"}
         foreign = {name for name in at_risk - written if os.path.lexists(self.path / name)}
-        for name in (self._names | written) - {"checkpoints"}:
+        for name in (self._names | written) - {CHECKPOINTS}:
             if "/" not in name and (self.path / name).is_symlink():
                 foreign.add(name)
         for name in self._names & set(EXPORTS):
@@ -96,57 +99,119 @@ class RunFolder:
             "Choose another --output, or move that away",
         )
 
-    def refuse_inputs_inside(self, inputs: Mapping[Path, str]) -> None:
-        """Refuse to replace anything that the run reads. `inputs` gives the option that names each path."""
+    def check_replaceable(self, inputs: Mapping[Path, str], overwrite: bool) -> None:
+        """Check that the run would replace nothing that it reads, and that it could remove the run that it overwrites.
+
+        `inputs` maps each path that the run reads to the flag that names it.
+        """
         replaced = [self.path / name for name in (*_RESULTS, "sampler") if name in self.manifest.written]
         replaced = [path for path in replaced if path.exists()]
         for path, option in inputs.items():
-            # Both the way there and the place itself, whatever links lie between.
-            spellings = (Path(os.path.abspath(path)), path.resolve())
-            places = [place for spelling in spellings for place in (spelling, *spelling.parents) if place.exists()]
+            # Look at every folder on the way to the input, both with and without following symbolic links.
+            as_given, resolved = Path(os.path.abspath(path)), path.resolve()
+            places = [place for place in (as_given, *as_given.parents, resolved, *resolved.parents) if place.exists()]
             for entry in replaced:
                 require(
                     not any(place.samefile(entry) for place in places),
                     f"{option} reads {path}, but this run would replace {entry}. Choose another --output",
                 )
+        if overwrite:
+            check_removable(self.path)
 
-    def _acquire(self) -> None:
+    def is_finished(self, steps: int, saves_checkpoints: bool) -> bool:
+        """Return whether a run with no checkpoint has taken all its steps. Reject a resume that would lose work."""
+        self._recover()
+        if self.has_export("model"):
+            logged = len(run_metrics(self.path))
+            require(
+                logged == steps,
+                f"{self.path} has a model after {logged} steps, but no checkpoint to continue from. To be made longer, "
+                f"a run needs --save-every. Start a new one from --model {self.path / 'model'}",
+            )
+            return True
+        # A run that saves checkpoints has not even reached its first, so its best/ is soon made again.
+        for name in ("merged",) if saves_checkpoints else ("merged", "best"):
+            require(
+                not self._has_own_export(name),
+                f"{self.path} has neither a checkpoint nor model/ to resume from, and starting again would remove "
+                f"{name}/. Choose another --output, or pass --overwrite",
+            )
+        notify(f"{self.path} holds no checkpoint, so the run starts at its first step")
+        return False
+
+    def check_finished_run_options(self, options: Mapping[str, Any]) -> None:
+        """Reject options that could have no effect, because the run is finished and has no checkpoint."""
+        stored = run_options(self.path) or {}
+        require(
+            options["keep_best"] in (None, stored.get("keep_best")),
+            f"the run in {self.path} is finished, so --keep-best has no models to choose from. Start a new run",
+        )
+        will_merge = options["merge_lora"] and not self._has_own_export("merged")
+        require(
+            will_merge or options["save_dtype"] in (None, stored.get("save_dtype")),
+            f"the run in {self.path} is finished, so --save-dtype comes too late. Use isograd export --dtype",
+        )
+
+    def _acquire_lock(self) -> None:
         with write_errors(self.path), suppress(Timeout):
             self._lock.acquire()
         require(self._lock.is_locked, f"another run is using {self.path}. Wait for it, or choose another --output")
 
     def claim(self) -> None:
-        """Lock the folder, creating it if need be, and put the run's names in the manifest."""
+        """Create and lock the folder, and list the run's files in the manifest. The run may then write to it."""
         if not self._lock.is_locked:
             with write_errors(self.path):
                 make_folder(self.path)
-            self._acquire()
+            self._acquire_lock()
             require(not Manifest(self.path).written, f"another run has started in {self.path}. Choose another --output")
-            self._refuse_foreign_files()
+            self._check_no_foreign_files()
         self.manifest.update(add=self._names)
+        self._recover()
 
-    def recover(self) -> None:
-        """Clean up after the writes that a crash cut short."""
+    def _recover(self) -> None:
+        """Clean up after any write that a crash interrupted."""
         if not self._lock.is_locked:
             return  # no run has written here
         with write_errors(self.path):
-            remove(self.path / manifest.DRAFT)
-            for name in self.manifest.written & {*EXPORTS, "config.yaml", "curves.svg"}:
-                recover(self._draft(name), self.path / name)
+            remove(self.path / MANIFEST_DRAFT)
+            for name in self.manifest.written & {*EXPORTS, CONFIG, CURVES}:
+                recover(draft_of(self.path / name), self.path / name)
 
-    def check_clearable(self) -> None:
-        """Refuse now what `clear` could not remove."""
-        check_removable(self.path / "checkpoints")
+    def start_afresh(self, config_text: str, recipe: dict[str, Any]) -> bool:
+        """Start a run at step 0, and return whether the folder still holds the results of an earlier run.
 
-    def clear(self) -> None:
-        """Remove the earlier run. The user's own files stay where they are, also inside its folders."""
-        self.recover()  # an attempt that has just failed may have left a draft
+        If it does, nothing changes until `replace_earlier_run`, so that a run which fails at once destroys nothing.
+        """
+
+        def start() -> None:
+            # The options go first. Otherwise --resume after a crash could start with those of the overwritten run.
+            self.replace(CONFIG, config_text)
+            self._remove_earlier_run()
+            self.manifest.failed_after = self.manifest.written_back = None
+            self.manifest.recipe = recipe
+            self.manifest.update()
+
+        if self._earlier_results:
+            self._deferred.append(start)
+        else:
+            start()
+        return bool(self._deferred)
+
+    def replace_earlier_run(self) -> None:
+        """Do the writes that were deferred: remove the earlier run, and log what this run has done so far."""
+        for write in self._deferred:
+            write()
+        self._deferred = []
+
+    def _remove_earlier_run(self) -> None:
+        """Remove the earlier run's results. The user's own files stay, even those inside its folders."""
+        self._recover()  # an attempt that has just failed may have left a draft
         with write_errors(self.path):
             for name in _RESULTS:
                 if name not in self.manifest.written:
                     continue
-                if name == "checkpoints":
-                    remove_checkpoints(self.path / name)
+                if name == CHECKPOINTS:
+                    remove_checkpoints(self.path)
                 elif name in EXPORTS:
                     self.remove_export(name)
                 elif name == "tensorboard":
@@ -156,28 +221,49 @@ class RunFolder:
                     remove(self.path / name)
         self.manifest.update(drop=self.manifest.written.intersection(_RESULTS) - self._names)
 
-    def remove_older_checkpoints(self, keep: int) -> None:
-        """What a crash kept the last save from removing."""
-        root = self.path / "checkpoints"
-        with write_errors(root):
-            remove_older_checkpoints(root, keep)
+    def resume(self, config_text: str, recipe: dict[str, Any], ends: LogEnds, keep_checkpoints: int) -> None:
+        """Continue a run from its checkpoint: save its options, and drop whatever it logged after that checkpoint."""
+        self.replace(CONFIG, config_text)
+        with write_errors(self.path):
+            truncate_logs(self.path, ends, has_samples=SAMPLES in self.manifest.written)
+        with write_errors(self.path / CHECKPOINTS):
+            remove_older_checkpoints(self.path, keep_checkpoints)  # a crash may have kept the last save from doing so
+        self.manifest.recipe = recipe
+        self.manifest.update()
+
+    def log(self, name: str, rows: list[Row]) -> None:
+        """Append rows to one of the logs, or hold them back while the folder still holds an earlier run."""
+        if self._deferred:
+            self._deferred.append(partial(append_rows, self.path / name, rows))
+        else:
+            append_rows(self.path / name, rows)
+
+    def note_failure(self, step: int) -> None:
+        """Try to record that an error ended the run after this step. It may then resume with a corrected loss."""
+        if not self._deferred:
+            self.manifest.failed_after = step
+            with suppress(InputError):
+                self.manifest.update()
+
+    def note_write_back(self, weights_hash: str) -> None:
+        """Record the weights that the run copied into the caller's model, so that a resume accepts that one change."""
+        self.manifest.written_back = weights_hash
+        self.manifest.update()
 
     def export(self, name: str, write: Callable[[Path], object]) -> None:
-        """Replace one of the `EXPORTS` by what `write` puts in a new folder, and by the user's files from the old."""
-        path, earlier = self.path / name, self.manifest.files_in(name)
+        """Replace an export atomically with what `write` puts in a new folder. The user's files in it are kept."""
+        path, earlier_files = self.path / name, self.manifest.files_in(name)
         with write_errors(path):
-            for log in LOGS:  # a model in the folder means that its steps are logged
-                if (self.path / log).exists():
-                    sync(self.path / log)
-            with atomic_write(self._draft(name), path) as draft:
-                users = self._copy_users_files(name, draft)
+            sync_logs(self.path)
+            with atomic_write(draft_of(path), path) as draft:
+                users_files = self._copy_users_files(name, draft)
                 write(draft)
-                files = set(os.listdir(draft)) - users
+                files = set(os.listdir(draft)) - users_files
                 self.manifest.update(add=_within(name, files))
-        self.manifest.update(drop=_within(name, earlier - files))
+        self.manifest.update(drop=_within(name, earlier_files - files))
 
     def remove_export(self, name: str) -> None:
-        """Remove one of the `EXPORTS`, but not the user's files in it."""
+        """Remove an export, but keep the user's files in it."""
         path = self.path / name
         if not path.exists():
             return
@@ -185,7 +271,7 @@ class RunFolder:
             self.export(name, lambda _: None)
         else:
             with write_errors(path):
-                discard(path, self._draft(name))
+                discard(path, draft_of(path))
             self.manifest.update(drop=_within(name, self.manifest.files_in(name)))
 
     def _copy_users_files(self, name: str, draft: Path) -> set[str]:
@@ -196,15 +282,13 @@ class RunFolder:
         return set(os.listdir(draft))
 
     def replace(self, name: str, text: str) -> None:
-        """Write a small file in one step."""
-        with write_errors(self.path / name), atomic_write(self._draft(name), self.path / name) as draft:
+        """Write a small text file atomically."""
+        path = self.path / name
+        with write_errors(path), atomic_write(draft_of(path), path) as draft:
             draft.write_text(text, encoding="utf-8")
 
-    def _draft(self, name: str) -> Path:
-        return draft_of(self.path / name)
-
     def close(self) -> None:
-        """Let other runs use the folder."""
+        """Unlock the folder, so that other runs can use it."""
         self._lock.release()
 
 

@@ -1,16 +1,21 @@
-"""The names of the files and folders in a run folder. docs/runs.md says what each holds."""
+"""This module names the files and folders in a run folder. docs/runs.md says what each holds."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 MANIFEST = ".isograd.json"
+CONFIG = "config.yaml"
+CURVES = "curves.svg"
+CHECKPOINTS = "checkpoints"
+METRICS, SAMPLES, SPEED = "metrics.jsonl", "samples.jsonl", "speed.jsonl"
+LOGS = (METRICS, SAMPLES, SPEED)
+# An export is a folder that holds a model or an adapter, in the form that transformers or PEFT loads.
 EXPORTS = ("best", "merged", "model")
-LOGS = ("metrics.jsonl", "samples.jsonl", "speed.jsonl")
 # The folders that a run may write, besides its exports.
-OTHER_FOLDERS = ("checkpoints", "sampler", "tensorboard", "wandb")
+OTHER_FOLDERS = (CHECKPOINTS, "sampler", "tensorboard", "wandb")
 
-# Inside an export:
+# These files are inside an export.
 ADAPTER_CONFIG = "adapter_config.json"
 BEST_RECORD = "best.json"
 MODEL_FILES = ("config.json", ADAPTER_CONFIG)
@@ -18,9 +23,9 @@ MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 
 def names_written(options: Mapping[str, Any], method: str) -> set[str]:
     """Return the entries of the run folder that a run with these options writes."""
-    names = {"config.yaml", "metrics.jsonl", "speed.jsonl", "curves.svg", "checkpoints", "model"}
+    names = {CONFIG, METRICS, SPEED, CURVES, CHECKPOINTS, "model"}
     if method not in ("sft", "dpo", "kto", "reward"):
-        names.add("samples.jsonl")
+        names.add(SAMPLES)
     if options.get("merge_lora"):
         names.add("merged")
     if options.get("keep_best"):
@@ -36,6 +41,6 @@ def run_folder_around(folder: Path) -> Path | None:
     """Return the run folder that this export or checkpoint would belong to, going by its path alone."""
     if folder.name in EXPORTS:
         return folder.parent
-    if folder.parent.name == "checkpoints":
+    if folder.parent.name == CHECKPOINTS:
         return folder.parent.parent
     return None

@@ -1,20 +1,29 @@
-"""The run folder's logs: one JSON object on each line."""
+"""Append to, read and truncate the logs of a run folder, which hold one JSON object on each line."""
 
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from isograd.runtime.files import read_errors, write_errors
+from isograd.runs.layout import LOGS, METRICS, SAMPLES, SPEED
+from isograd.runtime.files import read_errors, sync, write_errors
 from isograd.runtime.json_values import to_json
 
 Row = dict[str, Any]
 
 
+class LogEnds(NamedTuple):
+    """Holds the last step that a checkpoint has trained on, has written the metrics of, and has sampled a batch for."""
+
+    trained: int
+    logged: int
+    sampled: int
+
+
 def append_rows(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
-    """Add rows at the end."""
+    """Append rows to a log. If the write fails, the log is left as it was."""
     text = "".join(to_json(row) + "\n" for row in rows)
     with write_errors(log):
         size = log.stat().st_size if log.exists() else 0
@@ -23,17 +32,33 @@ def append_rows(log: Path, rows: Iterable[Mapping[str, Any]]) -> None:
                 file.write(text)
         except OSError:
             with suppress(OSError):
-                os.truncate(log, size)  # half a row is no JSON
+                os.truncate(log, size)  # half a row is not valid JSON
             raise
 
 
 def read_rows(log: Path) -> Iterator[Row]:
-    """None if there is no such log."""
+    """Yield the rows of a log. A log that does not exist has no rows."""
     return (row for row, _ in _rows_with_ends(log))
 
 
-def keep_rows_while(log: Path, keep: Callable[[Row], bool]) -> None:
-    """Cut the log off before its first row that is not to be kept."""
+def sync_logs(run: Path) -> None:
+    """Flush a run's logs to the disk. This comes before any weights are saved, so that their steps are logged."""
+    for log in LOGS:
+        if (run / log).exists():
+            sync(run / log)
+
+
+def truncate_logs(run: Path, ends: LogEnds, has_samples: bool) -> None:
+    """Drop the rows that a run logged after the checkpoint from which it resumes."""
+    _keep_rows_while(run / METRICS, lambda row: row["step"] <= ends.logged)
+    _keep_rows_while(run / SPEED, lambda row: row["step"] <= ends.trained)
+    if has_samples:
+        last_step = {"train": ends.sampled, "eval": ends.logged}
+        _keep_rows_while(run / SAMPLES, lambda row: row["step"] <= last_step[row["split"]])
+
+
+def _keep_rows_while(log: Path, keep: Callable[[Row], bool]) -> None:
+    """Truncate a log just before the first row for which `keep` is false."""
     size = 0
     for row, end in _rows_with_ends(log):
         if not keep(row):
@@ -44,7 +69,7 @@ def keep_rows_while(log: Path, keep: Callable[[Row], bool]) -> None:
 
 
 def _rows_with_ends(log: Path) -> Iterator[tuple[Row, int]]:
-    """Each whole row, and the offset at which it ends. A crash may have left part of one."""
+    """Yield each complete row with the offset at which it ends, and skip any that a crash left incomplete."""
     if not log.exists():
         return
     end = 0

@@ -1,8 +1,7 @@
-"""Which files of a run folder isograd wrote. It deletes and overwrites no others."""
+"""Keep the list of the files that isograd wrote in a run folder. isograd deletes and overwrites no others."""
 
 import json
-from collections.abc import Iterable, Mapping
-from fnmatch import fnmatch
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +16,12 @@ _FORMAT_VERSION = 1
 
 
 class Manifest:
-    """A name enters it before its file is written, so that a crash leaves nothing unaccounted for.
+    """Holds the contents of .isograd.json. A file is listed before it is written, so no crash leaves one unlisted.
 
-    written: paths within the run folder. An export is listed file by file.
-    recipe: what the run trains, and how. See `train.setup.recipe`.
+    written: the paths that isograd wrote, relative to the run folder. An export is listed file by file.
+    recipe: what the run trains, and how. `train.setup.recipe` explains it.
     failed_after: the step after which an error last ended the run, if one did.
-    written_back: a hash of the weights with which the run last left a Python caller's model.
+    written_back: a hash of the weights that the run last copied into a Python caller's model.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -44,7 +43,7 @@ class Manifest:
             version = stored["format_version"]
             if version == _FORMAT_VERSION:
                 self.written = set(stored["written"])
-                self.recipe = stored["recipe"] and upgraded_recipe(stored["recipe"])
+                self.recipe = upgraded_recipe(stored["recipe"]) if stored["recipe"] else None
                 self.failed_after = stored["failed_after"]
                 self.written_back = stored.get("written_back")
         except (*ABSENT, ValueError, KeyError, TypeError) as error:
@@ -52,11 +51,11 @@ class Manifest:
         require(version == _FORMAT_VERSION, f"{file} has format {version}, from another isograd: upgrade")
 
     def files_in(self, name: str) -> set[str]:
-        """Of an export, the entries that isograd wrote."""
+        """Return the names of the files that isograd wrote in the export of this name."""
         return {path.partition("/")[2] for path in self.written if path.startswith(f"{name}/")}
 
     def update(self, add: Iterable[str] = (), drop: Iterable[str] = ()) -> None:
-        """Change the list, and store the manifest."""
+        """Add paths to the list or drop them from it, and save the manifest."""
         self.written = self.written.difference(drop).union(add)
         stored = {"format_version": _FORMAT_VERSION, "written": sorted(self.written)}
         stored |= {"failed_after": self.failed_after, "written_back": self.written_back, "recipe": self.recipe}

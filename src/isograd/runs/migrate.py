@@ -1,6 +1,6 @@
-"""Bring what older releases stored up to date as it is read, so that the rest of isograd sees only today's formats.
+"""Bring what older releases stored up to date as it is read, so that the rest of isograd sees only current formats.
 
-A resumed run must also go on exactly as it began. `RunRules` lists the ways in which that differs from a new run.
+A resumed run must also continue exactly as it began. `RunRules` lists the ways in which that differs from a new run.
 
 Two migrations need a model's tensors, and so live beside them: `models.towers.with_wrapper_names` renames the weights
 of old checkpoints, and `loading.newest` tells whether a model that does not record its step is a run's newest.
@@ -13,7 +13,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from isograd.runs.layout import ADAPTER_CONFIG, EXPORTS, MANIFEST, names_written
+from isograd.runs.layout import ADAPTER_CONFIG, CONFIG, EXPORTS, MANIFEST, METRICS, SAMPLES, SPEED, names_written
 from isograd.runs.reader import options_behind, run_options
 
 RUN_FORMAT = 2
@@ -21,17 +21,17 @@ RUN_FORMAT = 2
 
 @dataclass(frozen=True)
 class RunRules:
-    """The rules by which a run trains. A new run has them all on, and a resumed run of format 1 has them all off.
+    """Holds the rules by which a run trains. All are on for a new run, and off for a resumed run of format 1.
 
-    checks_options: an option that would have no effect, or a loss that ignores --lag, is refused.
-    checks_data: a record that would not be trained on or rewarded as it is meant is refused.
-    repairs_data: margins are read, and thinking is switched on for records with reasoning. Pairs whose sides are the
-        same, a pattern's README and held-out prompts that are also trained on are left out. A text file whose name
-        only starts like a README's or a licence's is read.
-    holds_out_whole_prompts: --eval-split keeps the records of one prompt together, and ignores the seed.
-    fills_in_missing_rewards: an episode with no reward is trained on, even without --missing-reward.
-    reads_result_records: a model is loaded as its isograd.json says.
-    tells_norms_by_name: a norm or a bias gets no weight decay even if it has several dimensions.
+    checks_options: reject an option that would have no effect, and a loss that ignores --lag.
+    checks_data: reject a record that would not be trained on or rewarded as its author meant.
+    repairs_data: read margins, and switch thinking on for records with reasoning. Leave out pairs whose sides are the
+        same, a README that a pattern matches, and held-out prompts that are also trained on. Read a text file whose
+        name only starts like that of a README or a licence.
+    holds_out_whole_prompts: make --eval-split keep the records of one prompt together, and ignore the seed.
+    fills_in_missing_rewards: train on an episode that has no reward, even without --missing-reward.
+    reads_result_records: load a model as its isograd.json says.
+    tells_norms_by_name: give a norm or a bias no weight decay, even if it has several dimensions.
     """
 
     format_version: int = RUN_FORMAT
@@ -54,9 +54,9 @@ def rules_of_run(run: Path) -> RunRules:
 
 
 def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored recipe with every key of today's. `train.setup.recipe` explains the keys.
+    """Return a stored recipe with every key of the current format. `train.setup.recipe` explains the keys.
 
-    A checkpoint of format 1 has no `contents`, since it knew its models and functions by their paths alone.
+    A checkpoint of format 1 has no `contents`, since it identified its models and functions by their paths alone.
     """
     keys_added_since: dict[str, Any] = {
         "contents": None,
@@ -82,11 +82,11 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_checkpoint_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Return a checkpoint's state.json with every key of today's. Format 1 was saved only once its step was logged."""
+    """Return a checkpoint's state.json in the current format. Format 1 was saved only after its step was logged."""
     return {"unlogged": None, "temporary": False} | upgraded_recipe(state)
 
 
-# What transformers and PEFT write into an export.
+# These are the files that transformers, PEFT and isograd write into an export.
 _EXPORTED_FILES = (
     *("config.json", "generation_config.json", "model.safetensors*", "model-*-of-*.safetensors"),
     *("adapter_config.json", "adapter_model.safetensors", "value_head.safetensors", "best.json", "isograd.json"),
@@ -96,13 +96,13 @@ _EXPORTED_FILES = (
 
 
 def files_of_run_without_manifest(run: Path) -> set[str]:
-    """Work out from config.yaml which files of a folder isograd wrote. A folder that is no run's has none."""
+    """Work out from config.yaml which files of a folder isograd wrote. Return none if it is not a run folder."""
     options = run_options(run)
     if options is None:
         return set()
-    if not (run / "speed.jsonl").exists() and not (run / "metrics.jsonl").exists():
+    if not (run / SPEED).exists() and not (run / METRICS).exists():
         # Either the run failed in its first step, or config.yaml is a copy and nothing else here comes from it.
-        return {"config.yaml", "samples.jsonl"} if (run / "samples.jsonl").exists() else {"config.yaml"}
+        return {CONFIG, SAMPLES} if (run / SAMPLES).exists() else {CONFIG}
     written = names_written(options, options.get("method", ""))
     for export in written.intersection(EXPORTS):
         patterns = list(_EXPORTED_FILES)
@@ -115,7 +115,7 @@ def files_of_run_without_manifest(run: Path) -> set[str]:
 
 
 def record_of_result_without_one(result: Path) -> dict[str, Any]:
-    """Return the fields of isograd.json for a result of run format 1, as far as its run folder tells them."""
+    """Return the fields of isograd.json for a result of run format 1, as far as its run folder reveals them."""
     options = options_behind(str(result))
     if not options:
         return {}
@@ -142,7 +142,8 @@ def _base_fingerprint_in_recipe(run: Path) -> dict[str, Any] | None:
             is_in_layer = ".layers." in name or ".h." in name
             if not name.endswith(".bias") and (is_in_layer or not is_grown):
                 weights[name.removeprefix("base_model.model.").replace(".base_layer", "")] = digest
-        config = {key: x for key, x in stored["config"].items() if key != "vocab_size" and not key.endswith("_token_id")}
-        # With no version of transformers, only what both sides name is compared.
+        config = {key: value for key, value in stored["config"].items() if not key.endswith("_token_id")}
+        config.pop("vocab_size", None)
+        # A fingerprint with no version of transformers is compared only on the keys that both sides have.
         return {"transformers": "", "config": config, "weights": weights}
     return None

@@ -1,7 +1,6 @@
-"""isograd.json: what a trained model needs beside its weights. It lies inside the result, and so survives a copy."""
+"""Read and write isograd.json, which records how a model was trained. It is saved with the weights."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,7 +16,7 @@ FloatType = Literal["float64", "float32", "bfloat16", "float16"]
 
 
 class BaseFingerprint(BaseModel):
-    """The form of what `loading.fingerprint` computes."""
+    """Identifies a model by its configuration and the hashes of its weights, as `loading.fingerprint` computes them."""
 
     model_config = ConfigDict(defer_build=True)
 
@@ -27,11 +26,11 @@ class BaseFingerprint(BaseModel):
 
 
 class ResultRecord(BaseModel):
-    """How a model was trained. For a model that isograd did not write, every field is empty.
+    """Records how a model was trained. For a model that isograd did not write, every field is empty.
 
-    step: how many steps its run had taken, for a run's `model` or `best`.
-    computed_in: the type that its layers computed in. Its figures are those of its weights rounded to that type.
-    published_dtype: the type that the model had before any run.
+    step: the number of steps that its run had taken, for a run's `model` or `best`.
+    computed_in: the dtype in which its layers computed. Its metrics are those of its weights rounded to that dtype.
+    published_dtype: the dtype that the model had before any run.
     template_options: the keywords that its chat template was given.
     quantize: for an adapter, how its base was quantised.
     base: for an adapter, the fingerprint of its base.
@@ -47,17 +46,17 @@ class ResultRecord(BaseModel):
     base: BaseFingerprint | None = None
 
     def updated(self, **values: Any) -> "ResultRecord":
-        """A copy with these values."""
+        """Return a validated copy with these fields replaced."""
         return ResultRecord(**self.model_dump() | values)
 
     def write(self, folder: Path) -> None:
-        """Store it in a result's folder."""
+        """Save the record in a model's folder, so that it goes wherever the model is copied."""
         stored = {"format_version": _FORMAT_VERSION, **self.model_dump()}
         (folder / RECORD_FILE).write_text(json.dumps(stored, indent=2) + "\n", encoding="utf-8")
 
 
 def record_of(name: str) -> ResultRecord:
-    """The record of the model that a name leads to. A result that holds none gets what its run folder tells."""
+    """Return the record of the named model. If it has no isograd.json, work out what its run folder reveals."""
     folder = Path(model_in(name)).expanduser()
     file = folder / RECORD_FILE
     if not holds_model(folder):
@@ -68,7 +67,8 @@ def record_of(name: str) -> ResultRecord:
         stored = json.loads(file.read_bytes())
         version = stored["format_version"]
         if version == _FORMAT_VERSION:
-            return ResultRecord.model_validate({key: x for key, x in stored.items() if key != "format_version"})
+            del stored["format_version"]
+            return ResultRecord.model_validate(stored)
     except ValidationError as error:
         first = error.errors()[0]
         place = file if file.exists() else f"the options of the run that wrote {folder}"

@@ -1,1 +1,1 @@
-"""The training loop, the methods that it runs, and the run folder that it writes."""
+"""This package runs training jobs. Start with run.py, which sets one up, and loop.py, which takes its steps."""

@@ -1,4 +1,4 @@
-"""What a Python caller sees of each step, and may ask for."""
+"""Call a Python caller's callbacks after each step, and collect their requests to save or to stop."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -11,10 +11,10 @@ from isograd.runtime.user_code import UserFunction, name_of
 
 
 class Step:
-    """What a callback is given after each step.
+    """Tells a callback about the step that has just finished, and lets it save a checkpoint or stop the run.
 
-    number: the step, from 1.
-    metrics: its row of metrics.jsonl.
+    number: the step's number, counted from 1.
+    metrics: the step's row of metrics.jsonl.
 
     Under torchrun the callbacks run on every rank, and a request from any rank counts for all.
     """
@@ -25,11 +25,11 @@ class Step:
         self._requests: set[str] = set()
 
     def save(self) -> None:
-        """Save a checkpoint, in place of the one before."""
+        """Save a checkpoint after this step, in place of the previous one."""
         self._requests.add("save")
 
     def stop(self) -> None:
-        """End the run here. It saves a checkpoint and its model, and the call returns."""
+        """End the run after this step. It saves a checkpoint and its model, and the training call returns."""
         self._requests.add("stop")
 
 
@@ -37,7 +37,7 @@ Callback = Callable[[Step], object]
 
 
 def run_callbacks(callbacks: Sequence[Callback], row: Mapping[str, Any], ranks: Ranks) -> set[str]:
-    """What they asked for, on any rank: `save`, `stop`, both or neither."""
+    """Run the callbacks, and return what they requested on any rank: `save`, `stop`, both or neither."""
     step = Step(row)
     with failing_together(ranks):
         for callback in callbacks:

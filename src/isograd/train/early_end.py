@@ -1,51 +1,68 @@
-"""What a run saves when an error or a signal ends it early, on one rank or on several."""
+"""Save a run's work when an error or a signal ends it early, on one rank or on several."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from isograd.core.errors import InputError, notify
-from isograd.parallel.together import is_on_every_rank
-from isograd.train.inputs import Inputs
+from isograd.parallel.together import LostRankError, is_on_every_rank
 from isograd.train.loop import Run
 from isograd.train.reporting.progress import Display
 from isograd.train.saving.position import Position
 
 
-def keep_the_work(
-    run: Run, position: Position, first_step: int, inputs: Inputs, error: BaseException, display: Display
-) -> None:
-    """The run is ending early. Save a checkpoint and, unless a signal says that time is short, the model."""
-    if not _all_ranks_can_save(run, position, error):
-        if run.ranks.rank > 0 or run.policy.model.sharded or not run.policy.is_intact:
-            return
-        run.checkpoints.go_on_alone()
-        run.output.go_on_alone()
-    if position.step == first_step or not position.has_trained:
-        if run.output.holds_earlier_run and run.config.overwrite:
-            display.say(f"The earlier run in {run.output.path} is untouched. To try again, repeat --overwrite.")
-        return
-    failed = not isinstance(error, KeyboardInterrupt)
-    run.output.replace_earlier_run()  # in case it was this that failed
+@contextmanager
+def saving_on_early_end(run: Run, position: Position, display: Display) -> Iterator[None]:
+    """Save what has been trained if an error or a signal ends this block, and then raise it again."""
+    first_step = position.step
+    try:
+        yield
+    except BaseException as error:
+        is_signal = isinstance(error, KeyboardInterrupt)
+        if not is_signal and run.writer.folder is not None:
+            run.writer.folder.note_failure(position.step)
+        if _prepare_ranks_to_save(run, position, error):
+            if position.step > first_step and position.has_trained:
+                _save(run, position, display, is_signal)
+            elif run.writer.holds_earlier_run and run.config.overwrite:
+                display.say(f"The earlier run in {run.writer.path} is untouched. To try again, repeat --overwrite.")
+        if isinstance(error, LostRankError):
+            raise LostRankError(f"{error}. {_advice_after_lost_rank(run)}") from error.__cause__
+        raise
+
+
+def _prepare_ranks_to_save(run: Run, position: Position, error: BaseException) -> bool:
+    """Return whether this rank can save: together with all the others, or alone if it is the first and is unsharded.
+
+    They can save together if all are handling this error, are at the same step, and have no half-finished update.
+    """
+    if run.ranks.size == 1 or is_on_every_rank(error):
+        own = (run.policy.is_intact, position.step, sorted(position.versions))
+        if all(other == own for other in run.ranks.gather(own)) and run.policy.is_intact:
+            return True
+    if run.ranks.rank > 0 or run.policy.model.sharded or not run.policy.is_intact:
+        return False
+    run.checkpoints.continue_alone()
+    run.writer.continue_alone()
+    return True
+
+
+def _save(run: Run, position: Position, display: Display, is_signal: bool) -> None:
+    """Save a checkpoint and export the model. After a signal time is short, so a checkpoint alone is enough."""
+    run.writer.replace_earlier_run()  # this may be the very thing that failed
     try:
         run.checkpoints.save(run.policy, position, run.recipe)
         display.say(f"Stopped and saved after step {position.step}. Continue with --resume.")
+        if is_signal:
+            return
     except InputError as failure:
         notify(f"no checkpoint of step {position.step} was saved: {failure}")
-        failed = True
-    if failed:
-        try:
-            run.output.export(run.policy, inputs)
-        except InputError as failure:
-            notify(f"the model of step {position.step} was not written: {failure}")
+    try:
+        run.exporter.export_model(run.policy)
+    except InputError as failure:
+        notify(f"the model of step {position.step} was not written: {failure}")
 
 
-def _all_ranks_can_save(run: Run, position: Position, error: BaseException) -> bool:
-    """They can if all are handling this error, have come equally far, and no update has broken off halfway."""
-    if run.ranks.size > 1 and not is_on_every_rank(error):
-        return False
-    own = (run.policy.is_intact, position.step, sorted(position.versions))
-    return all(other == own for other in run.ranks.gather(own)) and run.policy.is_intact
-
-
-def how_to_go_on(run: Run) -> str:
-    """What the survivors of a lost rank tell the user."""
+def _advice_after_lost_rank(run: Run) -> str:
     step = run.checkpoints.saved_step
-    kept = f"{run.output.path} keeps the checkpoint of step {step}" if step else "The run had saved no checkpoint yet"
+    kept = f"{run.writer.path} keeps the checkpoint of step {step}" if step else "The run had saved no checkpoint yet"
     return f"That rank's own output says why. {kept}: start the job again with --resume"

@@ -1,6 +1,6 @@
-"""What a run's options name: its models, its data and the user's functions.
+"""Resolve what a run's options name: its models, its data and the user's functions.
 
-The config holds text only. Where a Python call gives the thing itself, the config holds a placeholder for it.
+The config holds only text. Where a Python call passes an object, such as a model, the config holds a placeholder.
 """
 
 from collections.abc import Iterable, Mapping
@@ -28,12 +28,12 @@ _PREFIX = "<python:"
 
 
 def placeholder(name: str) -> str:
-    """What stands for a Python object in a config, and in config.yaml."""
+    """Return the text that stands for a Python object in a config and in config.yaml."""
     return f"{_PREFIX}{name}>"
 
 
 def is_placeholder(value: object) -> bool:
-    """Whether an option's value stands for a Python object."""
+    """Return whether an option's value stands for a Python object."""
     return isinstance(value, str) and value.startswith(_PREFIX)
 
 
@@ -44,7 +44,7 @@ def _name_in(text: str) -> str:
 def source_of(
     name: str, objects: Mapping[str, Any], remote_code: bool, tokenizer: str | None = None, uses_record: bool = True
 ) -> Pretrained:
-    """The model that an option names, with the tokenizer that another names. Either may be one of the `objects`."""
+    """Open the named model with the named tokenizer, without loading weights. Either name may be a placeholder."""
     tokenizer_source = objects.get(tokenizer, absolute_if_local(tokenizer)) if tokenizer else None
     if name not in objects:
         return open_model(name, remote_code, tokenizer_source, uses_record)
@@ -53,7 +53,7 @@ def source_of(
 
 
 def policy_source(config: MethodConfig, objects: Mapping[str, Any]) -> Pretrained:
-    """What --model names, in the form that this run trains."""
+    """Open the model that --model names, in the form in which this run trains it."""
     source = source_of(
         config.model, objects, config.trust_remote_code, config.tokenizer, config.rules.reads_result_records
     )
@@ -65,20 +65,20 @@ def policy_source(config: MethodConfig, objects: Mapping[str, Any]) -> Pretraine
 
 
 def _is_base_of(model: Pretrained, other: Pretrained) -> bool:
-    """Whether `model` is an adapter on the whole model `other`."""
+    """Return whether `model` is an adapter whose base is the full model `other`."""
     if not isinstance(model, Adapter) or other.has_adapter:
         return False
     return Path(model.base.name).resolve() == Path(other.name).resolve()
 
 
 class Inputs:
-    """All that a method needs to set itself up. Creating it is quick, and loads no weight.
+    """Holds everything that a method needs to set itself up. Creating it is quick, and loads no weights.
 
     objects: the Python objects of the call, by placeholder.
     output: the run folder.
-    models: the policy's source under `model`, and those of the companions under their roles.
-    reward_models: the sources of those that --reward names.
-    stop: whether a signal has asked the run to end.
+    models: the policy's pretrained model under `model`, and any other under its role, `teacher` or `reference`.
+    reward_models: the models that --reward names.
+    stop: records whether a signal has asked the run to end.
     """
 
     def __init__(self, config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks, output: Path) -> None:
@@ -110,28 +110,29 @@ class Inputs:
             self.model, config.max_length, config.chat_template, config.template_options, response_template
         )
         if config.tokenizer:
-            _ = self.encoder.tokenizer  # one that was asked for must load, even if no record needs it
+            _ = self.encoder.tokenizer  # a tokenizer that was asked for must load, even if no record needs it
 
     @property
     def model(self) -> Pretrained:
-        """The policy's source."""
+        """Return the pretrained model that the policy starts from."""
         return self.models["model"]
 
     def add_missing_rows(self) -> None:
-        """If the tokenised data holds tokens that only the tokenizer knows, all models get rows for them."""
+        """Give every model new embedding rows if the tokenised data holds tokens that only the tokenizer knows."""
         rows = self.encoder.config.vocab_size
         if max(self.encoder.used_ids, default=0) < rows:
             return
         needed, tokenizer = self.encoder.tokenizer_size, self.encoder.tokenizer
         example = tokenizer.convert_ids_to_tokens(max(self.encoder.used_ids))
-        lack = f"the model has no row for {needed - rows} of the tokenizer's tokens, such as {example}"
-        require(not isinstance(self.model, LoadedModel), f"{lack}. First call resize_token_embeddings({needed})")
-        require(not self.model.has_adapter, f"{lack}, and an adapter cannot grow. First run isograd export")
-        notify(f"{lack}. They get new rows, which start as the mean of the others")
-        self.models = {role: replace(source.merged(), embedding_rows=needed) for role, source in self.models.items()}
+        cause = f"the model has no row for {needed - rows} of the tokenizer's tokens, such as {example}"
+        require(not isinstance(self.model, LoadedModel), f"{cause}. First call resize_token_embeddings({needed})")
+        require(not self.model.has_adapter, f"{cause}, and an adapter cannot grow. First run isograd export")
+        notify(f"{cause}. They get new rows, which start as the mean of the others")
+        for role, source in self.models.items():
+            self.models[role] = replace(source.merged(), embedding_rows=needed)
 
     def reward_model(self, name: str) -> Pretrained:
-        """The source of one that --reward names."""
+        """Open a reward model that --reward names, and add it to `reward_models`."""
         source = replace(self._source_of(name), as_scorer=True)
         require(
             source.score_weight() is not None,
@@ -140,10 +141,10 @@ class Inputs:
         self.reward_models.append(source)
         return source
 
-    def companion(self, name: str, role: str) -> Pretrained:
-        """A teacher or a reference. It reads the policy's sequences, so its length limit applies to them too."""
+    def add_model(self, name: str, role: str) -> Pretrained:
+        """Open a teacher or a reference, and add it to `models`. Its length limit then applies to the policy too."""
         source = self._source_of(name)
-        if role == "reference" and _is_base_of(self.model, source):  # the adapter's run measured from it so
+        if role == "reference" and _is_base_of(self.model, source):  # as the adapter's own run had it
             source = source.with_base_quantised(self.model.quantize)
         source = self.models[role] = with_vocabulary_of(self.model, source, role)
         self.encoder.max_length = min(self.encoder.max_length, Encoder(source).max_length)
@@ -155,21 +156,21 @@ class Inputs:
         )
 
     def function(self, spec: str) -> UserFunction:
-        """A function or a class: from FILE.py:NAME, or from the call."""
-        return (
-            UserFunction.of(self._objects[spec], _name_in(spec)) if spec in self._objects else UserFunction.load(spec)
-        )
+        """Return the user's function or class that a FILE.py:NAME or a placeholder names."""
+        if spec in self._objects:
+            return UserFunction.of(self._objects[spec], _name_in(spec))
+        return UserFunction.load(spec)
 
     @property
-    def longest_sequence(self) -> int:
-        """What `max_length` is by default."""
+    def default_max_length(self) -> int:
+        """Return the default of --max-length, which is the shortest length limit among the models."""
         return min(Encoder(source).max_length for source in self.models.values())
 
     def paths(self, data_sets: Iterable[DataSet[Any]]) -> dict[Path, str]:
-        """Every file and folder that the run reads, with the flag that names it."""
+        """Return every file and folder that the run reads, each with the flag that names it."""
         config = self._config
-        sources = [*self.models.items(), *(("reward", source) for source in self.reward_models)]
-        named = [(option, folder) for option, source in sources for folder in source.folders()]
+        named = [(role, folder) for role, source in self.models.items() for folder in source.folders()]
+        named += [("reward", folder) for source in self.reward_models for folder in source.folders()]
         named += [("data", file) for data in data_sets for file in data.files]
         for option in ("tokenizer", "chat_template", "response_template"):
             named.append((option, getattr(config, option, None) or ""))
@@ -177,13 +178,13 @@ class Inputs:
             named += [(option, spec.rpartition(":")[0]) for spec in config.code_specs(option)]
 
         paths = {Path(name).expanduser(): flag(option) for option, name in named if name and not is_placeholder(name)}
-        # A model's folder may consist of links.
+        # A model's folder may consist of symbolic links to files elsewhere.
         for folder in [path for path in paths if path.is_dir()]:
             paths |= {file: paths[folder] for file in folder.iterdir() if file.is_symlink() and file.is_file()}
         return {path: option for path, option in paths.items() if path.exists()}
 
     @property
     def in_memory(self) -> dict[str, InMemory]:
-        """The entries of `data` and `eval_data` that are records rather than files."""
+        """Return the entries of `data` and `eval_data` that are records in memory rather than files."""
         entries = [*self._config.data, *(self._config.eval_data or ())]
         return {entry: InMemory(_name_in(entry), self._objects[entry]) for entry in entries if entry in self._objects}

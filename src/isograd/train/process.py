@@ -1,4 +1,4 @@
-"""The settings of the whole process that a run changes, and puts back."""
+"""Change the process-wide settings that a run needs, and restore them afterwards."""
 
 import os
 import random
@@ -21,9 +21,9 @@ _ONE_RUN_AT_A_TIME = threading.RLock()
 
 @contextmanager
 def process_settings(config: ModelOptions, threads: int | None = None, bitwise: bool = False) -> Iterator[None]:
-    """Threads, determinism, gradient mode and the current device, as the run needs them within this block.
+    """Set the threads, determinism, gradient mode and current device that a run needs within this block.
 
-    Afterwards they are as the caller had them, and so are the random generators. A run in another thread waits.
+    Afterwards they are restored, and so are the random generators. A run in another thread waits for this one.
     """
     device = own_device(config)
     gpus = [device] if device.type == "cuda" else []
@@ -42,33 +42,28 @@ def process_settings(config: ModelOptions, threads: int | None = None, bitwise: 
             restore.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(threads)
         if gpus and bitwise:
-            restore.enter_context(_deterministic_cuda())
-        if transformers_logging.is_progress_bar_enabled():  # its bars would break up ours
+            _make_cuda_deterministic(restore)
+        if transformers_logging.is_progress_bar_enabled():  # its progress bars would break up ours
             restore.callback(transformers_logging.enable_progress_bar)
             transformers_logging.disable_progress_bar()
         yield
 
 
-@contextmanager
-def _deterministic_cuda() -> Iterator[None]:
-    with ExitStack() as restore:
-        if _CUBLAS_WORKSPACE not in os.environ:
-            restore.callback(os.environ.pop, _CUBLAS_WORKSPACE)
-            os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
-        restore.callback(
-            torch.use_deterministic_algorithms,
-            torch.are_deterministic_algorithms_enabled(),
-            warn_only=torch.is_deterministic_algorithms_warn_only_enabled(),
-        )
-        torch.use_deterministic_algorithms(True)
-        yield
+def _make_cuda_deterministic(restore: ExitStack) -> None:
+    if _CUBLAS_WORKSPACE not in os.environ:
+        restore.callback(os.environ.pop, _CUBLAS_WORKSPACE)
+        os.environ[_CUBLAS_WORKSPACE] = ":4096:8"
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    warned_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    restore.callback(torch.use_deterministic_algorithms, was_enabled, warn_only=warned_only)
+    torch.use_deterministic_algorithms(True)
 
 
 def seed_generators(seed: int, steps_done: int, rank: int, device: torch.device) -> None:
-    """For dropout and the user's own code. All else has seeds of its own, so no random state needs saving."""
+    """Seed the global generators, for dropout and the user's code. No random state then needs to be saved."""
     number = int(np.random.default_rng([seed, steps_done, rank]).integers(2**32))
     random.seed(number)
     np.random.seed(number)
     torch.default_generator.manual_seed(number)
     if device.type == "cuda":
-        torch.cuda.manual_seed(number)  # of this device alone: the others are not the run's
+        torch.cuda.manual_seed(number)  # only this device belongs to the run

@@ -1,8 +1,7 @@
-"""A run from start to finish: checking its input, loading, training, and keeping the work however it ends."""
+"""Carry out a run from start to finish. Read `train` first, and then `loop.train_loop`, which takes the steps."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,14 @@ from isograd.cpu.memory import keeping_freed_memory
 from isograd.cpu.switch import is_tuned
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
-from isograd.loading.in_memory import LoadedModel
 from isograd.parallel.agreement import require_shared_folder
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error, own_device
-from isograd.parallel.together import LostRankError, failing_together, on_first_rank
+from isograd.parallel.together import failing_together, on_first_rank
+from isograd.rollout.source import Metrics
+from isograd.runs.folder import RunFolder
+from isograd.runs.reader import best_record, run_metrics
 from isograd.train.callbacks import Callback
-from isograd.train.early_end import how_to_go_on, keep_the_work
+from isograd.train.early_end import saving_on_early_end
 from isograd.train.inputs import Inputs
 from isograd.train.loop import Run, evaluate, train_loop
 from isograd.train.methods.base import Method
@@ -33,21 +34,21 @@ from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
 from isograd.train.saving.best import Best
 from isograd.train.saving.checkpoints import Checkpoints
-from isograd.train.saving.output import Output
 from isograd.train.saving.position import Position
-from isograd.train.saving.results import Result, model_for_caller
+from isograd.train.saving.results import Exporter, Result
+from isograd.train.saving.run_writer import RunWriter
 from isograd.train.schedule import Schedule
 from isograd.train.setup.agreement import agreed_recipe, check_same_options
 from isograd.train.setup.compiling import choose_compiled
 from isograd.train.setup.lora_tokens import check_lora_tokens, choose_lora_tokens
 from isograd.train.setup.memory_plan import plan_run
-from isograd.train.setup.recipe import Recipe, check_same_recipe
+from isograd.train.setup.recipe import History, Recipe, check_same_recipe
 from isograd.train.setup.settings import defaults_in_effect, options_to_store
 from isograd.weight_formats.rounding import dtype_name
 
 
 def main(config: MethodConfig) -> None:
-    """A training command."""
+    """Run a training command."""
     train(METHODS[config.method], config)
 
 
@@ -57,58 +58,48 @@ def train(
     objects: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callback] = (),
 ) -> Result:
-    """Every command and every Python call comes through here. `objects` are those of `Inputs`."""
+    """Run a training job, for a command or a Python call. `objects` are the call's Python objects, by placeholder."""
     with ExitStack() as cleanup:
-        # All that is quick comes first, so that bad input is found before the weights load.
-        cleanup.enter_context(process_settings(config, config.threads, config.bitwise))
-        cleanup.enter_context(leaving_alone_on_error())
-        cleanup.enter_context(explaining_out_of_memory())
-        world = join_ranks(config)
-        cleanup.enter_context(failing_together(world))
-        refuse(missing_files(config.model_dump()))
-        check_same_options(config, world)
-        ranks = join_ranks(config, config.context_parallel)
+        # 1. Set up this process and join the other ranks.
+        ranks = _set_up_process(config, cleanup)
         if config.dry_run:
             return _dry_run(method_type, config, objects or {}, ranks)
-        output = cleanup.enter_context(closing(Output(config, ranks)))
-        require_shared_folder(ranks, output.path, "--output")
+
+        # 2. Open the run folder and read the data. No weights load yet, so that bad input is reported quickly.
+        writer = cleanup.enter_context(closing(RunWriter(config, ranks)))
+        require_shared_folder(ranks, writer.path, "--output")
         check_installed(config)
-        inputs = Inputs(config, objects or {}, ranks, output.path)
+        inputs = Inputs(config, objects or {}, ranks, writer.path)
         method = method_type(config, inputs)
         cleanup.callback(method.source.close)
-        output.check_inputs(inputs.paths(method.source.data_sets))
+        writer.call(RunFolder.check_replaceable, inputs.paths(method.source.data_sets), config.overwrite)
         schedule = _schedule_and_tokenise(config, inputs, method)
-
         recipe = agreed_recipe(config, inputs, method, schedule.steps)
-        checkpoints = Checkpoints(output.path, ranks, config.resume, config.keep_checkpoints)
-        if config.resume:
-            finished = checkpoints.state is None and output.is_finished(schedule.steps)
-            if earlier := output.stored_recipe() if finished else checkpoints.state:
-                history = output.history_since(checkpoints.saved_step)
-                on_first_rank(ranks, lambda: check_same_recipe(earlier, recipe, config, inputs, method, history))
-            if finished:
-                output.refuse_what_comes_too_late()
-                output.export_what_is_missing(inputs)
-                notify(f"the run in {output.path} is finished")
-                return _result(config, inputs, output, None)
-            require(
-                checkpoints.saved_step <= schedule.steps,
-                f"the run has taken {checkpoints.saved_step} steps, more than the {schedule.steps} asked for",
-            )
+        checkpoints = Checkpoints(writer.path, ranks, config.resume, config.keep_checkpoints)
+        exporter = Exporter(config, inputs.model, inputs.encoder, writer)
 
+        # 3. With --resume, check that this is the same run. If it is already finished, there is nothing to train.
+        if config.resume:
+            is_finished = _check_resume(config, inputs, method, recipe, writer, checkpoints, schedule.steps)
+            if is_finished:
+                exporter.export_merged_if_missing()
+                notify(f"the run in {writer.path} is finished")
+                return exporter.result(policy=None)
+
+        # 4. Plan the memory, load the models, and restore the checkpoint if there is one.
         plan = plan_run(config, inputs, method)
         method.source.check()
-        policy = _load_policy(config, inputs, method, schedule, recipe, checkpoints.state)
+        policy = _load_policy(config, inputs, method, schedule.steps, recipe, checkpoints.state)
         policy.engine.budget.follow(plan)
         if policy.model.is_large and is_tuned(policy.model.device) and not plan.lean_activations:
             cleanup.enter_context(keeping_freed_memory())
-        recipe["settings"]["dtype"] = dtype_name(policy.model.dtype)
         method.before_training(policy, schedule.after(checkpoints.saved_step))
         position = checkpoints.restore(policy)
+
+        # 5. Train, and export the model.
         best = None
         if config.keep_best:
-            best = Best(config, method.source.eval_data.digest, partial(output.export_best, policy, inputs))
-
+            best = Best(config, method.source.eval_data.digest, partial(exporter.export_best, policy))
         run = Run(
             config=config,
             recipe=recipe,
@@ -116,110 +107,160 @@ def train(
             method=method,
             policy=policy,
             schedule=schedule,
-            output=output,
+            writer=writer,
             checkpoints=checkpoints,
+            exporter=exporter,
+            best=best,
             callbacks=callbacks,
             stop=inputs.stop,
-            best=best,
         )
-        _train_and_export(run, position, inputs)
+        _train_and_export(run, position, defaults_in_effect(config, inputs.encoder.max_length))
         if signal := max(ranks.gather(run.stop.number)):
             raise Interrupted(signal, finished=position.step == schedule.steps)
-        return replace(_result(config, inputs, output, policy), plan=plan)
+        return exporter.result(policy, plan)
 
 
-def _schedule_and_tokenise(config: MethodConfig, inputs: Inputs, method: Method) -> Schedule:
-    schedule = Schedule(config, method.source.data.sizes)
-    method.source.tokenize(schedule.records_used())
-    inputs.add_missing_rows()
-    check_lora_tokens(config, inputs)
-    return schedule
-
-
-def _load_policy(
-    config: MethodConfig, inputs: Inputs, method: Method, schedule: Schedule, recipe: Recipe, resumed: Recipe | None
-) -> Policy:
-    """An adapter that is `resumed` goes on with the targets and tokens that it began with. The recipe notes them."""
-    if resumed:
-        recipe["peft_matches"] = resumed["peft_matches"]
-
-    def lora_tokens(stock: Any) -> list[int]:
-        recipe["lora_tokens"] = resumed["lora_tokens"] if resumed else choose_lora_tokens(config, inputs, stock)
-        return recipe["lora_tokens"]
-
-    steps_left = schedule.steps - (resumed["step"] if resumed else 0)
-    compiled = choose_compiled(config, inputs, method, steps_left)
-    policy = inputs.loader.policy(inputs.model, config, method.value_lr, recipe["peft_matches"], compiled, lora_tokens)
-    policy.carry_template_options(recipe["thinking"])
-    return policy
-
-
-def _result(config: MethodConfig, inputs: Inputs, output: Output, policy: Policy | None) -> Result:
-    model = model_for_caller(config, inputs, policy)
-    if isinstance(inputs.model, LoadedModel) and model is inputs.model.module:
-        output.note_write_back(inputs.model)
-    return Result(output.path, output.metrics(), model)
+def _set_up_process(config: MethodConfig, cleanup: ExitStack) -> Ranks:
+    """Apply the run's process settings and error handling until `cleanup` closes, and return the run's ranks."""
+    cleanup.enter_context(process_settings(config, config.threads, config.bitwise))
+    cleanup.enter_context(leaving_alone_on_error())
+    cleanup.enter_context(explaining_out_of_memory())
+    world = join_ranks(config)
+    cleanup.enter_context(failing_together(world))
+    refuse(missing_files(config.model_dump()))
+    check_same_options(config, world)
+    return join_ranks(config, config.context_parallel)
 
 
 def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks) -> Result:
-    """Check the data and print the plan. The run folder is not looked at."""
+    """Check the data and print the memory plan, without loading weights or touching the run folder."""
     inputs = Inputs(config, objects, ranks, Path(config.output or "runs"))
     method = method_type(config, inputs)
-    method.source.close()  # no batch will be asked of it
+    method.source.close()  # it will not be asked for a batch
     schedule = _schedule_and_tokenise(config, inputs, method)
     plan = plan_run(config, inputs, method)
     if ranks.rank == 0:
         for data in method.source.data_sets:
             print(printable(data))
-        print(
-            f"Steps: {schedule.steps:,}. Ranks: {ranks.size}. The plan for each, on {own_device(config).type}:\n{plan}"
-        )
+        device = own_device(config).type
+        print(f"Steps: {schedule.steps:,}. Ranks: {ranks.size}. The plan for each, on {device}:\n{plan}")
     return Result(inputs.output, [], plan=plan)
 
 
-def _train_and_export(run: Run, position: Position, inputs: Inputs) -> None:
-    config, output, first = run.config, run.output, position.step
-    with closing(Display(run.schedule.steps, first, quiet=run.ranks.rank > 0)) as display:
-        for data in run.method.source.data_sets:
-            display.say(str(data))
-        display.say(
-            f"Steps: {run.schedule.steps:,}. Batch size: {config.batch_size:,}. Learning rate: {config.lr:g}. "
-            f"Run folder: {output.path}"
-        )
-        output.claim()
+def _schedule_and_tokenise(config: MethodConfig, inputs: Inputs, method: Method) -> Schedule:
+    """Return the schedule, after tokenising the records that it uses and checking that the models know their tokens."""
+    schedule = Schedule(config, method.source.data.sizes)
+    method.source.tokenize(schedule.records_used())
+    inputs.add_missing_rows()
+    check_lora_tokens(config, inputs.model, inputs.encoder)
+    return schedule
+
+
+def _check_resume(
+    config: MethodConfig,
+    inputs: Inputs,
+    method: Method,
+    recipe: Recipe,
+    writer: RunWriter,
+    checkpoints: Checkpoints,
+    steps: int,
+) -> bool:
+    """Check that the run in the folder can be resumed, and return whether it has finished and left no checkpoint."""
+    is_finished = checkpoints.state is None and writer.call(RunFolder.is_finished, steps, bool(config.save_every))
+    manifest = writer.call(lambda folder: folder.manifest)
+    earlier_recipe = manifest.recipe if is_finished else checkpoints.state
+    if earlier_recipe:
+        has_failed = manifest.failed_after is not None and manifest.failed_after >= checkpoints.saved_step
+        history = History(has_failed, manifest.written_back)
+        on_first_rank(inputs.ranks, lambda: check_same_recipe(earlier_recipe, recipe, config, inputs, method, history))
+    if is_finished:
+        writer.call(RunFolder.check_finished_run_options, config.model_dump())
+    require(
+        checkpoints.saved_step <= steps,
+        f"the run has taken {checkpoints.saved_step} steps, more than the {steps} asked for. Raise --steps or --epochs",
+    )
+    return is_finished
+
+
+def _load_policy(
+    config: MethodConfig, inputs: Inputs, method: Method, steps: int, recipe: Recipe, resumed: Recipe | None
+) -> Policy:
+    """Load the model to train, and add to the recipe what is decided on loading: the dtype and the adapter's shape.
+
+    `resumed` is the checkpoint's state, if there is one. Its adapter keeps the targets and tokens that it began with.
+    """
+    if resumed:
+        recipe["peft_matches"] = resumed["peft_matches"]
+
+    def lora_tokens(stock: Any) -> list[int]:
+        if resumed:
+            recipe["lora_tokens"] = resumed["lora_tokens"]
+        else:
+            recipe["lora_tokens"] = choose_lora_tokens(config, inputs.model, inputs.encoder, stock)
+        return recipe["lora_tokens"]
+
+    steps_left = steps - resumed["step"] if resumed else steps
+    compiled = choose_compiled(config, inputs, method, steps_left)
+    policy = inputs.loader.policy(inputs.model, config, method.value_lr, recipe["peft_matches"], compiled, lora_tokens)
+    policy.carry_template_options(recipe["thinking"])
+    recipe["settings"]["dtype"] = dtype_name(policy.model.dtype)
+    return policy
+
+
+def _train_and_export(run: Run, position: Position, defaults: dict[str, Any]) -> None:
+    """Take the remaining steps and export the model. `defaults` are the values of the options that were not stated."""
+    config, writer, first_step = run.config, run.writer, position.step
+    with closing(Display(run.schedule.steps, first_step, quiet=run.ranks.rank > 0)) as display:
+        _announce_start(run, display)
+        writer.call(RunFolder.claim)
         initial_eval = {}
-        if config.has_held_out and first == 0:
-            seed_generators(config.seed, 0, run.ranks.rank, run.policy.model.device)
-            initial_eval = evaluate(run, 0)
-            display.evaluation(0, initial_eval)
-            if run.best:
-                run.best.check(initial_eval)
+        if config.has_held_out and first_step == 0:
+            initial_eval = _evaluate_untrained_model(run, display)
         elif run.best:
-            run.best.resume(output.best_record())
-        options = options_to_store(config, output.path, run.policy.model.dtype)
-        defaults = defaults_in_effect(config, inputs)
+            run.best.resume(writer.read(best_record))
+        options = options_to_store(config, writer.path, run.policy.model.dtype)
 
         with run.stop.listening():
-            output.start(to_yaml(options, defaults, config.method, config.rules.format_version), run.recipe, position)
-            try:
-                with failing_together(run.ranks):
-                    with (
-                        closing(Reporter(config, options | defaults, output.folder, display, first)) as reporter,
-                        run.stop.interruptible(),
-                    ):
-                        train_loop(run, position, initial_eval, reporter)
-                    output.export(run.policy, inputs)
-            except BaseException as error:
-                if not isinstance(error, KeyboardInterrupt):
-                    output.note_failure(position.step)
-                keep_the_work(run, position, first, inputs, error, display)
-                if isinstance(error, LostRankError):
-                    raise LostRankError(f"{error}. {how_to_go_on(run)}") from error.__cause__
-                raise
+            _start_folder(run, position, to_yaml(options, defaults, config.method, config.rules.format_version))
+            with saving_on_early_end(run, position, display), failing_together(run.ranks):
+                reporter = Reporter(config, options | defaults, writer.folder, display, first_step)
+                with closing(reporter), run.stop.interruptible():
+                    train_loop(run, position, initial_eval, reporter)
+                run.exporter.export_model(run.policy)
             if not config.save_every:
                 run.checkpoints.remove_temporary()
-        display.say(f"The model after {position.step} steps is in {output.path / 'model'}")
-        if run.best and (record := run.best.record):
-            value = f"{record['metric']} {record['value']:.4g}"
-            display.say(f"The best one, with {value} after {record['step']} steps, is in {output.path / 'best'}")
-            run.best.compare_with_start(output.metrics()[0])
+        _announce_results(run, position.step, display)
+
+
+def _evaluate_untrained_model(run: Run, display: Display) -> Metrics:
+    seed_generators(run.config.seed, 0, run.ranks.rank, run.policy.model.device)
+    metrics = evaluate(run, steps_done=0)
+    display.evaluation(0, metrics)
+    if run.best:
+        run.best.check_has_metric(metrics)
+    return metrics
+
+
+def _start_folder(run: Run, position: Position, config_text: str) -> None:
+    """Save the options and the recipe in the run folder. On resuming, also truncate its logs to the checkpoint."""
+    if position.step == 0:
+        run.writer.holds_earlier_run = run.writer.call(RunFolder.start_afresh, config_text, run.recipe)
+    else:
+        run.writer.call(RunFolder.resume, config_text, run.recipe, position.log_ends, run.config.keep_checkpoints)
+
+
+def _announce_start(run: Run, display: Display) -> None:
+    for data in run.method.source.data_sets:
+        display.say(str(data))
+    display.say(
+        f"Steps: {run.schedule.steps:,}. Batch size: {run.config.batch_size:,}. Learning rate: {run.config.lr:g}. "
+        f"Run folder: {run.writer.path}"
+    )
+
+
+def _announce_results(run: Run, steps: int, display: Display) -> None:
+    display.say(f"The model after {steps} steps is in {run.writer.path / 'model'}")
+    if run.best and (record := run.best.record):
+        value = f"{record['metric']} {record['value']:.4g}"
+        display.say(f"The best one, with {value} after {record['step']} steps, is in {run.writer.path / 'best'}")
+        run.best.notify_if_worse_than_start(run.writer.read(run_metrics)[0])

@@ -1,4 +1,4 @@
-"""Steps that leave the weights as they were. One may be chance, but a run of them means that nothing is learnt."""
+"""Watch for steps that leave the weights unchanged. One may be chance, but a series means that nothing is learnt."""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _NO_RECORD = ("its records have no scored token", "See what is scored with isogr
 
 
 class SkippedSteps:
-    """Tells of each skipped step, and stops a run in which they keep coming."""
+    """Reports each skipped step, and stops a run in which they keep coming."""
 
     def __init__(self, steps_per_batch: int) -> None:
         self._most_in_a_row = _MOST_BATCHES_IN_A_ROW * steps_per_batch
@@ -23,7 +23,7 @@ class SkippedSteps:
         self._last_reason = ""
 
     def note(self, row: Mapping[str, float], is_sampled: bool) -> None:
-        """Call this with each step's metrics. `is_sampled` says whether the policy wrote the batch itself."""
+        """Look at a step's metrics. `is_sampled` says whether the policy sampled the batch itself."""
         if "skipped" not in row:
             self._in_a_row = 0
             return
@@ -34,11 +34,11 @@ class SkippedSteps:
         cause, fix = reason
         self._last_reason = f"The last step was skipped because {cause}. {fix}"
         notify(f"step {row['step']} is skipped: {cause}, so the weights stay as they were")
-        if reason is not _NO_RECORD:  # which the order of the data decides, and says nothing of the steps to come
+        if reason is not _NO_RECORD:  # that depends on the order of the data, and says nothing about later steps
             self._in_a_row += 1
         if self._in_a_row >= self._most_in_a_row:
             raise InputError(f"{self._in_a_row} steps in a row have trained nothing. {self._last_reason}")
 
-    def nothing_trained(self) -> InputError:
-        """The error for a run that has skipped all its steps."""
+    def nothing_trained_error(self) -> InputError:
+        """Return the error for a run that has skipped all its steps."""
         return InputError(f"no step has trained anything, so no model is written. {self._last_reason}")

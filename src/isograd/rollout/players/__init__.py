@@ -1,1 +1,1 @@
-"""What answers the model during an episode: the user's tools, environments or agent."""
+"""This package holds the players, which answer the model during an episode: tools, environments and agents."""

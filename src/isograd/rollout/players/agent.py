@@ -1,4 +1,4 @@
-"""The player for `--agent`: the user's own function plays each episode, against a loopback endpoint."""
+"""Implement `--agent`: the user's own function plays each episode, and calls the model through a loopback endpoint."""
 
 import asyncio
 import copy
@@ -7,11 +7,13 @@ from collections.abc import Awaitable
 from concurrent.futures import Future
 from typing import Any
 
+from typing_extensions import override
+
 from isograd.config.options.methods import RewardConfig
 from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
-from isograd.rollout.episode import Outcome
+from isograd.rollout.episode import Outcome, Player
 from isograd.rollout.rewards.function import finite_number
 from isograd.runtime.event_loop import BackgroundLoop, own_loop
 from isograd.runtime.redaction import HIDDEN
@@ -23,11 +25,11 @@ with needing_extra("agent"):
     from isograd.endpoint.loopback import LoopbackEndpoint
 
 _STUCK_SECONDS = 1.0
-_CUT_OFF_ERRORS = ("ModelBehaviorError", "LengthFinishReasonError")  # of openai-agents, and of openai's `parse`
+_CUT_OFF_ERRORS = ("ModelBehaviorError", "LengthFinishReasonError")  # from openai-agents, and from openai's `parse`
 
 
-class AgentPlayer:
-    """The endpoint serves on the episodes' event loop. The agent never runs there, so it cannot block its own calls."""
+class AgentPlayer(Player):
+    """Runs the user's agent. It never runs on the event loop that serves its calls, so it cannot block them."""
 
     def __init__(self, config: RewardConfig, agent: UserFunction, model_name: str, tokenizer: Any) -> None:
         self._agent = AgentFunction(agent)
@@ -36,32 +38,39 @@ class AgentPlayer:
         self._distribution = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
         self._endpoint: LoopbackEndpoint | None = None
 
+    @override
     async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
-        """See `Player`."""
         self._endpoint = self._endpoint or LoopbackEndpoint(self._model_name)
         calls = EpisodeCalls(conversation, self._tokenizer, self._distribution)
         async with self._endpoint.key_for(calls) as key:
             arguments = copy.deepcopy(prompt.fields), self._endpoint.base_url, key
             try:
-                reward, lost_reward = await self._reward(arguments, conversation, calls)
+                reward, lost_reward = await self._run_agent(arguments, conversation, calls)
             except InputError as error:
                 raise InputError(str(error).replace(key, HIDDEN)) from None
 
         malformed = sum(answer.reply.is_malformed for answer in calls.answers)
         tool_calls = malformed + sum(len(answer.tool_calls) for answer in calls.answers)
-        return Outcome(calls.messages, reward, None, tool_calls, malformed, conversation.limit_reached, lost_reward)
+        return Outcome(
+            calls.messages,
+            reward,
+            tool_calls=tool_calls,
+            tool_errors=malformed,
+            truncated=conversation.limit_reached,
+            lost_reward=lost_reward,
+        )
 
+    @override
     async def close(self) -> None:
-        """See `Player`."""
         endpoint, self._endpoint = self._endpoint, None
         if endpoint:
             await endpoint.close()
         await self._agent.close()
 
-    async def _reward(
+    async def _run_agent(
         self, arguments: tuple[Any, ...], conversation: Conversation, calls: EpisodeCalls
     ) -> tuple[float | None, bool]:
-        """Run the agent. Returns its reward, and whether a limit stopped it before it could give one."""
+        """Run the agent, and return its reward and whether a limit stopped it before it could give one."""
         try:
             returned = await self._agent(*arguments)
         except InputError as error:
@@ -69,20 +78,20 @@ class AgentPlayer:
                 return None, True
             raise
         with self._agent.code.errors():
-            return None if returned is None else finite_number(returned), False
+            reward = None if returned is None else finite_number(returned)
+        return reward, False
 
 
 def _is_about_cut_off_reply(error: InputError, calls: EpisodeCalls) -> bool:
-    """Some clients raise at a reply that ran out of tokens. Any other error after such a reply is still a failure."""
+    """Return whether this is the error that some clients raise when a reply runs out of tokens."""
     is_cut_off = any(answer.reply.finish_reason == "length" for answer in calls.answers[-1:])
     return is_cut_off and type(error.__cause__).__name__ in _CUT_OFF_ERRORS
 
 
 class AgentFunction:
-    """The user's function, sync or async. Nothing that it does holds up the caller's event loop, or the exit.
+    """Calls the user's sync or async function so that it can hold up neither the caller's event loop nor the exit.
 
-    Each call of a sync one has its own thread. All calls of an async one share an event loop, since their clients and
-    semaphores are bound to it.
+    Each sync call has its own thread. Async calls share an event loop, to which their clients and semaphores are bound.
     """
 
     def __init__(self, code: UserFunction) -> None:
@@ -92,12 +101,12 @@ class AgentFunction:
         except (TypeError, ValueError):
             raise InputError(f"{code.label} must take three arguments: (record, base_url, api_key)") from None
         self._threads = ThreadPerCall()
-        self._first_loop = own_loop("agent")  # that of this thread's earlier runs: frameworks keep clients between them
-        self._loops: list[BackgroundLoop] = []  # the last is in use
-        self._sign_of_life: Future[None] | None = None  # asked of that loop, when a call on it was cancelled
+        self._first_loop = own_loop("agent")  # this thread's earlier runs used it, and frameworks keep their clients
+        self._loops: list[BackgroundLoop] = []  # the last one is in use
+        self._sign_of_life: Future[None] | None = None  # an empty task, put on that loop after a call is cancelled
 
     async def __call__(self, *arguments: Any) -> Any:
-        """What it returns. Whatever it raises becomes an `InputError` with that cause."""
+        """Call the function and return its result. Whatever it raises becomes an `InputError` with that cause."""
         result = await asyncio.wrap_future(self._threads.submit(self._call, *arguments))
         if not inspect.isawaitable(result):
             return result
@@ -110,7 +119,7 @@ class AgentFunction:
             raise
 
     async def close(self) -> None:
-        """Stop the event loops. Those that were given up as stuck are not waited for."""
+        """Stop the event loops, without waiting for any that was abandoned as stuck."""
         closing = [self._threads.submit(loop.close) for loop in self._loops]
         self._loops = []
         if closing:
@@ -126,7 +135,7 @@ class AgentFunction:
             return await result
 
     async def _working_loop(self) -> BackgroundLoop:
-        """A new one at first, and if an episode that timed out still blocks the last."""
+        """Return the event loop for async calls. Start a new one if an episode that timed out still blocks it."""
         if sign := self._sign_of_life:
             await asyncio.wait([asyncio.wrap_future(sign)], timeout=_STUCK_SECONDS)
         is_stuck = self._sign_of_life is not None and not self._sign_of_life.done()

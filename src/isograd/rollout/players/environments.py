@@ -1,4 +1,4 @@
-"""The user's tools and environments, as TRL defines them: what the model is shown, and how they are called."""
+"""Describe the user's tools and environments to the model, and call them. Both follow TRL's conventions."""
 
 import asyncio
 import copy
@@ -21,10 +21,10 @@ _NOT_TOOLS = ("reset", "get_reward")
 
 
 def schema_of(tool: UserFunction) -> dict[str, Any]:
-    """From its type hints and its docstring."""
+    """Return a tool's JSON schema, built from its type hints and its docstring."""
     try:
         return get_json_schema(tool.function)
-    except Exception as error:  # it has exceptions of its own, and lets others through
+    except Exception as error:  # transformers raises several kinds here
         raise InputError(
             f"{tool.label} cannot be described to the model: {str(error).rstrip('.!')}. A tool is a function with a "
             "type hint for each argument, and a docstring that explains each under `Args:`"
@@ -32,12 +32,12 @@ def schema_of(tool: UserFunction) -> dict[str, Any]:
 
 
 class Environment:
-    """What one episode plays with: the functions of `--tools`, an instance of `--env`, or both.
+    """Holds what one episode plays with: the functions of `--tools`, an instance of `--env`, or both.
 
-    Code that blocks runs on the environment's own thread, from the constructor on. Async code runs on the event loop.
+    Blocking code, including the constructor, runs on the environment's own thread. Async code runs on the event loop.
 
-    instance: what the factory returned, once `create` has run. None if there is no factory.
-    tools: by name.
+    instance: what the factory returned, once `create` has run. It is None if there is no factory.
+    tools: the tools that the model may call, by name.
     """
 
     def __init__(self, functions: Sequence[UserFunction], factory: UserFunction | None) -> None:
@@ -47,23 +47,23 @@ class Environment:
         self.instance: Any = None
 
     def create(self) -> None:
-        """Call the factory. It blocks, and belongs on `worker`."""
+        """Call the factory, and add the instance's methods as tools. This blocks, so run it on `worker`."""
         if self._factory is None:
             return
         with self._factory.errors():
             self.instance = self._factory.function()
-        # From the class, since listing an instance's members would evaluate its properties.
+        # Look at the class, since listing an instance's members would evaluate its properties.
         names = [name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction)]
         require("reset" in names, f"{self._factory.label} has no method reset. Add `def reset(self, **record)`")
         self._add_tools([self._method(name) for name in names if name not in _NOT_TOOLS and not name.startswith("_")])
 
     @property
     def has_reward(self) -> bool:
-        """Whether the instance scores its own episodes."""
+        """Return whether the instance scores its own episodes."""
         return inspect.isfunction(getattr(type(self.instance), "get_reward", None))
 
     async def reset(self, record: Fields) -> str:
-        """Start an episode. The instance gets those keys of the record that it takes, and may return an observation."""
+        """Start an episode, and return its first observation. `reset` gets those keys of the record that it accepts."""
         if self._factory is None:
             return ""
         reset = self._method("reset")
@@ -74,7 +74,7 @@ class Environment:
         return "" if observation is None else _as_text(reset, observation)
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
-        """What the model reads, and whether that is an error. An exception is for the model to deal with."""
+        """Call a tool, and return the text for the model and whether it is an error. Exceptions become such texts."""
         if name not in self.tools:
             return _error_text(f"Tool {name} not found."), True
         try:
@@ -86,7 +86,7 @@ class Environment:
         return _as_text(self.tools[name], result), False
 
     async def reward(self) -> float | None:
-        """The instance's own, if it gives one."""
+        """Return the instance's own reward, or None if it gives none."""
         if not self.has_reward:
             return None
         get_reward = self._method("get_reward")
@@ -106,7 +106,7 @@ class Environment:
         return replace(method, label=f"{self._factory.label}.{name}")
 
     async def _call(self, code: UserFunction, arguments: Mapping[str, Any]) -> Any:
-        """Whatever the code raises becomes an `InputError` with that cause."""
+        """Call the user's sync or async code. Whatever it raises becomes an `InputError` with that cause."""
         work: Callable[[], Any] = partial(code.function, **arguments)
         try:
             is_async = inspect.iscoroutinefunction(code.function)
@@ -120,12 +120,12 @@ class Environment:
 
 
 def _as_text(source: UserFunction, result: Any) -> str:
-    """A list of content parts gives their texts, and anything else is printed. Half a surrogate pair is spelt out."""
+    """Return a result as text: the joined texts of a list of content parts, or else its `str`."""
     if result and isinstance(result, list) and all(_is_content_part(part) for part in result):
         only_text = all(part["type"] == "text" for part in result)
         require(only_text, f"{source.label} returned an image, but only text is supported")
         result = "".join(part["text"] for part in result)
-    return _encodable(str(result))
+    return _escape_surrogates(str(result))
 
 
 def _is_content_part(value: Any) -> bool:
@@ -133,8 +133,9 @@ def _is_content_part(value: Any) -> bool:
 
 
 def _error_text(message: str) -> str:
-    return _encodable(str({"error": message}))
+    return _escape_surrogates(str({"error": message}))
 
 
-def _encodable(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
+    """Escape any lone surrogate, which a tokenizer cannot encode."""
     return text.encode(errors="backslashreplace").decode()

@@ -1,4 +1,4 @@
-"""The player for `--tools` and `--env`: it answers the model's tool calls until a reply makes none."""
+"""Implement `--tools` and `--env`: answer the model's tool calls until a reply makes none."""
 
 import asyncio
 from collections import deque
@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from typing_extensions import override
+
 from isograd.config.options.methods import RewardConfig
 from isograd.core.errors import notify, require
 from isograd.data.records.contents import Chat
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation, LimitReached, check_tool_support
-from isograd.rollout.episode import Outcome
+from isograd.rollout.episode import Outcome, Player
 from isograd.rollout.players.environments import Environment, schema_of
 from isograd.runtime.threads import ThreadPerCall
 from isograd.runtime.user_code import UserFunction
@@ -21,10 +23,10 @@ from isograd.templates.template import Message, user
 _PARTIAL_TURN = "with tools, a prompt cannot end in a partial assistant turn. Remove that message"
 
 
-class ToolPlayer:
-    """As in TRL, an instance of the environment serves one episode at a time, and is then reset for another.
+class ToolPlayer(Player):
+    """Runs the user's tools. As in TRL, an environment serves one episode at a time, and is then reset for another.
 
-    One whose episode failed or timed out is dropped, since it may be broken or still running.
+    An environment whose episode failed or timed out is dropped, since it may be broken or still running.
     """
 
     def __init__(
@@ -48,11 +50,11 @@ class ToolPlayer:
 
     @property
     def has_tools(self) -> bool:
-        """Whether there is anything for the model to call. An environment may have no tool."""
+        """Return whether the model has anything to call. An environment may have no tools."""
         return bool(self._schemas)
 
     def check_prompt(self, prompt: Prompt) -> None:
-        """Refuse a prompt that cannot be played as its record means it."""
+        """Check that a prompt can be played as its record means it to be."""
         if prompt.chat is None:
             return
         require(not prompt.chat.prefill, _PARTIAL_TURN)
@@ -63,8 +65,8 @@ class ToolPlayer:
             f"{', '.join(offered) or 'none'}. Make them the same, or add --ignore-keys tools",
         )
 
+    @override
     async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
-        """See `Player`."""
         asyncio.get_running_loop().set_default_executor(self._executor)
         is_new = not self._idle
         environment = self._new_environment() if is_new else self._idle.popleft()
@@ -81,8 +83,8 @@ class ToolPlayer:
         release = partial(self._idle.append, environment)
         return replace(outcome, reward=reward, environment=environment.instance, release=release)
 
+    @override
     async def close(self) -> None:
-        """See `Player`."""
         for environment in self._environments:
             environment.worker.close()
 
@@ -91,6 +93,7 @@ class ToolPlayer:
         return self._environments[-1]
 
     async def _converse(self, chat: Chat, conversation: Conversation, environment: Environment) -> Outcome:
+        """Alternate the model's replies and the tools' results, until a reply calls no tool or a limit is reached."""
         added: list[Message] = []
         results: list[Message] = []  # they join the episode once the model has read them
         calls = errors = 0
@@ -115,7 +118,7 @@ class ToolPlayer:
 
 
 async def _run_together(environment: Environment, functions: list[dict[str, Any]]) -> list[tuple[str, bool]]:
-    """Async tools run at once. Those that block share the environment's thread, and so run in the model's order."""
+    """Run a reply's tool calls. Async ones run concurrently, and blocking ones in order on the environment's thread."""
     tasks = [asyncio.ensure_future(environment.call_tool(one["name"], one["arguments"])) for one in functions]
     try:
         return await asyncio.gather(*tasks)
@@ -133,7 +136,7 @@ def _tool_message(call: dict[str, Any], text: str) -> Message:
 
 
 def _opening(prompt: Prompt, observation: str) -> Chat:
-    """The record's messages, with what `reset` returned at the end of the last."""
+    """Return the record's messages, with the environment's first observation appended to the last one."""
     if prompt.chat is None:
         notify("tools need a chat, so a prompt that is plain text becomes a user's message")
     chat = prompt.chat or Chat([user(prompt.shown)])

@@ -1,1 +1,1 @@
-"""Scoring episodes with reward functions, reward models and the built-in graders."""
+"""This package scores episodes with reward functions, reward models and the built-in graders."""

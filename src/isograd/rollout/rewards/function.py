@@ -1,4 +1,4 @@
-"""The boundary with one reward function: what it is given, in TRL's or verl's signature, and what it may return."""
+"""Call one reward function, in TRL's or verl's signature, and check what it returns."""
 
 import copy
 import inspect
@@ -10,8 +10,7 @@ from typing import Any
 from isograd.core.errors import InputError, require
 from isograd.data.raw_record import Fields
 from isograd.rollout.episode import Episode
-from isograd.rollout.rewards.answers import ANSWER_KEYS, accepted_answers, ground_truth
-from isograd.rollout.rewards.builtin import builtin_reward
+from isograd.rollout.rewards.builtin import ANSWER_KEYS, accepted_answers, builtin_reward, ground_truth
 from isograd.rollout.source import TrainerState
 from isograd.runtime.json_values import json_value
 from isograd.runtime.user_code import UserFunction
@@ -21,7 +20,7 @@ _FROM_VERL = ("data_source", "solution_str", "ground_truth", "extra_info")
 
 
 class RewardFunction:
-    """A built-in one, or the user's."""
+    """Wraps a built-in reward or the user's function. `load` turns FILE.py:NAME into the user's function."""
 
     def __init__(self, spec: str, load: Callable[[str], UserFunction], has_environments: bool = False) -> None:
         self._is_builtin = ":" not in spec
@@ -47,12 +46,12 @@ class RewardFunction:
         )
 
     def check_answer(self, fields: Fields) -> None:
-        """Refuse a record whose answer a built-in reward could misread."""
+        """Check that a built-in reward cannot misread a record's answer."""
         if self._is_builtin:
             accepted_answers(ground_truth(fields))
 
     def check(self, fields: Fields) -> None:
-        """Refuse a record that lacks what the function needs."""
+        """Check that a record has every key that the function needs."""
         if self._is_builtin:
             require(
                 ground_truth(fields) is not None,
@@ -65,13 +64,13 @@ class RewardFunction:
         require(not missing, f"{self.code.label} needs the argument {missing}, but the record has no such key")
 
     def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Any]:
-        """What each call returned, which may be an awaitable. verl's form is called for each reply, TRL's once."""
+        """Return the results, which may be awaitable, of one call for each episode (verl) or one for all (TRL)."""
         calls = map(self._verl_arguments, episodes) if self._is_verl else [self._trl_arguments(episodes, state)]
         with self.code.errors():
-            return [self.code.function(**self._taken(arguments)) for arguments in calls]
+            return [self.code.function(**self._accepted(arguments)) for arguments in calls]
 
     def scores(self, results: list[Any], episodes: Sequence[Episode]) -> list[float | None]:
-        """From the finished calls' results: a finite number or None for each reply, and nothing else."""
+        """Turn the finished calls' results into a finite number or None for each episode. Reject anything else."""
         with self.code.errors():
             if self._is_verl:
                 values = [_verl_score(result, episode) for result, episode in zip(results, episodes, strict=True)]
@@ -79,7 +78,8 @@ class RewardFunction:
                 values = _trl_scores(results[0], len(episodes))
             return [None if value is None else finite_number(value) for value in values]
 
-    def _taken(self, arguments: Fields) -> Fields:
+    def _accepted(self, arguments: Fields) -> Fields:
+        """Return those of the arguments that the function accepts, and that no `partial` has bound already."""
         bound = self.code.function.keywords if isinstance(self.code.function, partial) else ()
         names = arguments.keys() if self._takes_any else self._names
         return {name: value for name, value in arguments.items() if name in names and name not in bound}
@@ -124,13 +124,13 @@ def _completion(episode: Episode) -> Any:
 
 
 def _trl_scores(result: Any, count: int) -> list[Any]:
-    """A dict, a set, bytes or a table may have the right length too, but does not hold the scores in order."""
+    """Return the scores as a list. Reject a dict, a set, bytes or a table, even one of the right length."""
     values = result.tolist() if hasattr(result, "tolist") else result
     is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes | bytearray)
     expected = f"it must return a list with one reward for each of the {count} completions"
     require(is_list, f"{expected}, not a {type(result).__name__}")
     require(len(values) == count, f"{expected}, not {len(values)}")
-    # A column of shape [count, 1], as a reward model gives it.
+    # A reward model gives a column of shape [count, 1], whose rows `finite_number` accepts.
     return list(result) if getattr(result, "ndim", 1) > 1 else list(values)
 
 
@@ -142,13 +142,13 @@ def _log_extra(episodes: Sequence[Episode], column: str, values: Sequence[Any]) 
 
 def _log_metric(episodes: Sequence[Episode], name: str, value: float) -> None:
     if isinstance(value, float) and math.isnan(value):
-        return  # the mean of nothing: the metric is absent from this step
+        return  # NaN is the mean of nothing, so the metric is absent from this step
     for episode in episodes:
         episode.scores[name] = finite_number(value)
 
 
 def finite_number(value: Any) -> float:
-    """Of a number, a bool, or an array or tensor that holds one."""
+    """Convert a number, a bool, or an array or tensor that holds one, to a finite float. Reject anything else."""
     holds_one = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
     number = value.item() if holds_one else value
     if hasattr(number, "tolist") or not hasattr(number, "__float__") or not math.isfinite(number):

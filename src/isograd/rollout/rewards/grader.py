@@ -1,4 +1,4 @@
-"""math-verify in a process of its own: some symbolic computations can be stopped only by killing them."""
+"""Run math-verify in a separate process, since some symbolic computations can be stopped only by killing them."""
 
 import atexit
 import json
@@ -18,10 +18,9 @@ _PROSE = re.compile(r"(?<![\\\w])([A-Za-z]{2,}[,.:]?\s+){2}[A-Za-z]{2,}")  # thr
 
 
 class MathGrader:
-    """Gives 1 if a reply's answer equals the reference.
+    """Gives 1 to a reply whose answer equals the reference answer, and 0 to any other.
 
-    The process is a fresh interpreter: a pool would either fork a trainer that has threads, or run the user's script
-    again.
+    It starts a fresh interpreter, since a pool would fork a trainer that has threads, or run the user's script again.
     """
 
     def __init__(self, seconds: float = 10.0) -> None:
@@ -33,7 +32,7 @@ class MathGrader:
         atexit.register(self.close)
 
     def __call__(self, reply: str, reference: str) -> float:
-        """0 if it takes too long. A reference that is not mathematics is reported, and compared as text."""
+        """Grade a reply, with 0 if that takes too long. An unparsable reference is reported, and compared as text."""
         verdict = self._ask(reply, reference)
         if not verdict:
             self.close()
@@ -50,6 +49,7 @@ class MathGrader:
         return float(equal)
 
     def _ask(self, reply: str, reference: str) -> str:
+        """Return the process's verdict as JSON, or an empty string if it ran out of time."""
         if self._process is None:
             command = [sys.executable, "-m", __name__]
             self._process = subprocess.Popen(
@@ -73,7 +73,7 @@ class MathGrader:
 
 
 def _parse_reference(reference: str) -> list[Any]:
-    """A worked solution is searched for its answer. A bare answer is LaTeX, in which a dollar sign is money."""
+    """Parse a reference. Search a worked solution for its answer, and read a bare one as LaTeX in which $ is money."""
     from math_verify import parse
 
     if number := _SCIENTIFIC.fullmatch(reference):  # in LaTeX, that e would be Euler's number
@@ -84,6 +84,7 @@ def _parse_reference(reference: str) -> list[Any]:
 
 
 def _serve() -> None:
+    """Grade each line of stdin. This runs in the grader's own process."""
     from math_verify import parse, verify
 
     print("ready", flush=True)

@@ -1,4 +1,4 @@
-"""What an episode with no reward counts as. Leaving it out would favour a policy that fails at the hard tasks."""
+"""Decide what an episode with no reward counts as. Leaving it out would favour a policy that fails at hard tasks."""
 
 from collections.abc import Sequence
 
@@ -11,20 +11,19 @@ Scores = Sequence[float | None]  # one for each episode, and None where it is mi
 
 
 class MissingRewards:
-    """Stands in for the rewards that episodes did not get, in training and in evaluation.
+    """Supplies stand-ins for the rewards that episodes did not get, in training and in evaluation.
 
-    Args:
-        stated: the value of --missing-reward.
-        names: those of the reward functions, and of the environment or the agent.
-        player: the name of the environment or the agent, if there is one.
+    stated: the value of --missing-reward.
+    names: the names of the reward functions, and of the environment or the agent.
+    player: the name of the environment or the agent, if there is one.
     """
 
     def __init__(self, stated: float | None, names: Sequence[str], player: str | None) -> None:
         self._stated, self._names, self._player = stated, names, player
-        self._can_be_negative: set[str | None] = set()  # of the names, and None for the total
+        self._can_be_negative: set[str | None] = set()  # names of scores, and None for the total
 
     def _note_negatives(self, episodes: Sequence[Episode]) -> None:
-        """One evaluation may show no negative score, precisely because the episodes that would get one have none."""
+        """Remember which scores can be negative. A later evaluation may lack exactly the ones that would be."""
         for episode in episodes:
             scores = {None: episode.reward or 0.0} | episode.scores
             self._can_be_negative |= {name for name, score in scores.items() if score < 0}
@@ -49,9 +48,9 @@ class MissingRewards:
                 episode.reward = self._stated
 
     def held_out_means(self, episodes: Sequence[Episode]) -> Metrics:
-        """`reward` and each `reward/NAME`. Each is a mean over all the episodes, or else it is absent.
+        """Return `reward` and each `reward/NAME`. Each is a mean over all the episodes, or else it is absent.
 
-        A figure that a reward function logs itself has no known scale, so it is absent if an episode has no reward.
+        A metric that a reward function logs itself has no known scale, so it is absent if an episode has no reward.
         """
         self._note_negatives(episodes)
         metrics = self._mean_over_all(None, episodes, self._totals(episodes))
@@ -68,10 +67,10 @@ class MissingRewards:
         return metrics | {name: value for name, value in reward_metrics(episodes).items() if name not in scored}
 
     def _totals(self, episodes: Sequence[Episode]) -> Scores:
-        """Each episode's reward. Where an agent's own was lost and --reward gave one, the stand-in is added to that."""
+        """Return each episode's reward. If an agent's own was lost and --reward gave one, add the stand-in to it."""
         own_scores = self._scores(episodes, self._player)
         if self._stated is None and all(score is None for score in own_scores):
-            return [episode.reward for episode in episodes]  # it is an agent that leaves the scoring to --reward
+            return [episode.reward for episode in episodes]  # this agent leaves the scoring to --reward
         stand_in = self._held_out_stand_in(self._player, own_scores)
         totals = []
         for episode in episodes:
@@ -82,6 +81,7 @@ class MissingRewards:
         return totals
 
     def _mean_over_all(self, name: str | None, episodes: Sequence[Episode], scores: Scores) -> Metrics:
+        """Return the mean of a score, with a stand-in for each missing one. With no stand-in, warn and give no mean."""
         metric, stand_in = f"reward/{name}" if name else "reward", self._held_out_stand_in(name, scores)
         values = []
         for episode, score in zip(episodes, scores, strict=True):
@@ -98,7 +98,7 @@ class MissingRewards:
         return weighted_mean(metric, values)
 
     def _held_out_stand_in(self, name: str | None, scores: Scores) -> float | None:
-        """The stated reward, or else 0 if that is a bad one: some scores are above it, and none has been below.
+        """Return the stated reward, or else 0 if that is a bad score: some are above it, and none has been below.
 
         The lowest score would not do. Evaluations are compared with each other, and one in which only the easy tasks
         were finished has a high lowest score.

@@ -1,4 +1,4 @@
-"""A reward model as a reward function. It reads each episode as text, so its tokenizer need not be the policy's."""
+"""Use a reward model as a reward. It reads each episode as text, so its tokenizer need not be the policy's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -34,13 +34,13 @@ _EPISODE_WITH_A_TOOL: list[dict[str, Any]] = [
 
 
 def names_model(spec: str) -> bool:
-    """Whether an entry of --reward is a folder or a name on the Hub."""
+    """Return whether an entry of --reward names a model: a folder, or a name on the Hub."""
     is_function = ":" in spec or spec.endswith(".py") or spec in NAMES
     return not is_function and ("/" in spec or Path(spec).is_dir())
 
 
 class RewardModel:
-    """Takes the place of a `RewardFunction`. It loads at its first call, whole, on the rank that scores."""
+    """Scores episodes as a `RewardFunction` does. Its first call loads the model, unsharded, on the scoring rank."""
 
     def __init__(self, spec: str, source: Pretrained, loader: Loader) -> None:
         folder = Path(spec).absolute()
@@ -51,7 +51,7 @@ class RewardModel:
         self._loader = replace(loader, ranks=Ranks(), shard=False)
 
     def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:
-        """Refuse a prompt after which it could not read a reply of so many tokens."""
+        """Check that the model could read this prompt with a reply of `longest_reply` tokens."""
         unanswered = Episode(prompt, batch=0, group=0, version=0, calls=[])
         length, limit = self._whole_length(_content(unanswered)), self._encoder.max_length
         fix = f"Lower --max-new-tokens to {limit - length}" if length < limit else "Shorten the prompt"
@@ -62,7 +62,7 @@ class RewardModel:
         )
 
     def check_room_for_episode(self, longest_episode: int) -> None:
-        """Refuse a run whose episodes of several turns may grow longer than it can read."""
+        """Check that the model could read the longest episode of several turns that the run allows."""
         limit = self._encoder.max_length
         require(
             longest_episode <= limit,
@@ -71,7 +71,7 @@ class RewardModel:
         )
 
     def check_reads_tool_calls(self) -> None:
-        """Refuse a chat template that has no place for a tool's call or its result."""
+        """Check that the model's chat template renders tool calls and their results."""
         self._whole_length(Chat(_EPISODE_WITH_A_TOOL))
 
     def fail_if_unreadable(self, episode: Episode) -> None:
@@ -90,26 +90,26 @@ class RewardModel:
             episode.failure = str(error)
 
     def call(self, episodes: Sequence[Episode], state: TrainerState) -> list[Any]:
-        """Each one's score."""
+        """Return each episode's score."""
         with self.code.errors():
             return self._score(episodes)
 
     def scores(self, results: list[Any], episodes: Sequence[Episode]) -> list[float | None]:
-        """Those of `call`, which must be finite."""
+        """Return the results of `call`, after checking that they are finite."""
         with self.code.errors():
             return list(map(finite_number, results))
 
     def _score(self, episodes: Sequence[Episode]) -> list[float]:
-        examples = []
+        examples, limit = [], self._encoder.max_length
         for episode in episodes:
             example = self._example(_content(episode), NOTICES)
-            if len(example.input_ids) > (limit := self._encoder.max_length):  # only in a resumed run of format 1
+            if len(example.input_ids) > limit:  # only in a resumed run of format 1
                 notify(f"the reward model {self.code.name} reads only the first {limit} tokens of some episodes")
             examples.append(at_scored_token(example.truncate(limit), self._encoder.config))
         return [float(output["values"]) for output in self._engine.forward(examples, ["values"])]
 
     def _whole_length(self, content: Content) -> int:
-        """Its length in this model's tokens. It is refused if the chat template leaves any of it out."""
+        """Return the content's length in this model's tokens. Reject it if the chat template leaves any of it out."""
 
         def refuse(fault: str) -> None:
             cause, _, _ = fault.partition(". ")  # the rest is advice for a data set
@@ -127,7 +127,7 @@ class RewardModel:
 
 
 def _content(episode: Episode) -> Content:
-    """The prompt, and all that followed it."""
+    """Return the prompt and all that followed it, as a text or a chat."""
     chat = episode.prompt.chat
     if chat is None and episode.outcome is None:
         return Text(episode.prompt.shown, episode.text)

@@ -1,4 +1,4 @@
-"""Scoring a batch: running every reward function within its time limit, and adding up the scores."""
+"""Score a batch of episodes: run every reward within its time limit, and add up the scores."""
 
 import asyncio
 import inspect
@@ -25,25 +25,24 @@ from isograd.runtime.signals import StopRequest
 from isograd.runtime.time_limit import Overdue, call_until
 from isograd.runtime.user_code import UserFunction
 
-Scorer = RewardFunction | RewardModel
-# For each function, what each of its calls returned.
-Results = dict[Scorer, list[Any]]
+Reward = RewardFunction | RewardModel  # one entry of --reward
+Results = dict[Reward, list[Any]]  # what each call of each reward returned
 
 
 class Rewards:
-    """The weighted sum of several functions, and of an environment's or agent's own reward with weight 1.
+    """Adds up the weighted rewards of a run, and an environment's or agent's own reward with weight 1.
 
-    One that gives None for an episode does not apply to it.
+    A reward that returns None for an episode does not apply to it.
 
     player: the environment or the agent, if the run has one.
-    labels: what to call them all in a message.
-    missing: stands in for the rewards that episodes did not get.
+    labels: the names of all the rewards, for messages.
+    missing: supplies stand-ins for the rewards that episodes did not get.
     """
 
     def __init__(
         self,
         config: RewardConfig,
-        functions: Sequence[Scorer],
+        functions: Sequence[Reward],
         player: UserFunction | None,
         max_length: int,
         stop: StopRequest,
@@ -54,7 +53,7 @@ class Rewards:
         sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
         names = [code.name for code in sources]
         distinct = len(set(names)) == len(names)
-        require(distinct, "two reward functions have the same name, which their metrics need to differ in")
+        require(distinct, "two reward functions have the same name, but each needs its own for its metric. Rename one")
         self.labels = ", ".join(code.label for code in sources)
         self.missing = MissingRewards(config.missing_reward, names, self._player.name if self._player else None)
 
@@ -66,19 +65,20 @@ class Rewards:
             config.reward or not config.reward_timeout or not config.rules.checks_options,
             "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
         )
-        for model in self._checked_models if config.has_turns else ():
-            model.check_room_for_episode(self._max_length)
+        if config.has_turns:
+            for model in self._checked_models:
+                model.check_room_for_episode(self._max_length)
 
     @property
     def reads_environments(self) -> bool:
-        """Whether any function is given the episodes' environments."""
+        """Return whether any reward function is given the episodes' environments."""
         return any(function.reads_environments for function in self._callables)
 
     def passes_on(self, key: str) -> bool:
-        """Whether a reward function, the environment or the agent gets this key of a record."""
+        """Return whether a reward function, the environment or the agent receives this key of a record."""
         receivers = [function.code.function for function in self._callables]
         if self._player:
-            # Only an environment's class shows what it takes. An agent gets the whole record, and a factory's may.
+            # Only an environment's class shows what it accepts. An agent gets the whole record, and so may a factory.
             reset = getattr(self._player.function, "reset", None)
             if self._config.agent or not callable(reset):
                 return True
@@ -86,29 +86,31 @@ class Rewards:
         return any(_takes(receiver, key) for receiver in receivers)
 
     def check(self, fields: Fields) -> None:
-        """Refuse a record that lacks what a function needs."""
+        """Check that a record has what every reward function needs."""
         for function in self._callables:
             function.check(fields)
             if self._config.rules.checks_data:
                 function.check_answer(fields)
 
     def check_prompt(self, prompt: Prompt) -> None:
-        """Refuse a prompt after which a reward model could not read the longest reply."""
+        """Check that every reward model could read this prompt with the longest reply."""
         longest_reply = min(self._config.max_new_tokens, self._max_length - len(prompt.ids))
-        for model in () if self._config.has_turns else self._checked_models:
-            model.check_room_for_reply(prompt, longest_reply)
+        if not self._config.has_turns:
+            for model in self._checked_models:
+                model.check_room_for_reply(prompt, longest_reply)
 
     def check_reads_tool_calls(self) -> None:
-        """Refuse a reward model that would not see the calls of tools, or their results."""
+        """Check that every reward model would see tool calls and their results."""
         for model in self._checked_models:
             model.check_reads_tool_calls()
 
     def score(self, episodes: list[Episode], state: TrainerState) -> list[Episode]:
-        """The episodes, with their rewards. One that has failed, or to which nothing applies, keeps the reward None."""
+        """Set the episodes' rewards, and return the episodes. A failed or unscored one keeps the reward None."""
         for episode in episodes:
             episode.is_judged = True
-            for model in () if episode.failure else self._checked_models:
-                model.fail_if_unreadable(episode)
+            if not episode.failure:
+                for model in self._checked_models:
+                    model.fail_if_unreadable(episode)
         played = [episode for episode in episodes if not episode.failure]
         for episode in played:
             if self._player and episode.outcome and episode.outcome.reward is not None:
@@ -137,12 +139,12 @@ class Rewards:
                     episode.reward = (episode.reward or 0.0) + weight * score
 
     def _can_be_overdue(self) -> bool:
-        """Off the main thread no signal is heard. So with no time limit, a reward stays on its caller's thread."""
+        """Return whether a time limit or a signal can end a reward. Only the main thread receives signals."""
         return self._timeout is not None or threading.current_thread() is threading.main_thread()
 
     @contextmanager
-    def _time_limit(self, running: list[Scorer]) -> Iterator[Callable[[], bool]]:
-        """Gives the test of whether time is up. Whatever is still in `running` then is to blame."""
+    def _time_limit(self, running: list[Reward]) -> Iterator[Callable[[], bool]]:
+        """Yield a function that says whether time is up. The error then names the rewards still in `running`."""
         deadline = time.monotonic() + (self._timeout or math.inf)
         try:
             yield lambda: time.monotonic() > deadline or self._stop.is_overdue
@@ -156,7 +158,7 @@ class Rewards:
 
 
 def _takes(function: Callable[..., Any], key: str) -> bool:
-    """In verl's signature, which the built-in rewards have too, only extra_info brings a record's own keys."""
+    """Return whether a function accepts a record's key. In verl's signature, only `extra_info` is passed on."""
     parameters = inspect.signature(function).parameters
     if "solution_str" in parameters and normal_name(key) != "extra_info":
         return False
@@ -164,13 +166,13 @@ def _takes(function: Callable[..., Any], key: str) -> bool:
     return takes_any or key in parameters or normal_name(key) in parameters
 
 
-async def _await_all(results: Results, waiting: list[Scorer]) -> None:
+async def _await_all(results: Results, waiting: list[Reward]) -> None:
     """Replace each awaitable by its result. They all run at once, and the first error cancels the rest.
 
     A function leaves `waiting` when all its calls have finished.
     """
 
-    async def finish(function: Scorer, index: int) -> None:
+    async def finish(function: Reward, index: int) -> None:
         with function.code.errors():
             results[function][index] = await results[function][index]
         waiting[:] = _unfinished(results)
@@ -189,17 +191,17 @@ async def _await_all(results: Results, waiting: list[Scorer]) -> None:
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def _unfinished(results: Results) -> list[Scorer]:
+def _unfinished(results: Results) -> list[Reward]:
     return [function for function, returned in results.items() if any(map(inspect.isawaitable, returned))]
 
 
 def _close_coroutines(results: Results) -> None:
-    """Python would warn of each one that an error has kept from starting."""
+    """Close the coroutines that an error has kept from starting, or Python would warn of each."""
     for returned in results.values():
         for result in returned:
             if inspect.iscoroutine(result) and inspect.getcoroutinestate(result) == inspect.CORO_CREATED:
                 result.close()
 
 
-def _labels(functions: Sequence[Scorer]) -> str:
+def _labels(functions: Sequence[Reward]) -> str:
     return ", ".join(function.code.label for function in functions)

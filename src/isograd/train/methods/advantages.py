@@ -1,4 +1,4 @@
-"""The two ends of every advantage estimate: rewards for each token, and advantages on a batch."""
+"""Provide the first and last steps of every advantage estimate: per-token rewards, and advantages on a batch."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from isograd.train.methods.base import add_inputs
 
 
 def token_rewards(batch: Batch, config: RewardConfig) -> list[Tensor]:
-    """For each episode: its reward at its last token, less any penalty on its length, and on the KL at every token."""
+    """Return per-token rewards: a KL penalty at every token, and the reward less any length penalty at the last."""
     replies = []
     for episode, example in zip(batch.episodes, batch.examples, strict=True):
         rewards = torch.zeros(len(example.targets), dtype=torch.float64)
@@ -27,7 +27,7 @@ def token_rewards(batch: Batch, config: RewardConfig) -> list[Tensor]:
 
 
 def _overlong_penalty(episode: Episode, config: RewardConfig) -> float:
-    """DAPO's soft punishment (Yu et al., 2025, arXiv:2503.14476). Of several replies, the longest counts."""
+    """Return DAPO's soft length penalty (Yu et al., 2025, arXiv:2503.14476) for the episode's longest reply."""
     if not config.overlong_buffer:
         return 0.0
     assert config.overlong_penalty is not None
@@ -37,7 +37,7 @@ def _overlong_penalty(episode: Episode, config: RewardConfig) -> float:
 
 
 def add_reference_kl(batch: Batch, config: RewardConfig) -> Batch:
-    """The metric `reference_kl`, where no loss reports the KL: the mean of log(policy / reference) over the tokens."""
+    """Add the metric `reference_kl`, the mean of log(policy / reference) over the tokens, where no loss reports it."""
     if not (config.kl_reward_coef or config.track_kl):
         return batch
     kl = Mean(torch.cat(list(map(_log_ratios, batch.examples))), _token_weights(batch)).mean()
@@ -54,7 +54,7 @@ def _token_weights(batch: Batch) -> Tensor:
 
 
 def add_advantages(batch: Batch, advantages: list[Tensor], whiten: bool) -> Batch:
-    """`whiten` brings them to mean 0 and variance 1 over the tokens that are trained on."""
+    """Add `advantages` to a batch. `whiten` first brings them to mean 0 and variance 1 over the trained tokens."""
     if whiten:
         flat = torch.cat(advantages)
         whitened = losses.Whiten()(flat, flat, weights=_token_weights(batch))

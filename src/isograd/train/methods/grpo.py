@@ -1,4 +1,4 @@
-"""Reinforcement learning without a critic."""
+"""Implement GRPO and the other kinds of reinforcement learning without a critic."""
 
 import torch
 from torch import Tensor
@@ -14,26 +14,28 @@ from isograd.train.methods.sampled import RewardMethod
 
 
 class GRPO(RewardMethod):
-    """A reply's advantage is its reward against its group's or, as in REINFORCE++, its discounted return."""
+    """Takes a reply's advantage from its reward relative to its group or, as in REINFORCE++, from its return."""
 
     def __init__(self, config: GRPOConfig, inputs: Inputs) -> None:
         super().__init__(config, inputs, supplies=["advantages"])
         self._config = config
 
     def prepare(self, batch: Batch, policy: Policy) -> Batch:
-        """Adds `advantages`."""
+        """Add `advantages`."""
         config = self._config
         batch = self.add_old_logprobs(batch, policy)
-        batch = add_reference_kl(self.add_ref_logprobs(batch, policy), config)
+        batch = self.add_ref_logprobs(batch, policy)
+        batch = add_reference_kl(batch, config)
         rewards = token_rewards(batch, config)
         if config.advantage == "return":
             assert config.gamma is not None
             advantages, _ = losses.discounted_returns(rewards, gamma=config.gamma)
         else:
-            advantages = self._against_group(batch, rewards)
+            advantages = self._group_advantages(batch, rewards)
         return add_advantages(batch, advantages, config.whiten)
 
-    def _against_group(self, batch: Batch, rewards: list[Tensor]) -> list[Tensor]:
+    def _group_advantages(self, batch: Batch, rewards: list[Tensor]) -> list[Tensor]:
+        """Return each episode's advantage over its group, at each of its tokens. It is 0 if it has no reward."""
         options = self._config.model_dump(include={"baseline", "scale", "skip_zero_std", "singleton"})
         options |= {"eps": self._config.scale_eps, "ddof": self._config.scale_ddof}
         rewarded = [index for index, episode in enumerate(batch.episodes) if episode.reward is not None]
@@ -47,5 +49,5 @@ class GRPO(RewardMethod):
 
 
 def _total(episode: Episode, rewards: Tensor) -> float:
-    """An episode in which the model wrote nothing has no token to carry its reward, but enters the baseline with it."""
-    return float(rewards.sum()) if len(rewards) else episode.reward or 0.0
+    """Return an episode's total reward. An episode with no tokens to carry its reward still enters the baseline."""
+    return float(rewards.sum()) if len(rewards) else (episode.reward or 0.0)

@@ -1,9 +1,9 @@
-"""Preference tuning on labelled replies."""
+"""Implement KTO, which tunes on replies that are each labelled desirable or undesirable."""
 
 from isograd import losses
 from isograd.config.options.methods import KTOConfig
 from isograd.engine.policy import Policy
-from isograd.rollout.source import Batch, Records
+from isograd.rollout.source import Batch, RecordSource
 from isograd.sequences.example import Example
 from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes, add_inputs, add_outputs
@@ -13,27 +13,27 @@ from isograd.train.schedule import Schedule
 
 
 class KTO(Method):
-    """Raises desirable replies above a reference point, and lowers the others. That point is the whole batch's."""
+    """Raises desirable replies above a reference point and lowers the others. The whole batch shares that point."""
 
-    source: Records
+    source: RecordSource
 
     def __init__(self, config: KTOConfig, inputs: Inputs) -> None:
         self.loss = build_objective(config, inputs, ["ref_logprobs", "desirable", "reference_point"]).loss
         self._reference = Reference(config, inputs, needed=True)
         self.measures_from_start, self.frozen_models = self._reference.is_starting_model, self._reference.frozen_models
-        self.source = Records(config, inputs.encoder, inputs.in_memory, "labelled")
+        self.source = RecordSource(config, inputs.encoder, inputs.in_memory, "labelled")
         self._max_length = inputs.encoder.max_length
 
     def unit_sizes(self) -> UnitSizes:
-        """A unit is one record."""
+        """Return the sizes of a unit, which is one record."""
         return UnitSizes(self.source.longest_sequence, self.source.data.largest_tree)
 
     def before_training(self, policy: Policy, schedule: Schedule) -> None:
-        """Loads the reference."""
-        self._reference.hold(policy)
+        """Load the reference."""
+        self._reference.keep_loaded(policy)
 
     def prepare(self, batch: Batch, policy: Policy) -> Batch:
-        """Adds `ref_logprobs` and `reference_point`."""
+        """Add `ref_logprobs` and `reference_point`."""
         mismatched = _mismatched(batch, self._max_length)
         with self._reference.running(policy) as reference:
             batch = add_outputs(batch, reference, ref_logprobs="logprobs")
@@ -45,13 +45,14 @@ class KTO(Method):
 
 
 def _mismatched(batch: Batch, max_length: int) -> list[Example]:
-    """Each record's prompt, with the reply of the record before it. A record that is alone has no such reply."""
+    """Pair each record's prompt with the previous record's reply. A batch of one record gives no such pair."""
     records = [example for example in batch.examples if example.weight and len(example.targets)]
+    if len(records) < 2:
+        return []
     mismatched = []
-    for index, record in enumerate(records if len(records) > 1 else ()):
+    for index, record in enumerate(records):
         first = next(part for part in record.split() if len(part.targets))
         prompt = first.input_ids[: first.positions[0] + 1]
-        mismatched.append(
-            Example.from_completion(prompt, records[index - 1].targets, record.weight).truncate(max_length)
-        )
+        example = Example.from_completion(prompt, records[index - 1].targets, record.weight)
+        mismatched.append(example.truncate(max_length))
     return mismatched

@@ -1,4 +1,4 @@
-"""The loss that a run's options describe, tried out before any weight is loaded."""
+"""Build the loss that a run's options describe, and try it on made-up numbers before any weights load."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ _TRIAL_LENGTHS = (5, 1, 0, 3, 7, 2)
 
 @dataclass(frozen=True)
 class Objective:
-    """A loss, and the names that it reads from its `Tokens`, so that no pass computes an input in vain."""
+    """Holds a loss and the names that it reads from its `Tokens`, so that no unread input is computed."""
 
     loss: Loss
     reads: set[str]
@@ -39,15 +39,18 @@ class Objective:
 def build_objective(
     config: MethodConfig, inputs: Inputs, supplied: Sequence[str] = (), paired: bool = False
 ) -> Objective:
-    """--loss, or else the method's own. `supplied` names the inputs that the method can give it."""
-    loss = _user_loss(config, inputs.function(config.loss)) if config.loss else named_loss(config, inputs)
+    """Return the user's --loss, or else the method's own. `supplied` names the inputs that the method can give it."""
+    if config.loss:
+        loss = _user_loss(config, inputs.function(config.loss))
+    else:
+        loss = named_loss(config, inputs.encoder.max_length)
     names = [*_MODEL_OUTPUTS, *supplied]
     if loss.divergence:
         names.append("divergences")
     metrics, reads = _trial_step(loss, names, paired, len(_TRIAL_LENGTHS))
     if isinstance(loss, _UserLoss):
         metrics_when_cut, _ = _trial_step(loss, names, paired, 2 if paired else 1)
-        _check_same(metrics, metrics_when_cut, loss.code.label)
+        _check_independent_of_cut(metrics, metrics_when_cut, loss.code.label)
 
     if config.moe_aux_coef is not None:
         if (shape := router_shape(inputs.encoder.config)) is None:
@@ -57,16 +60,16 @@ def build_objective(
     return Objective(loss, reads)
 
 
-def aggregation_of(config: MethodConfig, inputs: Inputs) -> Aggregation:
-    """From the --aggregation options."""
+def aggregation_of(config: MethodConfig, max_length: int) -> Aggregation:
+    """Return the aggregation that the --aggregation options describe."""
     length = config.aggregation_length
     if config.aggregation == "seq_mean_token_const" and length is None:
-        length = config.longest_reply or inputs.encoder.max_length
+        length = config.longest_reply or max_length
     return Aggregation(config.aggregation or "token_mean", length, config.aggregation_denominator, config.count_empty)
 
 
-def named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
-    """The method's own loss. An option that would have no effect on it is refused."""
+def named_loss(config: MethodConfig, max_length: int) -> Loss:
+    """Return the built-in loss that the options describe. Reject an option that would have no effect on it."""
     parameters = config.loss_parameters()
     if parameters.get("kl_coef") == 0:
         del parameters["kl_coef"]  # so that no reference runs
@@ -75,14 +78,15 @@ def named_loss(config: MethodConfig, inputs: Inputs) -> Loss:
     if config.ratio_is_one:
         parameters["on_policy"] = True
     if config.rules.checks_options:
-        _refuse_plain_k1(config, parameters)
-    loss = losses.named(config.objective_name, aggregation_of(config, inputs), **parameters)
+        _check_not_plain_k1(config, parameters)
+    loss = losses.named(config.objective_name, aggregation_of(config, max_length), **parameters)
     if config.rules.checks_options and config.ratio_is_one:
-        _refuse_ratio_options(config, parameters)
+        _check_no_ratio_options(config, parameters)
     return loss
 
 
-def _refuse_plain_k1(config: MethodConfig, parameters: dict[str, Any]) -> None:
+def _check_not_plain_k1(config: MethodConfig, parameters: dict[str, Any]) -> None:
+    """Reject the k1 estimator as a plain loss term, since its gradient ignores the other model."""
     estimate = losses.KL(
         parameters.get("kl_estimator", "k3"), parameters.get("kl_weight"), grad=parameters.get("kl_grad")
     )
@@ -95,8 +99,8 @@ def _refuse_plain_k1(config: MethodConfig, parameters: dict[str, Any]) -> None:
     require(not is_differentiated, f"{cause} teacher says, so nothing is distilled. {fixes}, or --as-advantage")
 
 
-def _refuse_ratio_options(config: MethodConfig, parameters: dict[str, Any]) -> None:
-    """An option at its default is let through, since a run's own config.yaml may state it."""
+def _check_no_ratio_options(config: MethodConfig, parameters: dict[str, Any]) -> None:
+    """Reject options that need a ratio other than 1. A default is allowed, since config.yaml may state it."""
     names = _RATIO_OPTIONS if "correction" in parameters else _RATIO_OPTIONS + _VESPO_OPTIONS
     defaults = config.loss_defaults()
     idle = [name for name in names if name in parameters and parameters[name] != defaults.get(name)]
@@ -140,32 +144,33 @@ class _UserLoss(Loss):
         return as_loss(self.code.function).divergence
 
 
-def _trial_step(loss: Loss, names: Sequence[str], paired: bool, piece_size: int) -> tuple[dict[str, float], set[str]]:
-    """One step on made-up numbers, in pieces of so many sequences: its metrics, and the names that were read."""
+def _trial_step(loss: Loss, names: Sequence[str], paired: bool, size: int) -> tuple[dict[str, float], set[str]]:
+    """Take a step on made-up numbers, `size` sequences at a time. Return its metrics and the names that were read."""
     lengths = torch.tensor(_TRIAL_LENGTHS)
     generator = torch.Generator().manual_seed(0)
     numbers = -torch.rand(len(names), int(lengths.sum()), generator=generator, dtype=torch.float64)  # [names, tokens]
     if "advantages" in names:
-        numbers[names.index("advantages")] += 0.5  # of both signs
+        numbers[names.index("advantages")] += 0.5  # so that they have both signs
     numbers.requires_grad_()
 
-    pieces = []
-    for start in range(0, len(lengths), piece_size):
-        stop = start + piece_size
+    micro_batches = []
+    for start in range(0, len(lengths), size):
+        stop = start + size
         values = dict(zip(names, numbers[:, lengths[:start].sum() : lengths[:stop].sum()], strict=True))
-        pieces.append(Tokens(lengths[start:stop], group_ids=torch.arange(start, stop) // 4, paired=paired, **values))
+        group_ids = torch.arange(start, stop) // 4
+        micro_batches.append(Tokens(lengths[start:stop], group_ids=group_ids, paired=paired, **values))
     ledger = Ledger([numbers], ranks=Ranks())
-    ledger.count(map(loss, pieces))
-    for piece in pieces:
-        ledger.backward(loss(piece))
-    return ledger.settle(), {name for piece in pieces for name in piece.reads}
+    ledger.count(map(loss, micro_batches))
+    for tokens in micro_batches:
+        ledger.backward(loss(tokens))
+    return ledger.settle(), {name for tokens in micro_batches for name in tokens.reads}
 
 
-def _check_same(whole: dict[str, float], when_cut: dict[str, float], label: str) -> None:
+def _check_independent_of_cut(whole: dict[str, float], when_cut: dict[str, float], label: str) -> None:
     for name, value in when_cut.items():
         require(
             math.isclose(value, whole.get(name, math.nan), rel_tol=1e-5, abs_tol=1e-9) or math.isnan(value),
-            f"{label} depends on the cut: on a trial batch its {name} is {whole.get(name)} whole and "
-            f"{value} in pieces. A value may depend on its own example only; "
+            f"{label} depends on the cut: on a trial batch its {name} is {whole.get(name)} uncut and "
+            f"{value} in micro-batches. A value may depend on its own example only; "
             "for a statistic of the batch, use Term(given=...)",
         )

@@ -1,4 +1,4 @@
-"""Reinforcement learning with a critic."""
+"""Implement PPO, which is reinforcement learning with a critic."""
 
 from isograd import losses
 from isograd.config.options.methods import PPOConfig
@@ -12,16 +12,17 @@ from isograd.train.methods.sampled import RewardMethod
 
 
 class PPO(RewardMethod):
-    """Advantages by GAE, from a value head on the policy's own last hidden state."""
+    """Estimates advantages by GAE, from a value head on the policy's own last hidden state."""
 
     def __init__(self, config: PPOConfig, inputs: Inputs) -> None:
         super().__init__(config, inputs, supplies=["advantages", "returns", "values", "old_values"])
-        self.loss += losses.ValueLoss(aggregation_of(config, inputs), config.value_coef, config.value_clip)
+        aggregation = aggregation_of(config, inputs.encoder.max_length)
+        self.loss += losses.ValueLoss(aggregation, config.value_coef, config.value_clip)
         self.value_lr = config.value_lr
         self._config = config
 
     def prepare(self, batch: Batch, policy: Policy) -> Batch:
-        """Adds `old_values`, `returns` and `advantages`."""
+        """Add `old_values`, `returns` and `advantages`."""
         config = self._config
         assert config.gamma is not None
         batch = self.add_ref_logprobs(batch, policy)

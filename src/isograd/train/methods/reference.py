@@ -1,4 +1,4 @@
-"""The model that DPO, KTO and the KL terms measure from."""
+"""Provide the reference model, against which DPO, KTO and the KL terms measure the policy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +13,10 @@ from isograd.train.inputs import Inputs
 
 
 class Reference:
-    """--reference, or else the model as the run found it.
+    """Runs the model that --reference names, or else the policy as it was at step 0.
 
     needed: whether anything reads its outputs.
-    is_in_policy: only an adapter trains, so the policy's own base serves, and no second model is loaded.
+    is_in_policy: whether only an adapter trains. The policy's own base then serves, and no second model is loaded.
     """
 
     def __init__(self, config: DPOConfig | KTOConfig | SamplingConfig, inputs: Inputs, needed: bool) -> None:
@@ -24,31 +24,32 @@ class Reference:
         self.needed = needed
         self.is_starting_model = needed and not config.reference
         self.is_in_policy = self.is_starting_model and bool(config.lora_rank or inputs.model.has_adapter)
-        self._inputs, self._role = inputs, "reference" if config.reference else "model"
+        self._loader, self._models = inputs.loader, inputs.models  # the models may yet get new embedding rows
+        self._role = "reference" if config.reference else "model"
         if config.reference:
-            inputs.companion(config.reference, "reference")
+            inputs.add_model(config.reference, "reference")
         self._frozen: Engine | None = None
         self._first_adapter: Weights | None = None
 
     @property
     def frozen_models(self) -> list[Pretrained]:
-        """What `hold` loads."""
-        return [self._inputs.models[self._role]] if self.needed and not self.is_in_policy else []
+        """Return the model that `keep_loaded` loads, if it loads one."""
+        return [self._models[self._role]] if self.needed and not self.is_in_policy else []
 
     def load(self) -> Engine:
-        """As a frozen model."""
-        return self._inputs.loader.frozen_engine(self._inputs.models[self._role])
+        """Load the reference as a separate, frozen model."""
+        return self._loader.frozen_engine(self._models[self._role])
 
-    def hold(self, policy: Policy) -> None:
-        """Keep it at hand for the whole run. The policy must be as it is at step 0."""
+    def keep_loaded(self, policy: Policy) -> None:
+        """Keep the reference available for the whole run. The policy must still have its weights of step 0."""
         if self.frozen_models:
             self._frozen = self.load()
-        elif self.needed and self._inputs.model.has_adapter:
+        elif self.needed and self._models["model"].has_adapter:
             self._first_adapter = copy_weights(policy)
 
     @contextmanager
     def running(self, policy: Policy) -> Iterator[Engine]:
-        """After `hold`: an engine that is the reference within this block."""
+        """Yield an engine that computes the reference's outputs within this block. Call `keep_loaded` first."""
         if self._frozen:
             yield self._frozen
             return

@@ -1,4 +1,4 @@
-"""Each method, by the name of its command."""
+"""List each training method under the name of its command."""
 
 from isograd.train.methods.base import Method
 from isograd.train.methods.distill import Distill

@@ -1,11 +1,11 @@
-"""Put together the source of a method that samples: its rewards, its player, and the sampler that answers them."""
+"""Build the batch source of a method that samples: its rewards, its player, and the sampler that answers them."""
 
 from isograd.config.options.methods import RewardConfig, SamplingConfig
 from isograd.rollout.episode import Player
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.function import RewardFunction
 from isograd.rollout.rewards.model import RewardModel, names_model
-from isograd.rollout.rewards.scoring import Rewards, Scorer
+from isograd.rollout.rewards.scoring import Reward, Rewards
 from isograd.rollout.rollouts import Rollouts
 from isograd.rollout.runner import EpisodeRunner
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, RolloutSampler
@@ -13,7 +13,7 @@ from isograd.train.inputs import Inputs
 
 
 def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:
-    """Return the source that the options describe. It rewards its episodes if the options are those of RL."""
+    """Return the batch source that the options describe. For an RL method, it also rewards its episodes."""
     encoder, ranks = inputs.encoder, inputs.ranks
     rewards, player = None, None
     if isinstance(config, RewardConfig):
@@ -29,7 +29,7 @@ def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:
 
 
 def _rewards(config: RewardConfig, inputs: Inputs) -> Rewards:
-    functions: list[Scorer] = []
+    functions: list[Reward] = []
     for spec in config.reward or ():
         if names_model(spec):
             functions.append(RewardModel(spec, inputs.reward_model(spec), inputs.loader))
@@ -45,7 +45,7 @@ def _player(config: RewardConfig, inputs: Inputs) -> Player | None:
     if not config.has_turns:
         return None
     if config.agent:
-        from isograd.rollout.players.agent import AgentPlayer  # it needs an extra
+        from isograd.rollout.players.agent import AgentPlayer  # it needs the optional extra `agent`
 
         return AgentPlayer(config, inputs.function(config.agent), inputs.model.name, inputs.encoder.tokenizer)
     tools = [inputs.function(spec) for spec in config.tools or ()]

@@ -1,4 +1,4 @@
-"""What the methods that train on the policy's own samples share."""
+"""Provide the base classes of the methods that train on the policy's own samples."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _LOGPROBS = ("old_logprobs", "sampler_logprobs", "ref_logprobs")
 
 
 class SampledMethod(Method):
-    """Supplies the old policy's and the reference's log-probabilities, if they are read.
+    """Samples its batches, and adds the old policy's and the reference's log-probabilities if anything reads them.
 
     supplies: the other inputs that the subclass adds for the loss.
     reads: the log-probabilities that the subclass reads itself.
@@ -43,9 +43,10 @@ class SampledMethod(Method):
         self.frozen_models = self._reference.frozen_models
         self.uses_builtin_sampler = not config.sampler_url
         self._sampling, self._max_length = config, inputs.encoder.max_length
+        self.source = build_rollouts(config, inputs)
 
     def unit_sizes(self) -> UnitSizes:
-        """If every reply is as long as it may be. If tools add more than was allowed for, the engine plans again."""
+        """Return the sizes if every reply is as long as allowed. If tools add more, the engine plans again."""
         group_size, reply = self._sampling.group_size, self._sampling.episode_tokens
         prompt = max(self.source.data.lengths)
         longest = sequence = min(prompt + reply, self._max_length)
@@ -57,15 +58,15 @@ class SampledMethod(Method):
         return UnitSizes(longest, stretched=min(prompt + group_size * reply, STRETCH * mostly_prompt))
 
     def before_training(self, policy: Policy, schedule: Schedule) -> None:
-        """Loads the reference."""
-        self._reference.hold(policy)
+        """Load the reference."""
+        self._reference.keep_loaded(policy)
 
     def add_old_logprobs(self, batch: Batch, policy: Policy) -> Batch:
-        """Those of the policy that sampled the batch, before any step on it."""
+        """Add `old_logprobs`, which are the policy's log-probabilities before any step on this batch."""
         return add_outputs(batch, policy.engine, old_logprobs="logprobs") if self._needs_old_logprobs else batch
 
     def add_ref_logprobs(self, batch: Batch, policy: Policy) -> Batch:
-        """Those of the reference."""
+        """Add `ref_logprobs`, which are the reference's log-probabilities."""
         if not self._reference.needed:
             return batch
         with self._reference.running(policy) as engine:
@@ -73,15 +74,14 @@ class SampledMethod(Method):
 
 
 class RewardMethod(SampledMethod):
-    """Trains on rewarded rollouts, and is judged by the reward of its greedy replies."""
+    """Trains on rewarded episodes, and is evaluated by the reward of its greedy replies."""
 
     def __init__(self, config: RewardConfig, inputs: Inputs, supplies: Sequence[str]) -> None:
         reads = ("old_logprobs", "ref_logprobs") if config.kl_reward_coef or config.track_kl else ()
         super().__init__(config, inputs, supplies, reads)
-        self.source = build_rollouts(config, inputs)
 
     def evaluate(self, batch: Batch, policy: Policy) -> Metrics:
-        """`loss` is minus the reward, so that lower is better for every method."""
-        if "reward" not in batch.metrics:  # some episodes have none, and nothing stands in for it
+        """Return the held-out rewards. `loss` is minus the reward, so that lower is better for every method."""
+        if "reward" not in batch.metrics:  # some episodes have no reward, and no value stands in for it
             return batch.metrics
         return {"loss": -batch.metrics["reward"], **batch.metrics}

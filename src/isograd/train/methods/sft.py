@@ -1,21 +1,21 @@
-"""Supervised fine-tuning."""
+"""Implement supervised fine-tuning."""
 
 from isograd.config.options.methods import SFTConfig
-from isograd.rollout.source import Records
+from isograd.rollout.source import RecordSource
 from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 
 
 class SFT(Method):
-    """The negative log-likelihood of each record's scored tokens."""
+    """Minimises the negative log-likelihood of each record's scored tokens."""
 
-    source: Records
+    source: RecordSource
 
     def __init__(self, config: SFTConfig, inputs: Inputs) -> None:
         self.loss = build_objective(config, inputs).loss
-        self.source = Records(config, inputs.encoder, inputs.in_memory, "supervised")
+        self.source = RecordSource(config, inputs.encoder, inputs.in_memory, "supervised")
 
     def unit_sizes(self) -> UnitSizes:
-        """A unit is one record."""
+        """Return the sizes of a unit, which is one record."""
         return UnitSizes(self.source.longest_sequence, self.source.data.largest_tree)

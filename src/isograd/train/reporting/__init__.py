@@ -1,1 +1,1 @@
-"""What a person sees of a run: progress, alarms, curves and trackers."""
+"""This package shows a run to the user, through a progress bar, warnings, a picture of its curves and trackers."""

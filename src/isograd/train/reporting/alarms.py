@@ -1,15 +1,15 @@
-"""Signs, in a run's metrics, that it is not learning as it should. The loss curve alone shows none of them."""
+"""Warn when a run's metrics show that it is not learning as it should. The loss curve alone would not show that."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median
 
 _WINDOW = 3
-_QUIET_STEPS = 100  # before an alarm is repeated
+_QUIET_STEPS = 100  # an alarm is not repeated for this many steps
 
 
 class Alarms:
-    """Judges the last few steps against the first ones."""
+    """Looks for signs of trouble in the last few steps, comparing them with the first few."""
 
     def __init__(self) -> None:
         self._recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
@@ -17,7 +17,7 @@ class Alarms:
         self._quiet_until: dict[str, float] = {}
 
     def after(self, row: Mapping[str, float]) -> Iterator[str]:
-        """The warnings that this step's metrics raise."""
+        """Take in a step's metrics, and yield any warnings that they raise."""
         self._recent.append(row)
         for name, values in self._first.items():
             if len(values) < _WINDOW and row.get(name, 0) > 0:
@@ -40,7 +40,7 @@ class Alarms:
         )
 
     def _collapse(self) -> str | None:
-        # A step with no signal has no gradient for a reason, which has its own alarm.
+        # A step with no signal is left out. It has no gradient, but that has its own alarm.
         norms = [row["grad_norm"] for row in self._recent if row["tokens"] and row.get("no_signal_frac", 0) < 1]
         first = median(self._first["grad_norm"] or [0])
         if len(norms) < _WINDOW or not all(norm < max(first / 1000, 1e-7) for norm in norms):
@@ -51,7 +51,8 @@ class Alarms:
         )
 
     def _truncation(self) -> str | None:
-        if (share := fmean(self._values("truncated_frac"))) <= 0.5:
+        share = fmean(self._values("truncated_frac"))
+        if share <= 0.5:
             return None
         if any(self._values("turns")):
             return (

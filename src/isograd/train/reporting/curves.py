@@ -1,4 +1,4 @@
-"""A picture of a run's curves, as SVG: quick enough to redraw while it runs, with no plotting library to load."""
+"""Draw a run's curves as an SVG picture. It is quick enough to redraw during the run, and needs no plotting library."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -18,7 +18,7 @@ Points = list[tuple[float, float]]
 
 
 def picture(rows: Iterable[Mapping[str, Any]]) -> str:
-    """One panel for each metric, by step. Held-out values are dots in the same panel."""
+    """Return an SVG with one panel for each metric, by step. Held-out values are dots in the same panel."""
     trained: dict[str, Points] = {name: [] for name in _NAMES}
     held_out: dict[str, Points] = {name: [] for name in _NAMES}
     for row in rows:
@@ -31,7 +31,7 @@ def picture(rows: Iterable[Mapping[str, Any]]) -> str:
                 if row.get(prefix + name) is not None:
                     into[name].append((step, row[prefix + name]))
     if trained["reward"]:
-        held_out["loss"] = []  # minus the held-out reward, which is not on the loss's scale
+        held_out["loss"] = []  # it is minus the held-out reward, which is not on the scale of the training loss
     names = [name for name in _NAMES if trained[name]]
     panels = "".join(
         f'<g transform="translate({index % _COLUMNS * _WIDTH},{index // _COLUMNS * _HEIGHT})">'
@@ -46,6 +46,7 @@ def picture(rows: Iterable[Mapping[str, Any]]) -> str:
 
 
 def _panel(name: str, line: Points, dots: Points) -> str:
+    """Return the SVG elements of one panel. A long line is averaged down to `_MOST_POINTS` points."""
     last = line[-1][0]
     line = [tuple(part.mean(0)) for part in np.array_split(np.array(line), min(len(line), _MOST_POINTS))]
     low, high = min(y for _, y in line + dots), max(y for _, y in line + dots)
@@ -64,7 +65,7 @@ def _panel(name: str, line: Points, dots: Points) -> str:
         parts.append(f'<text x="{_LEFT - 6}" y="{y_of(value)}" dy="4" text-anchor="end">{value:.4g}</text>')
     parts.append(f'<text x="{_LEFT}" y="{_BOTTOM + 16}">0</text>')
     parts.append(f'<text x="{_RIGHT}" y="{_BOTTOM + 16}" text-anchor="end">step {last}</text>')
-    path = " ".join(f"{x_of(step)},{y_of(value)}" for step, value in line[:1] + line)  # a single point shows too
+    path = " ".join(f"{x_of(step)},{y_of(value)}" for step, value in line[:1] + line)  # so that a single point shows
     parts.append(f'<polyline points="{path}" fill="none" stroke="#2563eb" stroke-width="2" stroke-linecap="round"/>')
     parts += [f'<circle cx="{x_of(step)}" cy="{y_of(value)}" r="3.5" fill="#ea580c"/>' for step, value in dots]
     if dots:

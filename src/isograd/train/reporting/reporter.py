@@ -1,4 +1,4 @@
-"""All that shows a run to a person: the terminal, the alarms, the picture of its curves, and the trackers."""
+"""Pass each step's metrics to the terminal, the alarms, the picture of the curves, and the trackers."""
 
 import time
 from collections.abc import Mapping
@@ -7,6 +7,7 @@ from typing import Any
 from isograd.config.options.training import TrainConfig
 from isograd.core.errors import InputError, notify
 from isograd.runs.folder import RunFolder
+from isograd.runs.layout import CURVES, METRICS
 from isograd.runs.logs import read_rows
 from isograd.train.reporting.alarms import Alarms
 from isograd.train.reporting.curves import picture
@@ -17,7 +18,7 @@ _REDRAW_SECONDS = 60
 
 
 class Reporter:
-    """Create it once the run folder has been started. The other ranks have no `folder`, and show nothing."""
+    """Reports each step. Create it once the run folder is started. On other ranks than the first, `folder` is None."""
 
     def __init__(
         self, config: TrainConfig, options: dict[str, Any], folder: RunFolder | None, display: Display, steps_done: int
@@ -27,9 +28,10 @@ class Reporter:
         self._drawn = time.monotonic()
 
     def step(self, row: Mapping[str, float]) -> None:
-        """Call it once the row is in metrics.jsonl."""
+        """Report a step whose row is already in metrics.jsonl."""
         self._display.step(row)
-        if evaluation := {name.removeprefix("eval_"): x for name, x in row.items() if name.startswith("eval_")}:
+        evaluation = {name.removeprefix("eval_"): value for name, value in row.items() if name.startswith("eval_")}
+        if evaluation:
             self._display.evaluation(int(row["step"]), evaluation)
         for text in self._alarms.after(row):
             self._display.say(f"warning: at step {row['step']}, {text}")
@@ -39,15 +41,15 @@ class Reporter:
             self._draw()
 
     def close(self) -> None:
-        """End the trackers, and draw the curves a last time."""
+        """Close the trackers, and draw the curves a last time."""
         if self._trackers:
             self._trackers.close()
         self._draw()
 
     def _draw(self) -> None:
         self._drawn = time.monotonic()
-        if self._folder and (self._folder.path / "metrics.jsonl").exists():
+        if self._folder and (self._folder.path / METRICS).exists():
             try:
-                self._folder.replace("curves.svg", picture(read_rows(self._folder.path / "metrics.jsonl")))
-            except InputError as error:  # a picture is not worth a run
+                self._folder.replace(CURVES, picture(read_rows(self._folder.path / METRICS)))
+            except InputError as error:  # failing to draw a picture must not end the run
                 notify(str(error))

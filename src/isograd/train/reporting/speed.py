@@ -1,4 +1,4 @@
-"""How fast a step ran. Unlike its metrics, these figures depend on the cut, so they have a log of their own."""
+"""Measure how fast a step ran. Unlike its metrics, this depends on how the batch is cut, so it has its own log."""
 
 import resource
 import sys
@@ -11,11 +11,12 @@ from isograd.engine.engine import Engine
 def _peak_mib(device: torch.device) -> float:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 2**20
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    units_per_mib = 2**20 if sys.platform == "darwin" else 2**10  # macOS counts bytes, and Linux KiB
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / units_per_mib
 
 
-def speed_of(row: dict[str, float], update_time: float, engine: Engine) -> dict[str, float]:
-    """`other_time` is what is neither sampling nor the update: rewards, and passes of the reference or old policy."""
+def speed_metrics(row: dict[str, float], update_time: float, engine: Engine) -> dict[str, float]:
+    """Return a row of speed.jsonl. `other_time` covers the rewards and the passes of the reference or old policy."""
     ranks = engine.ranks
     shares = ranks.gather((*engine.take_row_counts(), _peak_mib(engine.model.device)))
     asked, computed, peaks = zip(*shares, strict=True)

@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases. They get copies: metrics.jsonl is the record, and a run outlives their failures."""
+"""Copy each step's metrics to TensorBoard and Weights & Biases. The run continues if one of them fails."""
 
 import importlib
 import uuid
@@ -27,9 +27,9 @@ class _TensorBoard:
 
 
 class _WeightsAndBiases:
-    """A run of its own, beside any that the caller has open.
+    """Logs to a W&B run of its own, beside any that the caller has open.
 
-    Its steps cannot go back, so a resumed run is a new one in the same group.
+    W&B's steps cannot go back, so a resumed run becomes a new W&B run in the same group.
     """
 
     def __init__(self, options: dict[str, Any], folder: Path, steps_done: int) -> None:
@@ -67,14 +67,14 @@ _KINDS: dict[str, Any] = {"tensorboard": _TensorBoard, "wandb": _WeightsAndBiase
 
 
 def check_installed(config: TrainConfig) -> None:
-    """Refuse a tracker whose package is missing, before the run has cost anything."""
+    """Check that each tracker's package is installed, before the run has cost anything."""
     for name in config.trackers or ():
         with needing_extra(name):
             importlib.import_module(name)
 
 
 class Trackers:
-    """The trackers of these names. `options` are those of config.yaml."""
+    """Sends metrics to the trackers of these names. `options` are those of config.yaml."""
 
     def __init__(self, names: Sequence[str], options: dict[str, Any], folder: Path, steps_done: int) -> None:
         self._open: dict[str, Any] = {}
@@ -85,13 +85,13 @@ class Trackers:
                 raise InputError(f"cannot start the tracker {name}: {redact(str(error))}") from error
 
     def log(self, row: Mapping[str, float]) -> None:
-        """One step's metrics."""
+        """Send one step's metrics to every tracker."""
         for name, tracker in list(self._open.items()):
             with self._dropped_on_error(name):
                 tracker.log(int(row["step"]), {key: value for key, value in row.items() if key != "step"})
 
     def close(self) -> None:
-        """Send what is still buffered."""
+        """Send what is still buffered, and close the trackers."""
         for name, tracker in list(self._open.items()):
             with self._dropped_on_error(name):
                 tracker.close()

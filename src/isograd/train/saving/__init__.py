@@ -1,1 +1,1 @@
-"""What a run writes while it trains and when it ends: checkpoints, the best model and the results."""
+"""This package writes what a run saves while it trains and when it ends: checkpoints and exported models."""

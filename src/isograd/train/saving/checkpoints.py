@@ -1,4 +1,4 @@
-"""A run's checkpoint: checkpoints/step-N/, a torch distributed checkpoint with a state.json beside it."""
+"""Save and restore checkpoints. Each is a torch distributed checkpoint in checkpoints/step-N/, with a state.json."""
 
 import pickle
 import warnings
@@ -26,58 +26,63 @@ from isograd.runs.checkpoint_files import (
     read_state,
     remove_checkpoints,
     remove_older_checkpoints,
-    stored_checkpoints,
 )
-from isograd.runs.layout import LOGS
-from isograd.runtime.files import ABSENT, make_folder, publish, read_errors, remove, sync, write_errors
+from isograd.runs.layout import CHECKPOINTS
+from isograd.runs.logs import sync_logs
+from isograd.runs.reader import latest_checkpoint
+from isograd.runtime.files import ABSENT, make_folder, publish, read_errors, remove, write_errors
 from isograd.runtime.json_values import to_json
 from isograd.runtime.save_clock import SaveClock
 from isograd.train.saving.position import Position, batches_from_bytes, batches_to_bytes
 from isograd.weight_formats.distributed_checkpoint import CheckpointReader
 
-_VERSIONS = "versions/"  # with a lag, the tensors versions/STEP/NAME are the weights after earlier steps
+_VERSIONS = "versions/"  # with --lag, the tensors versions/STEP/NAME are the weights after earlier steps
 
 
 class Checkpoints:
-    """Every rank calls these together. `state` is the latest checkpoint's state.json, if the run is resumed."""
+    """Saves and restores the checkpoints of one run. Every rank must call each method.
+
+    state: the state.json of the checkpoint that `restore` will load, or None if the run starts afresh.
+    saved_step: the step of the latest checkpoint, or 0.
+    """
 
     def __init__(self, folder: Path, ranks: Ranks, resume: bool, keep: int = 1) -> None:
-        self._folder, self._root, self._ranks = folder, folder / "checkpoints", ranks
-        self._keep = keep
+        self._folder, self._root = folder, folder / CHECKPOINTS
+        self._ranks, self._keep = ranks, keep
         self._clock = SaveClock()
         self.state = on_first_rank(ranks, self._read_latest) if resume else None
         self.saved_step = self.state["step"] if self.state else 0
 
     def _read_latest(self) -> dict[str, Any] | None:
-        stored = stored_checkpoints(self._root)
-        return read_state(stored[-1]) if stored else None
+        latest = latest_checkpoint(self._folder)
+        return read_state(latest) if latest else None
 
     def choose(self, checkpoint: Path) -> dict[str, Any]:
-        """Make `restore` load this one, and return its state."""
+        """Make `restore` load this checkpoint, and return its state."""
         state = self.state = read_state(checkpoint)
         self.saved_step = state["step"]
         return state
 
-    def go_on_alone(self) -> None:
-        """From now on the first rank saves by itself, which it can if it holds all the weights."""
+    def continue_alone(self) -> None:
+        """Stop involving the other ranks, after one of them is lost. The first rank must hold all the weights."""
         self._ranks = Ranks()
 
     def is_due(self) -> bool:
-        """Whether the clock asks for a save."""
+        """Return whether the save timer asks for a checkpoint."""
         return self._ranks.from_first(self._clock.is_due())
 
     def has_lasting(self) -> bool:
-        """Whether the run has a checkpoint that is not temporary."""
+        """Return whether the run has a checkpoint that is not temporary."""
         with read_errors(self._root):
-            return on_first_rank(self._ranks, lambda: bool(lasting_checkpoints(self._root)))
+            return on_first_rank(self._ranks, lambda: bool(lasting_checkpoints(self._folder)))
 
     def remove_temporary(self) -> None:
-        """Once the run's model is whole, nothing needs those that only the clock asked for."""
+        """Remove the checkpoints that only the save timer asked for. Call it once the model has been exported."""
         with write_errors(self._root):
-            on_first_rank(self._ranks, lambda: remove_checkpoints(self._root, but=lasting_checkpoints(self._root)))
+            on_first_rank(self._ranks, lambda: remove_checkpoints(self._folder, but=lasting_checkpoints(self._folder)))
 
     def save(self, policy: Policy, position: Position, recipe: dict[str, Any], temporary: bool = False) -> None:
-        """In place of the oldest that is kept, which stays until this one is whole.
+        """Save a checkpoint. The oldest one that is kept is removed only once the new one is complete.
 
         A temporary checkpoint replaces only a temporary one, and any later checkpoint replaces it.
         """
@@ -87,31 +92,29 @@ class Checkpoints:
         if on_first_rank(self._ranks, path.exists):
             return
 
-        def start() -> None:
+        def clear_draft() -> None:
             with write_errors(draft):
                 make_folder(self._root)
                 remove(draft)
 
-        def finish() -> None:
+        def publish_draft() -> None:
             with write_errors(draft):
                 (draft / STATE).write_text(to_json(state), encoding="utf-8")
                 if position.batches:
                     (draft / ROUND).write_bytes(batches_to_bytes(position.batches))
-                for log in LOGS:
-                    if (self._folder / log).exists():
-                        sync(self._folder / log)
+                sync_logs(self._folder)
                 publish(draft, path)
-                remove_older_checkpoints(self._root, self._keep)
+                remove_older_checkpoints(self._folder, self._keep)
 
         try:
             with self._clock.saving():
-                on_first_rank(self._ranks, start)
-                tensors = policy.state_dict() | _as_stored(position.versions)
+                on_first_rank(self._ranks, clear_draft)
+                tensors = policy.state_dict() | _version_tensors(position.versions)
                 self._write(tensors, draft)
-                on_first_rank(self._ranks, finish)
+                on_first_rank(self._ranks, publish_draft)
         except InputError:
             with suppress(InputError):
-                on_first_rank(self._ranks, start)
+                on_first_rank(self._ranks, clear_draft)
             raise
         self.saved_step = position.step
 
@@ -130,7 +133,7 @@ class Checkpoints:
         tensors = policy.state_to_fill({key: like for key, like in shapes.items() if not key.startswith(_VERSIONS)})
         steps = {int(key.split("/")[1]) for key in shapes if key.startswith(_VERSIONS)}
         versions = {step: copy_weights(policy) for step in sorted(steps)}
-        self._read(tensors | _as_stored(versions), reader)
+        self._read(tensors | _version_tensors(versions), reader)
         policy.load_state_dict(tensors)
         return Position(self.saved_step, batches, self.state["unlogged"], versions, has_trained=True)
 
@@ -144,7 +147,8 @@ class Checkpoints:
     def _read(self, tensors: dict[str, Tensor], reader: CheckpointReader) -> None:
         def explain(reason: BaseException) -> str:
             is_disk_error = isinstance(reason, OSError) and not isinstance(reason, ABSENT)
-            return f"cannot load the checkpoint {reader.path}: {reason}" + ("" if is_disk_error else ". It is damaged")
+            message = f"cannot load the checkpoint {reader.path}: {reason}"
+            return message if is_disk_error else f"{message}. It is damaged"
 
         with self._reporting_errors(explain):
             dcp.load(tensors, storage_reader=reader, no_dist=self._ranks.size == 1)
@@ -164,12 +168,12 @@ class Checkpoints:
                 raise InputError(explain(_disk_error_behind(cause) or cause))
 
 
-def _as_stored(versions: dict[int, Weights]) -> Weights:
+def _version_tensors(versions: dict[int, Weights]) -> Weights:
     return {f"{_VERSIONS}{step}/{name}": x for step, weights in versions.items() for name, x in weights.items()}
 
 
 def _disk_error_behind(error: BaseException | None) -> OSError | None:
-    """torch answers a failed write with errors of its own, which do not name the cause."""
+    """Return the OSError behind an error, if any. torch's own errors for a failed write do not name the cause."""
     while error is not None and not isinstance(error, OSError):
         error = error.__context__
     return error

@@ -1,4 +1,4 @@
-"""How far a run has come. With the policy's state, that determines all that follows."""
+"""Record how far a run has come. Together with the policy's state, that determines the rest of the run."""
 
 import io
 from dataclasses import dataclass, field
@@ -8,22 +8,23 @@ import torch
 
 from isograd.engine.policy import Weights
 from isograd.rollout.source import Batch
+from isograd.runs.logs import LogEnds
 from isograd.sequences.example import Example
 
-# The keys of an example in round.pt. They are part of the checkpoint's format, so adding one needs a new version.
+# These are an example's keys in round.pt. They are part of the checkpoint format, so adding one needs a new version.
 _STORED_ARRAYS = ("input_ids", "positions", "targets")
 _STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans")
 
 
 @dataclass
 class Position:
-    """The data order, the learning rate and every seed follow from `step`.
+    """Holds a run's place in its schedule. The data order, the learning rate and every seed follow from `step`.
 
-    step: the steps taken.
-    batches: for the rest of the current round. Weights that are gone sampled them, so they cannot be made again.
-    unlogged: the last step's metrics, until they are in the log together with the evaluation that is due.
-    versions: with a lag, the trained weights after earlier steps, by step, from which coming rounds are sampled.
-    has_trained: a step has updated the weights. Until then the run has nothing to save, and replaces no earlier run.
+    step: the number of steps taken.
+    batches: the batches for the rest of the current round. Earlier weights sampled them, so they cannot be made again.
+    unlogged: the last step's metrics, until they are in the log together with any evaluation that is due.
+    versions: with --lag, the trained weights after earlier steps, by step. They sample the coming rounds.
+    has_trained: whether a step has updated the weights. Until then the run saves nothing, and replaces no earlier run.
     """
 
     step: int = 0
@@ -32,9 +33,15 @@ class Position:
     versions: dict[int, Weights] = field(default_factory=dict)
     has_trained: bool = False
 
+    @property
+    def log_ends(self) -> LogEnds:
+        """Return where the logs end at this position. A round logs the samples of all its steps when it starts."""
+        logged = self.step - 1 if self.unlogged else self.step
+        return LogEnds(trained=self.step, logged=logged, sampled=self.step + len(self.batches))
+
 
 def batches_to_bytes(batches: list[Batch]) -> bytes:
-    """Tensors and plain values only, so that loading them runs no code."""
+    """Serialise batches as tensors and plain values only, so that loading them runs no code."""
     stored = [
         {
             "examples": list(map(_example_to_dict, batch.examples)),
@@ -43,14 +50,18 @@ def batches_to_bytes(batches: list[Batch]) -> bytes:
         }
         for batch in batches
     ]
-    torch.save(stored, buffer := io.BytesIO())
+    buffer = io.BytesIO()
+    torch.save(stored, buffer)
     return buffer.getvalue()
 
 
 def batches_from_bytes(data: bytes) -> list[Batch]:
-    """The inverse of `batches_to_bytes`."""
-    stored = torch.load(io.BytesIO(data), weights_only=True)
-    return [Batch(**batch | {"examples": [Example(**fields) for fields in batch["examples"]]}) for batch in stored]
+    """Load the batches that `batches_to_bytes` serialised."""
+    batches = []
+    for stored in torch.load(io.BytesIO(data), weights_only=True):
+        examples = [Example(**fields) for fields in stored.pop("examples")]
+        batches.append(Batch(examples, **stored))
+    return batches
 
 
 def _example_to_dict(example: Example) -> dict[str, Any]:

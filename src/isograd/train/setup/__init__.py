@@ -1,1 +1,1 @@
-"""What a run works out and checks before its first step."""
+"""This package works out and checks what a run needs before its first step."""

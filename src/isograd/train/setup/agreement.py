@@ -1,4 +1,4 @@
-"""What the ranks of a run must agree on before its first step: options, data, models, tokenizer and code."""
+"""Check that the ranks of a run have the same options, data, models, tokenizer and code before its first step."""
 
 from typing import Any
 
@@ -14,8 +14,8 @@ from isograd.train.inputs import Inputs, is_placeholder
 from isograd.train.methods.base import Method
 from isograd.train.setup.recipe import Recipe, recipe_of
 
-_OF_ONE_RANK = ("device", "threads", "rank_timeout")
-# These may lie elsewhere on another host, so their contents are compared in place of their names.
+_MAY_DIFFER = ("device", "threads", "rank_timeout")
+# These may lie elsewhere on another host, so their contents are compared instead of their names.
 _PATHS = (
     *("model", "reference", "teacher", "tokenizer", "chat_template", "response_template"),
     *("data", "eval_data", "output", *CODE_OPTIONS),
@@ -23,20 +23,20 @@ _PATHS = (
 
 
 def check_same_options(config: MethodConfig, ranks: Ranks) -> None:
-    """This comes first, since the options decide which collectives a rank calls."""
+    """Check that all ranks have the same options. This comes first, since they decide which collectives are called."""
     if ranks.size == 1:
         return
     facts: dict[str, Any] = {"the command": config.method}
     for name, value in config:
         if name in _PATHS:
             facts[flag(name)] = len(value) if isinstance(value, list) else bool(value)
-        elif name not in _OF_ONE_RANK or (name == "threads" and config.bitwise):
+        elif name not in _MAY_DIFFER or (name == "threads" and config.bitwise):
             facts[flag(name)] = value
     require_agreement(ranks, facts | facts_of_the_process(config))
 
 
 def agreed_recipe(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
-    """Every rank works the recipe out from its own files. If the contents agree, all get the first rank's."""
+    """Work out the recipe from each rank's own files, check that the contents agree, and return the first rank's."""
     recipe = recipe_of(config, inputs, method, steps)
     if inputs.ranks.size == 1:
         return recipe

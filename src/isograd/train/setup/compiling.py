@@ -1,4 +1,4 @@
-"""Which of a run's steps are compiled."""
+"""Decide whether a run compiles its training passes and its decoding."""
 
 import math
 from statistics import fmean
@@ -12,16 +12,16 @@ from isograd.parallel.launch import own_device
 from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method
 
-# Measured on a CPU, and rounded so as to err towards not compiling. See docs/performance.md.
+# These were measured on a CPU, and rounded so as to err towards not compiling. See benchmarks/README.md.
 _SECONDS_TO_COMPILE = 90
 _FLOPS_OF_A_THREAD = 60e9
 _SHARE_SAVED_IN_TRAINING = 0.08
 _SECONDS_SAVED_IN_DECODING = 5e-4  # for each layer and token
-_TYPICAL_REPLY = 0.5  # of the longest allowed
+_TYPICAL_REPLY = 0.5  # as a share of the longest allowed reply
 
 
 def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Compile:
-    """As --compile says, or else those steps that should win back their compile time in the `steps` that are left.
+    """Follow --compile if it is given. Otherwise compile what should win back its compile time in the `steps` left.
 
     The estimate reads no clock, so a run that is repeated makes the same choice.
     """

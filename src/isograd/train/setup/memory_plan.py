@@ -1,4 +1,4 @@
-"""A run's memory plan, from its options, its data and its models' configurations. No weight is loaded."""
+"""Plan a run's memory from its options, its data and its models' configurations, without loading any weights."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 
 from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import notify, require
+from isograd.engine.build import Loader
 from isograd.engine.memory.budget import SMALLER_STATE
 from isograd.engine.memory.footprint import ModelSize, Workload
 from isograd.engine.memory.free import free_bytes
@@ -20,7 +21,7 @@ from isograd.train.methods.base import Method
 
 
 def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
-    """Once the data is tokenised. Every rank calls this, gets the same plan, and hears of it if memory is tight."""
+    """Return the memory plan, and warn if memory is tight. Every rank calls this once the data is tokenised."""
     device = own_device(config)
     dtype = getattr(torch, config.dtype or ("bfloat16" if device.type == "cuda" else "float32"))
     size = _policy_size(config, inputs.model)
@@ -31,9 +32,9 @@ def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
         optimizer_states=states_per_weight(config, size),
         shards=inputs.ranks.size if inputs.loader.shard else 1,
         bitwise=config.bitwise,
-        frozen_models=[_frozen_size(source, inputs) for source in method.frozen_models],
+        frozen_models=[_frozen_size(source, inputs.loader) for source in method.frozen_models],
         versions=config.versions_kept,
-        reward_models=[_frozen_size(source, inputs) for source in inputs.reward_models],
+        reward_models=[_frozen_size(source, inputs.loader) for source in inputs.reward_models],
     )
     shared = 0 if inputs.loader.shard else _shared_with_caller(config, inputs.model, device, dtype)
     sizes = method.unit_sizes()
@@ -60,11 +61,11 @@ def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
 
 
 def _notify_if_gathering_cannot_fit(workload: Workload, plan: Plan) -> None:
-    """The built-in sampler runs on whole weights, which a rank holds beside its shards."""
+    """Warn if a rank has no room, beside its shards, for the unsharded weights that the built-in sampler needs."""
     footprint = plan.footprint
     shards = footprint.weights + footprint.optimizer + footprint.frozen_models
     needed = shards + workload.model.weights * workload.dtype.itemsize
-    needed += footprint.versions * (1 + workload.shards)  # those are gathered too
+    needed += footprint.versions * (1 + workload.shards)  # the weights that --lag keeps are gathered too
     if needed > plan.free_bytes:
         notify(
             "memory may run out: the built-in sampler gathers the whole model on every rank, which then holds at least "
@@ -83,23 +84,23 @@ def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
     return size.quantised(model, config.quantize)
 
 
-def _frozen_size(source: Pretrained, inputs: Inputs) -> ModelSize:
+def _frozen_size(source: Pretrained, loader: Loader) -> ModelSize:
     model = source.skeleton()
-    return ModelSize.of(model).quantised(model, inputs.loader.quantize_of(source))
+    return ModelSize.of(model).quantised(model, loader.quantize_of(source))
 
 
 def _check_targets(targets: list[str], source: Pretrained, model: Any) -> None:
-    """So that a wrong name is refused before the weights load. An adapter that trains on has its targets already."""
+    """Check --lora-targets before the weights load. If the model has an adapter, they must be that adapter's."""
     named = LoraTargets(source.merged().skeleton() if source.has_adapter else model).named(targets)
     if source.has_adapter:
         require(
             set(named) == {*model.targeted_module_names, *model.targeted_parameter_names},
-            "training goes on in the adapter, which has other targets: remove lora_targets",
+            "training continues in the adapter, which has other targets: remove lora_targets",
         )
 
 
 def _shared_with_caller(config: MethodConfig, source: Pretrained, device: torch.device, dtype: torch.dtype) -> int:
-    """The bytes of a loaded model's frozen weights that are in place already."""
+    """Return the bytes of a loaded model's frozen weights that the run uses in place, without copying them."""
     if not isinstance(source, LoadedModel) or config.quantize:
         return 0
     frozen = [weight for weight in source.module.parameters() if config.lora_rank or not weight.requires_grad]

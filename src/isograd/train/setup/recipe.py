@@ -1,10 +1,13 @@
-"""What a run trains, and how. A run resumes only under the same recipe, however its options are spelt.
+"""A recipe records what a run trains, and how. A run resumes only under the same recipe, however it is spelt.
 
-settings: the options that shape the training, by their values in effect, and a digest of the data.
+It is a dict of JSON values, stored in the manifest and in each checkpoint's state.json:
+
+settings: the values in effect of the options that shape the training, and a digest of the data.
 contents: fingerprints of the models, the tokenizer and the user's functions.
-peft_matches: see `add_lora`.
-lora_tokens, embedding_rows: the ids whose rows train beside the adapter, and the rows that a run adds up to, if any.
-thinking: the template options on thinking that all records have, and that the results therefore carry.
+peft_matches: whether --lora-targets is matched by PEFT's own rules, as it was in checkpoint format 1.
+lora_tokens: the ids of the tokens whose embedding rows are trained together with the adapter.
+embedding_rows: the number of embedding rows after the run has added some, or None.
+thinking: the template options on thinking that all records share, and that the exports therefore carry.
 """
 
 from collections.abc import Mapping
@@ -34,10 +37,10 @@ _NEW_RUN = "Restore it, or start a new run"
 
 
 class History(NamedTuple):
-    """What has happened to a run since the state that it resumes from.
+    """Holds what has happened to a run since the state from which it resumes.
 
-    failed: an error ended it, so its loss may have been fixed.
-    written_back: the `LoadedModel.trainable_hash` with which it left a Python caller's model.
+    failed: whether an error ended it. The user may then have corrected its loss.
+    written_back: the `LoadedModel.trainable_hash` of the weights that it copied into a Python caller's model.
     """
 
     failed: bool
@@ -45,7 +48,7 @@ class History(NamedTuple):
 
 
 def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) -> Recipe:
-    """As JSON values. It reads every weight of every model once."""
+    """Return the recipe of this run. It reads every weight of every model once, to fingerprint them."""
     settings = with_absolute_paths(config.model_dump(mode="json", exclude={*FREE_ON_RESUME, "steps", "epochs"}))
     settings |= {"method": config.method, "data": method.source.data.digest, "max_length": inputs.encoder.max_length}
     if config.lr_decay != "constant":
@@ -67,18 +70,18 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
 def check_same_recipe(
     before: Recipe, now: Recipe, config: MethodConfig, inputs: Inputs, method: Method, history: History
 ) -> None:
-    """Refuse a real change."""
+    """Check that resuming with the recipe `now` continues the run that was saved with the recipe `before`."""
     earlier_method = before["settings"].get("method", config.method)
     require(earlier_method == config.method, f"cannot resume: the run is one of isograd {earlier_method}")
     require(
         before["settings"]["data"] == now["settings"]["data"],
         f"cannot resume: the contents of --data differ from those that the run was trained on. {_NEW_RUN}",
     )
-    changes = _changed_settings(before["settings"], now["settings"], config, inputs, bool(before["contents"]))
+    changes = _changed_settings(before, now, config, inputs.default_max_length)
     require(not changes, f"cannot resume with changed settings: {'; '.join(changes)}. Restore them, or start a new run")
     _check_functions(before, now, history.failed)
     _notify_of_changed_reward_models(before, now)
-    if before["settings"].get("reference") and "reference" not in inputs.models:  # the model stands in for it
+    if before["settings"].get("reference") and "reference" not in inputs.models:  # the model takes its place
         _check_model("reference", before, now, inputs.model, set())
     for role, source in inputs.models.items():
         _check_model(role, before, now, source, _weights_from_checkpoint(role, source, method, history))
@@ -88,34 +91,35 @@ def check_same_recipe(
             require(same, f"cannot resume: the tokenizer's {part} has changed. {_NEW_RUN}")
 
 
-def _changed_settings(
-    before: Mapping[str, Any], now: Mapping[str, Any], config: MethodConfig, inputs: Inputs, has_contents: bool
-) -> list[str]:
+def _changed_settings(before: Recipe, now: Recipe, config: MethodConfig, default_max_length: int) -> list[str]:
+    """Return a description of each setting that has changed and must not."""
     skipped = _BY_CONTENTS if config.bitwise else _BY_CONTENTS | _FREE_UNLESS_BITWISE
     if config.dtype is None:
         skipped = skipped | {"dtype"}  # it follows the device, which may have changed
-    if not has_contents:  # the chat template can then be compared only by its name
+    if not before["contents"]:  # the chat template can then be compared only by its name
         skipped = skipped - {"chat_template"}
-    old, new = (_in_effect(settings, type(config), inputs) for settings in (before, now))
-    names = [name for name in before if name in now and name not in skipped]
+    old = _in_effect(before["settings"], type(config), default_max_length)
+    new = _in_effect(now["settings"], type(config), default_max_length)
+    names = [name for name in before["settings"] if name in now["settings"] and name not in skipped]
     changes = [f"{flag(name)} was {old[name]}, and is now {new[name]}" for name in names if old[name] != new[name]]
 
     for option in CODE_OPTIONS:
-        old_names, new_names = (_function_names(settings, option) for settings in (old, new))
-        # A function that was passed as an object may be fixed under any name.
-        passed = any(map(is_placeholder, [*_specs(old, option), *_specs(new, option)]))
-        if len(old_names) != len(new_names) or (sorted(old_names) != sorted(new_names) and not passed):
+        old_names, new_names = _function_names(old, option), _function_names(new, option)
+        # A function that was passed as an object may be corrected under any name.
+        may_be_renamed = any(map(is_placeholder, [*_specs(old, option), *_specs(new, option)]))
+        is_renamed = sorted(old_names) != sorted(new_names)
+        if len(old_names) != len(new_names) or (is_renamed and not may_be_renamed):
             changes.append(f"{flag(option)} was {old.get(option)}, and is now {new.get(option)}")
         elif option == "reward" and old_names and _weights_by_name(old, new_names) != new["reward_weights"]:
             changes.append(f"--reward-weights was {old['reward_weights']}, and is now {new['reward_weights']}")
     return changes
 
 
-def _in_effect(settings: Mapping[str, Any], kind: type[MethodConfig], inputs: Inputs) -> dict[str, Any]:
-    """Two spellings of one setting come out equal: a default that is stated, a list in another order."""
+def _in_effect(settings: Mapping[str, Any], kind: type[MethodConfig], default_max_length: int) -> dict[str, Any]:
+    """Return the settings in a form in which two spellings compare equal: with defaults filled in and sets sorted."""
     config = kind.model_construct(**settings).resolved()
     values = dict(settings) | {name: json_value(value) for name, value in config}
-    values["max_length"] = values["max_length"] or inputs.longest_sequence
+    values["max_length"] = values["max_length"] or default_max_length
     defaults = config.loss_defaults() | {"aggregation_length": config.longest_reply or values["max_length"]}
     values |= {name: default for name, default in defaults.items() if name in values and values[name] is None}
     values |= {name: sorted(set(values[name] or ())) or None for name in _UNORDERED if name in values}
@@ -134,15 +138,15 @@ def _function_names(settings: Mapping[str, Any], option: str) -> list[str]:
 
 
 def _weights_by_name(settings: Mapping[str, Any], names: list[str]) -> list[float]:
-    """The rewards' weights in the order of `names`, or in their own if a reward has been renamed."""
+    """Return the rewards' weights in the order of `names`, or in their own order if a reward has been renamed."""
     weights = dict(zip(_function_names(settings, "reward"), settings["reward_weights"], strict=True))
     return [weights[name] for name in names] if weights.keys() == set(names) else settings["reward_weights"]
 
 
 def _check_functions(before: Recipe, now: Recipe, failed: bool) -> None:
-    """A reward, a tool, an environment or an agent may be fixed at any time.
+    """Report each of the user's functions whose code has changed, and reject a changed loss.
 
-    A loss may be changed only after an error has ended the run.
+    A reward, a tool, an environment or an agent may be corrected at any time, but a loss only after an error.
     """
     if not before["contents"]:
         return
@@ -157,7 +161,7 @@ def _check_functions(before: Recipe, now: Recipe, failed: bool) -> None:
 
 
 def _notify_of_changed_reward_models(before: Recipe, now: Recipe) -> None:
-    """Like any reward, one may be replaced at any time."""
+    """Report a reward model that has changed. Like any reward, it may be replaced at any time."""
     new = now["contents"]["reward_models"]
     for earlier in (before["contents"] or {}).get("reward_models", ()):
         if all(model_difference(earlier, fingerprint, set()) for fingerprint in new):
@@ -165,7 +169,10 @@ def _notify_of_changed_reward_models(before: Recipe, now: Recipe) -> None:
 
 
 def _weights_from_checkpoint(role: str, source: Pretrained, method: Method, history: History) -> set[str]:
-    """This run has trained a loaded model in place. Unless it is the reference too, that does not matter."""
+    """Return the names of the weights that may differ, because this run itself trained the caller's model in place.
+
+    The checkpoint replaces those weights anyway. None may differ if the starting model is also the reference.
+    """
     if role != "model" or not isinstance(source, LoadedModel) or method.measures_from_start:
         return set()
     if source.trainable_hash() != history.written_back:
@@ -174,11 +181,12 @@ def _weights_from_checkpoint(role: str, source: Pretrained, method: Method, hist
 
 
 def _of_role(by_role: Mapping[str, Any], role: str) -> Any:
-    return by_role.get(role) or by_role["model"]  # which is the default reference
+    return by_role.get(role) or by_role["model"]  # the model is its own default reference
 
 
 def _check_model(role: str, before: Recipe, now: Recipe, source: Pretrained, ignored: set[str]) -> None:
-    old_path, new_path = (_of_role(recipe["settings"], role) for recipe in (before, now))
+    """Check that the model in this role is the one that the run began with, apart from the `ignored` weights."""
+    old_path, new_path = _of_role(before["settings"], role), _of_role(now["settings"], role)
     if before["contents"]:
         earlier = _of_role(before["contents"]["models"], role)
     elif old_path == new_path:

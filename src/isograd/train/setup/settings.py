@@ -1,4 +1,4 @@
-"""A run's options as its folder stores them."""
+"""Prepare a run's options for its config.yaml, from which the run can be repeated or resumed."""
 
 import os
 from pathlib import Path
@@ -15,37 +15,37 @@ from isograd.rollout.rewards.model import names_model
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import json_value
 from isograd.runtime.redaction import without_login
-from isograd.train.inputs import Inputs, is_placeholder
+from isograd.train.inputs import is_placeholder
 from isograd.train.methods.objective import named_loss
 from isograd.weight_formats.rounding import dtype_name
 
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
-_NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # each is the choice of one call
+_NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # these apply to one call only
 _MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "reference", "teacher")
 
 
 def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> dict[str, Any]:
-    """For config.yaml, which repeats the run from any directory."""
+    """Return the options that config.yaml states. Paths are absolute, so that it works from any directory."""
     stated = config.without_defaults().keys() | {*_ALWAYS_STATED, "output", "dtype"}
     options = with_absolute_paths(config.model_dump(mode="json", exclude=_NEVER_STORED))
     if options.get("sampler_url"):
         options["sampler_url"] = without_login(options["sampler_url"])
     options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}
     if config.adapter and not config.quantize and record_of(config.model).quantize:
-        options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would take the adapter's
+        options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would inherit the adapter's
     return {name: value for name, value in options.items() if name in stated and value is not None}
 
 
-def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
-    """The values of the options that shape this run and were not stated. A default of 0 is a feature that is off."""
+def defaults_in_effect(config: MethodConfig, max_length: int) -> dict[str, Any]:
+    """Return the defaults of the unstated options that shape this run. A default of 0 is off, and is left out."""
     stated = config.without_defaults()
 
     def applies(name: str, value: Any) -> bool:
         try:
             with_it_stated = type(config).model_validate(stated | {name: value}).resolved()
             if not config.loss:
-                named_loss(with_it_stated, inputs)
+                named_loss(with_it_stated, max_length)
         except (InputError, ValidationError):
             return False
         return True
@@ -55,7 +55,7 @@ def defaults_in_effect(config: MethodConfig, inputs: Inputs) -> dict[str, Any]:
 
 
 def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
-    """Names on the Hub, built-in rewards and Python objects stay as they are."""
+    """Return the options with each path made absolute. Hub names, built-in rewards and placeholders are unchanged."""
     options = dict(options)
     for name, value in options.items():
         if isinstance(value, list):
