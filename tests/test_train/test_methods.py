@@ -10,7 +10,8 @@ import yaml
 from peft import AutoPeftModelForCausalLM
 from pytest import approx
 from runs import LETTERS, PAIRS, PROMPTS, REWARDS, RL, rows_of
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from torch.nn.functional import logsigmoid
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from isograd import Example
 
@@ -35,7 +36,7 @@ def load(folder):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float64)
 
 
-def assert_took_this_step(cli, row, loss, stock):
+def assert_took_this_step(cli, row, loss, stock, load=load):
     gradient = formulas.gradient(loss, stock)
     assert formulas.distance(formulas.flat_weights(stock) - formulas.flat_weights(load("run/model")), gradient) < 1e-10
     assert (row["loss"], row["grad_norm"]) == approx((loss.item(), gradient.norm().item()), rel=1e-10)
@@ -164,6 +165,7 @@ def test_several_steps_for_each_rollout(rl):
     assert [row["tokens"] for row in rows[:2]] == [row["tokens"] for row in rows[2:4]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method", ["grpo", "grpo --advantage return --whiten --kl-reward-coef 0.01", "ppo --group-size 8"]
 )
@@ -203,6 +205,59 @@ def test_ppo(rl):
     assert load_file("run/model/value_head.safetensors")["bias"].item() == approx(0.5 * flat.mean().item())
 
 
+def completion(prompt, reply):
+    encode = tiny.tokenizer().encode
+    return Example.from_completion(encode(prompt), [*encode(reply), 2])
+
+
+def log_ratio(policy, reference, prompt, reply):
+    example = completion(prompt, reply)
+    return (formulas.logprobs(policy, example) - formulas.logprobs(reference, example).detach()).sum()
+
+
+def test_dpo(cli):
+    stock, reference = load(cli.model), load(tiny.save(cli.path / "reference", seed=4))
+    cli.write("d.jsonl", PAIRS)
+    (row,) = cli.run(f"dpo --data d.jsonl --reference reference --beta 0.3 --micro-batch-tokens 9 {EXACT}")
+    chosen, rejected = (
+        torch.stack([log_ratio(stock, reference, pair["prompt"], pair[side]) for pair in PAIRS])
+        for side in ("chosen", "rejected")
+    )
+    assert_took_this_step(cli, row, -logsigmoid(0.3 * (chosen - rejected)).mean(), stock)
+
+
+def test_kto(cli):
+    start, cli.model = cli.model, tiny.save(cli.path / "policy", seed=4)
+    stock, reference = load(cli.model), load(start)
+    prompts, replies = [pair["prompt"] for pair in PAIRS], [pair["chosen"] for pair in PAIRS]
+    labels = [True, False, True]
+    cli.write("d.jsonl", [{"prompt": prompts[i], "completion": replies[i], "label": labels[i]} for i in range(3)])
+    (row,) = cli.run(f"kto --data d.jsonl --reference {start} --beta 0.2 --no-shuffle --micro-batch-tokens 9 {EXACT}")
+    own = torch.stack([log_ratio(stock, reference, prompts[i], replies[i]) for i in range(3)])
+    mismatched = torch.stack([log_ratio(stock, reference, prompts[i], replies[i - 1]) for i in range(3)])
+    point = mismatched.mean().detach()
+    assert point > 0.1  # a negative one would be clamped, and hide a mistake
+    chance = torch.sigmoid(0.2 * (own - point))
+    assert_took_this_step(cli, row, torch.where(torch.tensor(labels), 1 - chance, chance).mean(), stock)
+
+
+def test_reward(cli):
+    def load_scorer(folder):
+        return AutoModelForSequenceClassification.from_pretrained(folder, dtype=torch.float64)
+
+    def score(prompt, reply):
+        return formulas.stock_output(stock, completion(prompt, reply).input_ids).logits[0, 0]
+
+    torch.manual_seed(1)
+    AutoModelForSequenceClassification.from_config(tiny.model(num_labels=1).config).save_pretrained("judge")
+    tiny.tokenizer().save_pretrained("judge")
+    stock = load_scorer("judge")
+    cli.write("d.jsonl", PAIRS)
+    (row,) = cli.run(f"reward --model judge --data d.jsonl --value-lr 1 --micro-batch-tokens 9 {EXACT}")
+    gaps = torch.stack([score(p["prompt"], p["chosen"]) - score(p["prompt"], p["rejected"]) for p in PAIRS])
+    assert_took_this_step(cli, row, -logsigmoid(gaps).mean(), stock, load_scorer)
+
+
 @pytest.mark.parametrize("lora", ["", "--lora-rank 2"])
 def test_dpo_keeps_the_starting_model_as_its_reference(cli, lora):
     cli.write("d.jsonl", PAIRS)
@@ -210,11 +265,10 @@ def test_dpo_keeps_the_starting_model_as_its_reference(cli, lora):
         f"dpo --data d.jsonl --eval-data d.jsonl --beta 0.3 --lr 1e-2 --batch-size 1 --micro-batch-tokens 9 {lora}"
     )
     trained = AutoPeftModelForCausalLM.from_pretrained("run/model") if lora else load("run/model")
-    encode, stock = tiny.tokenizer().encode, load(cli.model)
+    stock = load(cli.model)
 
     def gain(pair, side):
-        example = Example.from_completion(encode(pair["prompt"]), [*encode(pair[side]), 2])
-        return (formulas.logprobs(trained, example) - formulas.logprobs(stock, example)).sum().item()
+        return log_ratio(trained, stock, pair["prompt"], pair[side]).item()
 
     right = sum(math.log1p(math.exp(-0.3 * (gain(pair, "chosen") - gain(pair, "rejected")))) for pair in PAIRS) / 3
     assert rows[0]["loss"] == approx(math.log(2), abs=1e-5)
