@@ -38,7 +38,7 @@ def at_last(trials, kind, name, path):
     return Fault(kind, max(at for at, x in enumerate(trials.operations) if x == Operation(name, path)))
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [*run_faults.SCENARIOS, *server_faults.SCENARIOS])
 def test_a_restart_ends_as_if_undisturbed(tmp_path, name):
     trials = (RunTrials if name in run_faults.SCENARIOS else ServerTrials)(name, tmp_path)
@@ -54,6 +54,7 @@ def test_the_trials_catch_a_checkpoint_that_is_not_synced(tmp_path, monkeypatch)
         trials.trial(at_last(trials, "power", "write", "metrics.jsonl"))
 
 
+@pytest.mark.slow
 def test_the_trials_catch_a_checkpoint_that_is_written_in_place(tmp_path, monkeypatch):
     trials = RunTrials("lora", tmp_path)
     monkeypatch.setattr(checkpoints, "DRAFT", "step-2")

@@ -62,6 +62,7 @@ def check_every_cut(job, line, loss, model):
     return rows[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{}, {"tie_word_embeddings": False, "pad_token_id": 3}])  # 3 ends each chat
 def test_the_reward_models_loss_is_its_formula(job, changes):
     model = saved_classifier(job.path / "judge", **changes)
@@ -74,6 +75,7 @@ def test_the_reward_models_loss_is_its_formula(job, changes):
     assert row["accuracy"] == pytest.approx(float(weights @ (chosen > rejected).float()))
 
 
+@pytest.mark.slow
 def test_a_pairs_margin_is_subtracted(job):
     model, margins = saved_classifier(job.path / "judge"), [1.5, None, "0,25", -1, 0]
     job.write("margins.jsonl", [pair | {"margin": margin} for pair, margin in zip(CHAT_PAIRS, margins, strict=True)])
@@ -164,6 +166,7 @@ def test_the_plan_counts_a_reward_model_whole_on_each_rank(job):
     assert on_ranks(2, planned_bytes) == [4 * tiny.model().num_parameters()] * 2
 
 
+@pytest.mark.slow
 def test_the_kto_loss_is_its_formula(job):
     policy, reference = stock(job.model), stock(tiny.save(job.path / "reference", seed=4))
     prompts = [TOKENIZER.encode(record["prompt"]) for record in LABELLED]

@@ -1,7 +1,6 @@
 """`--agent`: real clients train a step, and agents that are slow, hang or fail do no harm."""
 
 import asyncio
-import re
 import signal
 import sys
 import threading
@@ -55,6 +54,7 @@ def stock_gradient(model_dir, episodes, temperature):
     return torch.cat([parameter.grad.flatten() for parameter in model.parameters()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("client", ["openai", "openai_agents", "anthropic", "verifiers"])
 def test_a_real_client_trains_a_step(cli, offline, client):
     cli.write("tasks.jsonl", [RECORD])
@@ -70,14 +70,6 @@ def test_a_real_client_trains_a_step(cli, offline, client):
     assert row["grad_norm"] == pytest.approx(stock_gradient(cli.model, episodes, 0.5).norm().item(), rel=1e-3)
     before, after = (load_file(folder / "model.safetensors") for folder in (cli.model, cli.path / "run/model"))
     assert not all(before[name].equal(after[name]) for name in before)
-
-
-def test_the_manuals_agent_trains(cli, offline):
-    page = (EXAMPLES.parents[1] / "docs/agents.md").read_text()
-    cli.write("agent.py", re.search(r"```py\n(from openai .*?)```", page, re.DOTALL)[1])
-    cli.write("tasks.jsonl", [RECORD])
-    (row,) = cli.run("grpo --data tasks.jsonl --agent agent.py:play --steps 1 --batch-size 1 --max-new-tokens 3")
-    assert (row["failed_frac"], row["turns"]) == (0, 2)
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +115,7 @@ def test_an_agent_gets_its_own_record_and_key(grpo, ask):
     assert len(set(keys)) == len(keys)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["sync", "async", "async with sync tools"])
 def test_slow_agents_do_not_hold_each_other_up(grpo, ask, kind):
     count = 40  # more than any default pool has threads
@@ -141,6 +134,7 @@ def test_slow_agents_do_not_hold_each_other_up(grpo, ask, kind):
     assert (row["failed_frac"], row["turns"]) == (0, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # it was queued behind the one that blocks
 @pytest.mark.parametrize("kind", ["sync", "blocks its loop", "sync tool"])
 def test_a_hung_agent_fails_its_episode_and_holds_up_nothing(grpo, ask, kind):

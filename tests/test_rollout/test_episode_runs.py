@@ -159,6 +159,7 @@ def test_step_n_trains_on_the_weights_of_step_n_minus_the_lag(cli, source, lag):
     assert formulas.distance(update(cli), replayed(cli.model, episodes, lag)) < 1e-9
 
 
+@pytest.mark.slow
 def test_vllm_plays_episodes_with_a_lag_and_resumes(cli, vllm):
     line = f"{GRPO} {AGENT} {PLAIN} {EXACT} --steps 5 --lag 2 --sampler-url {vllm.url}"
     cli.write("broken", "")
@@ -168,7 +169,7 @@ def test_vllm_plays_episodes_with_a_lag_and_resumes(cli, vllm):
     assert formulas.distance(update(cli), replayed(cli.model, cli.rows("run/samples.jsonl"), 2)) < 1e-5
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_an_adapter_lags_too(cli, vllm, remote):
     line = f"{GRPO} {AGENT} --lora-rank 2 --steps 3" + remote * f" --sampler-url {vllm.url}"
@@ -274,6 +275,7 @@ def test_environments_are_reused_however_many_episodes_are_held_out_or_find_no_r
 # Failures
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo"])
 def test_the_run_goes_on_after_batches_that_fail_or_time_out(cli, method):
     line = rooms(cli, "", "1 / 0", "time.sleep(600)", "", "raise SystemExit").replace("grpo", method)
@@ -296,6 +298,7 @@ def test_an_agent_that_never_calls_the_model_has_failed(cli):
     assert "without a call to the model" in cli.error(f"{GRPO} --agent a.py:f --steps 1")
 
 
+@pytest.mark.slow
 def test_the_time_that_the_model_takes_does_not_time_an_episode_out(cli, vllm):
     vllm.before_token = lambda request, tokens: request.max_tokens > 1 and not tokens and time.sleep(3)
     (row,) = cli.run(f"{rooms(cli, '')} --episode-timeout 2 --sampler-url {vllm.url}")
@@ -312,7 +315,7 @@ def test_a_fault_of_the_sampler_ends_the_run_though_the_agent_carries_on(cli, vl
     assert "no such luck" in error and not Path("failed/metrics.jsonl").exists()
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "name"), [(1, "SIGINT"), (2, "SIGTERM")])
 def test_a_signal_saves_while_episodes_hang(cli, size, name):
     line = rooms(cli, "", "", "time.sleep(600)", "") + " --lag 1 --dtype float64"
@@ -331,6 +334,7 @@ def test_a_signal_saves_while_episodes_hang(cli, size, name):
     assert_same_run(cli, "run", "straight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remote", [False, True])
 def test_episodes_that_a_signal_may_have_spoilt_are_not_trained_on(cli, vllm, remote):
     line = rooms(cli, "", "os.kill(os.getpid(), signal.SIGTERM); 1 / 0", "") + remote * f" --sampler-url {vllm.url}"
@@ -343,7 +347,7 @@ def test_episodes_that_a_signal_may_have_spoilt_are_not_trained_on(cli, vllm, re
 # Ranks and --resume
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["--lag 2", "--lag 3 --steps-per-rollout 2 --lora-rank 2 --eval-data p.jsonl"])
 def test_a_lagged_run_that_fails_and_is_made_longer_equals_a_straight_one(cli, options):
     line = f"{GRPO} {PLAIN} {options} --lr 1e-2 --save-every 2 --batch-size 1"
@@ -357,6 +361,7 @@ def test_a_lagged_run_that_fails_and_is_made_longer_equals_a_straight_one(cli, o
     assert digest(cli, "run") == digest(cli, "straight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [AGENT, f"{ROOM} --lora-rank 2"])
 def test_sharded_ranks_play_the_episodes_of_one(cli, options):
     line = f"{GRPO} {options} {EXACT} --steps 4 --lag 2 --eval-data p.jsonl --eval-every 2"
@@ -365,6 +370,7 @@ def test_sharded_ranks_play_the_episodes_of_one(cli, options):
     assert_same_run(cli, "one", "two")
 
 
+@pytest.mark.slow
 def test_bitwise_keeps_its_bits_under_a_lag(cli):
     line = f"{GRPO} {PLAIN} --lr 1e-2 --steps 4 --lag 1 --bitwise --batch-size 3"
     assert command(cli, 2, line, "two") == [0, 0]

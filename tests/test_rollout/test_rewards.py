@@ -31,7 +31,6 @@ def reward(cli, body, signature="completions, trainer_state, log_extra"):
     return f"--reward {cli.write('r.py', source)}:f"
 
 
-@pytest.mark.every(2)
 @pytest.mark.parametrize(
     ("result", "message"),
     [
@@ -123,9 +122,15 @@ PLACES = {
 }
 
 
-@pytest.mark.every(3)
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize(("names", "calls"), [(["trl"], 1), (["verl"], 8), (["trl", "verl"], 9)])
+@pytest.mark.parametrize(
+    ("names", "calls"),
+    [
+        pytest.param(["trl"], 1, marks=pytest.mark.slow),
+        pytest.param(["verl"], 8, marks=pytest.mark.slow),
+        (["trl", "verl"], 9),
+    ],
+)
 def test_async_rewards_run_together_on_one_loop(cli, place, names, calls):
     cli.write("a.py", ASYNC.format(calls=calls))
     line = f"{GRPO} --batch-size 1 --group-size 8 --steps 2 --reward " + " ".join(f"a.py:{name}" for name in names)
@@ -134,7 +139,7 @@ def test_async_rewards_run_together_on_one_loop(cli, place, names, calls):
     assert all(row["reward"] == len(names) * len(set(row["completion"])) for row in cli.rows("run/samples.jsonl"))
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("place", "hang"),
     [
@@ -183,7 +188,6 @@ def test_the_logs_are_valid_json(cli):
         assert row["notes"] == {"1": {"deep": [None, None, [1, None]], "(1, 2)": "{3}"}}
 
 
-@pytest.mark.every(2)
 @pytest.mark.parametrize(
     "method",
     [

@@ -69,6 +69,7 @@ def test_a_new_run_is_refused_and_one_of_format_1_goes_on(cli, monkeypatch, opti
     assert len(cli.run(f"{GRPO} {options}")) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [

@@ -69,7 +69,7 @@ def test_a_reward_fails_and_is_fixed(cli, action, message):
     assert "note: the code of f has changed" in assert_resumes_as_undisturbed(cli, GRPO, 3)
 
 
-@pytest.mark.parametrize("step", [1, 3, 5])
+@pytest.mark.parametrize("step", [pytest.param(1, marks=pytest.mark.slow), 3, pytest.param(5, marks=pytest.mark.slow)])
 def test_an_evaluation_fails_within_a_rollout(cli, step):
     line = f"{GRPO} --steps-per-rollout 2 --rollout-epochs 2 --kl-coef 0.1 --eval-data prompts.jsonl --eval-every 1"
     line += " --lora-rank 2 --lora-dropout 0.1"
@@ -90,6 +90,7 @@ def test_a_run_that_failed_in_its_last_short_rollout_can_be_made_longer(cli):
     assert trained == sorted([*range(1, 9)] * 4)
 
 
+@pytest.mark.slow
 def test_a_reward_fails_on_two_ranks(cli):
     write_reward(cli, "sys.exit(0)")
     assert all("raised SystemExit" in message for message in command(cli, 2, f"{GRPO} --bitwise", "run"))
@@ -97,6 +98,7 @@ def test_a_reward_fails_on_two_ranks(cli):
     assert_resumes_as_undisturbed(cli, f"{GRPO} --bitwise", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_a_loss_fails_on_one_rank_and_is_fixed(cli, size):
     line, body = f"{SFT} --steps 5 --loss m.py:f", "return isograd.Term(-tokens['logprobs'], tokens)"
@@ -108,6 +110,7 @@ def test_a_loss_fails_on_one_rank_and_is_fixed(cli, size):
     assert resumed == [pytest.approx(row, rel=1e-4) for row in untimed(cli.run(line, "straight"))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP", "SIGUSR1"])
 def test_a_signal_within_a_rollout(cli, name):
     line = f"{GRPO} --steps-per-rollout 2"
@@ -122,6 +125,7 @@ def test_a_signal_within_a_rollout(cli, name):
     assert_resumes_as_undisturbed(cli, line, 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("signals", "code"), [(["SIGINT", "SIGINT"], 130), (["SIGTERM"], 143)])
 def test_a_signal_ends_a_reward_that_hangs(cli, monkeypatch, signals, code):
     monkeypatch.setattr("isograd.runtime.signals._GRACE_SECONDS", 0.2)

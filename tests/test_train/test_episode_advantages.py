@@ -51,7 +51,7 @@ def test_returns_are_discounted_across_calls(prepared):
 
 def test_gae_takes_the_next_value_from_the_next_call(prepared):
     stock = tiny.model(dtype=torch.float64)
-    model = LanguageModel(stock, value_head=True)
+    model = LanguageModel(stock, value_head=tiny.value_head(stock))
     torch.nn.init.normal_(model.value_head.weight)
     hidden = episodes.at_written_tokens(stock, CALLS[0], lambda out: out.hidden_states[-1], output_hidden_states=True)
     values = [*model.value_head(hidden)[:, 0].tolist(), 0]

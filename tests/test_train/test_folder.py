@@ -23,17 +23,16 @@ def put(path, text="mine"):
     Path(path).write_text(text)
 
 
-@pytest.mark.every(2)
 @pytest.mark.parametrize(
     "line",
     [
         f"{SFT} --model run/model --lora-rank 2",
         f"{SFT} --model link",
         f"{SFT} --model links",
-        f"{SFT} --model run/checkpoints/../model",
+        pytest.param(f"{SFT} --model run/checkpoints/../model", marks=pytest.mark.slow),
         f"{SFT} --data run/samples.jsonl --ignore-keys reward",
-        f"{SFT} --eval-data run/*es.jsonl --ignore-keys reward",
-        "distill --data prompts.jsonl --teacher run/model",
+        pytest.param(f"{SFT} --eval-data run/*es.jsonl --ignore-keys reward", marks=pytest.mark.slow),
+        pytest.param("distill --data prompts.jsonl --teacher run/model", marks=pytest.mark.slow),
         "grpo --data prompts.jsonl --reward run/model/mine.py:trl_style",
     ],
 )

@@ -59,11 +59,11 @@ def assert_keeps_two_steps(cli):
 @pytest.mark.parametrize(
     ("failing", "owner", "method", "flag"),
     [
-        (1, Scheduler, "run", ""),
-        (1, Scheduler, "run", "--no-shard"),
+        pytest.param(1, Scheduler, "run", "", marks=pytest.mark.slow),
+        pytest.param(1, Scheduler, "run", "--no-shard", marks=pytest.mark.slow),
         (1, GRPO, "prepare", ""),
-        (0, Reporter, "step", ""),
-        (1, Policy, "step", ""),
+        pytest.param(0, Reporter, "step", "", marks=pytest.mark.slow),
+        pytest.param(1, Policy, "step", "", marks=pytest.mark.slow),
     ],
 )
 def test_an_error_on_one_rank_loses_no_step(cli, failing, owner, method, flag):
@@ -92,11 +92,13 @@ def survivors_message(cli, dying, flags):
     return message.splitlines()[-1]
 
 
+@pytest.mark.slow
 def test_the_first_rank_saves_alone_if_another_dies_and_nothing_is_sharded(cli):
     assert "keeps the checkpoint of step 2" in survivors_message(cli, 1, "--no-shard")
     assert_keeps_two_steps(cli)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dying", [0, 1])
 def test_the_survivor_of_a_lost_rank_says_what_is_kept(cli, dying):
     message = survivors_message(cli, dying, "--save-every 2")
@@ -132,6 +134,7 @@ def replace_in(file, old, new):
     return lambda: Path(file).write_text(Path(file).read_text().replace(old, new))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "flag", "message"),
     [
@@ -160,6 +163,7 @@ def test_hosts_that_share_no_output_folder_are_refused(cli, monkeypatch):
     assert not list(Path().glob("*/run"))
 
 
+@pytest.mark.slow
 def test_hosts_may_have_the_same_files_in_other_places(cli):
     outcomes = on_two_hosts(cli, lambda: os.rename("m", "elsewhere"), ("", "--model elsewhere --threads 1"))
     assert [code for code, _ in outcomes] == [0, 0]

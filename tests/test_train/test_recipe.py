@@ -28,7 +28,7 @@ def refusal(cli, line):
     return cli.error(f"{line} --steps 4 --resume --output run")
 
 
-@pytest.mark.every(2)
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "stated"),
     [
@@ -72,7 +72,6 @@ def test_another_order_is_no_change(cli):
     assert len(cli.run(f"{swapped} --reward-weights 2 1 --steps 4 --resume")) == 4
 
 
-@pytest.mark.every(2)
 @pytest.mark.parametrize(
     ("change", "message"),
     [

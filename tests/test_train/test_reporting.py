@@ -37,6 +37,7 @@ def test_inspect_guesses_the_method(cli, record, shown):
     assert shown in cli.stdout
 
 
+@pytest.mark.slow
 def test_on_a_terminal_data_stays_text_and_there_is_a_bar(cli, monkeypatch):
     for name, value in {"FORCE_COLOR": "1", "TERM": "xterm", "NO_COLOR": "", "COLUMNS": "120"}.items():
         monkeypatch.setenv(name, value)
@@ -99,6 +100,7 @@ def test_the_picture_puts_values_where_they_belong():
     assert points[1:] == ["131.0,30.0", "261.0,105.0", "326.0,180.0"]
 
 
+@pytest.mark.slow
 def test_trackers_get_the_metrics(cli, monkeypatch):
     offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
     for name, value in (offline | {f"WANDB_{x}_DIR": str(cli.path) for x in ("CACHE", "CONFIG", "DATA")}).items():

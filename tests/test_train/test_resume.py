@@ -30,10 +30,10 @@ def cli(cli):
     "line",
     [
         f"{SFT} --warmup-steps 4 --lora-rank 2 --lora-dropout 0.2",
-        f"{SFT} --optimizer sgd --momentum 0.9",
-        "dpo --data pairs.jsonl --batch-size 1 --lr 1e-2",
+        pytest.param(f"{SFT} --optimizer sgd --momentum 0.9", marks=pytest.mark.slow),
+        pytest.param("dpo --data pairs.jsonl --batch-size 1 --lr 1e-2", marks=pytest.mark.slow),
         f"{GRPO} --steps-per-rollout 2",
-        f"ppo {RL} --lr 1e-2",
+        pytest.param(f"ppo {RL} --lr 1e-2", marks=pytest.mark.slow),
     ],
     ids=["lora", "sgd", "dpo", "grpo", "ppo"],
 )
@@ -47,6 +47,7 @@ def test_resuming_takes_the_same_path(cli, line, stop):
         assert cli.rows("run/samples.jsonl") == cli.rows("straight/samples.jsonl")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2), (3, 2)])
 def test_saved_on_some_ranks_and_resumed_on_others(cli, before, after):
     line = f"{SFT} --dtype float64 --save-every 2"
@@ -69,6 +70,7 @@ def test_a_changed_setting_that_matters_is_named(cli):
     assert "no checkpoint" in cli.error(f"{SFT} --steps 2 --resume --output unsaved")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "number"), [(1, signal.SIGINT), (2, signal.SIGTERM)])
 def test_a_signal_saves_before_leaving(cli, size, number):
     def interrupt(processes):
@@ -118,6 +120,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(cli):
     assert digest(cli, "run") == digest(cli, "straight")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "line",
     [f"{SFT} --batch-size 7", f"{GRPO} --batch-size 3 --correction token --correction-normalize"],

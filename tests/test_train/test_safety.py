@@ -78,6 +78,7 @@ def test_a_resume_takes_no_code_from_a_file_that_others_can_write(cli):
     assert len(cli.run("grpo --resume --steps 2 --reward rewards.py:trl_style")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("password", ["hunter2", "hun/ter@2#?", "hunter%402"])
 def test_the_samplers_password_goes_to_the_sampler_alone(cli, password):
     logins = []
