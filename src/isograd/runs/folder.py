@@ -188,7 +188,7 @@ class RunFolder:
             self.replace(CONFIG, config_text)
             self._remove_earlier_run()
             self.manifest.failed_after = self.manifest.written_back = None
-            self.manifest.recipe = recipe
+            self.manifest.stored_recipe = recipe
             self.manifest.update()
 
         if self._earlier_results:
@@ -228,7 +228,7 @@ class RunFolder:
             truncate_logs(self.path, ends, has_samples=SAMPLES in self.manifest.written)
         with write_errors(self.path / CHECKPOINTS):
             remove_older_checkpoints(self.path, keep_checkpoints)  # a crash may have kept the last save from doing so
-        self.manifest.recipe = recipe
+        self.manifest.stored_recipe = recipe
         self.manifest.update()
 
     def log(self, name: str, rows: list[Row]) -> None:

@@ -19,7 +19,7 @@ class Manifest:
     """Holds the contents of .isograd.json. A file is listed before it is written, so no crash leaves one unlisted.
 
     written: the paths that isograd wrote, relative to the run folder. An export is listed file by file.
-    recipe: what the run trains, and how. `train.setup.recipe` explains it.
+    stored_recipe: what the run trains, and how. It is saved as it was read, so an earlier run's manifest is unchanged.
     failed_after: the step after which an error last ended the run, if one did.
     written_back: a hash of the weights that the run last copied into a Python caller's model.
     """
@@ -27,7 +27,7 @@ class Manifest:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self.written: set[str] = set()
-        self.recipe: dict[str, Any] | None = None
+        self.stored_recipe: dict[str, Any] | None = None
         self.failed_after: int | None = None
         self.written_back: str | None = None
         with read_errors(folder):
@@ -43,12 +43,17 @@ class Manifest:
             version = stored["format_version"]
             if version == _FORMAT_VERSION:
                 self.written = set(stored["written"])
-                self.recipe = upgraded_recipe(stored["recipe"]) if stored["recipe"] else None
+                self.stored_recipe = stored["recipe"]
                 self.failed_after = stored["failed_after"]
                 self.written_back = stored.get("written_back")
         except (*ABSENT, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{file} is damaged ({error}). Remove it") from None
         require(version == _FORMAT_VERSION, f"{file} has format {version}, from another isograd: upgrade")
+
+    @property
+    def recipe(self) -> dict[str, Any] | None:
+        """Return the run's recipe in the current format, if it recorded one. `train.setup.recipe` explains it."""
+        return upgraded_recipe(self.stored_recipe) if self.stored_recipe else None
 
     def files_in(self, name: str) -> set[str]:
         """Return the names of the files that isograd wrote in the export of this name."""
@@ -58,7 +63,7 @@ class Manifest:
         """Add paths to the list or drop them from it, and save the manifest."""
         self.written = self.written.difference(drop).union(add)
         stored = {"format_version": _FORMAT_VERSION, "written": sorted(self.written)}
-        stored |= {"failed_after": self.failed_after, "written_back": self.written_back, "recipe": self.recipe}
+        stored |= {"failed_after": self.failed_after, "written_back": self.written_back, "recipe": self.stored_recipe}
         file = self._folder / MANIFEST
         with write_errors(file), atomic_write(self._folder / DRAFT, file) as draft:
             draft.write_text(to_json(stored), encoding="utf-8")
