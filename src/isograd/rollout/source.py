@@ -11,9 +11,10 @@ from typing_extensions import override
 
 from isograd.config.options.methods import MethodConfig
 from isograd.config.options.training import TrainConfig
+from isograd.data.base import DataSet
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Use
-from isograd.data.sets import DataSet, Examples
+from isograd.data.sets import Examples
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
 from isograd.rollout.episode import Episode

@@ -13,8 +13,8 @@ from isograd.config.mistakes import CODE_OPTIONS
 from isograd.config.options.methods import MethodConfig
 from isograd.core.errors import located, notify, require
 from isograd.core.ranks import Ranks
+from isograd.data.base import DataSet
 from isograd.data.read.in_memory import InMemory
-from isograd.data.sets import DataSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
 from isograd.loading.earlier_stage import Adapter, absolute_if_local, open_model
