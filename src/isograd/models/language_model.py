@@ -66,7 +66,7 @@ class LanguageModel(ModelWrapper):
         *,
         dtype: torch.dtype | None = None,
         activation_checkpointing: bool = False,
-        value_head: bool | nn.Linear = False,
+        value_head: nn.Linear | None = None,
         ranks: Ranks | None = None,
         shard_to: torch.device | None = None,
         compile: bool | Compile = False,
@@ -96,9 +96,7 @@ class LanguageModel(ModelWrapper):
         wants_flex = self.abilities.packing and self.device.type == "cuda" and self.dtype == torch.bfloat16
         self._flex = wants_flex and flex_attention_works(self._attention_calls, self.device)
 
-        if not isinstance(value_head, nn.Linear) and value_head:
-            value_head = self._new_value_head()
-        self.value_head = value_head.to(self.device, self.master_dtype) if isinstance(value_head, nn.Linear) else None
+        self.value_head = None if value_head is None else value_head.to(self.device, self.master_dtype)
         self._compile_layers(compile if isinstance(compile, Compile) else Compile(compile, compile))
         switched_on_by_caller = any(layer.gradient_checkpointing for layer in self.layers)
         self.activation_checkpointing = activation_checkpointing or switched_on_by_caller
@@ -130,12 +128,6 @@ class LanguageModel(ModelWrapper):
         if self.ranks.context_size > 1 and not self.abilities.packing:
             raise InputError(f"{refusal}: {self.abilities.lacks['packing']}")
         self.abilities.notify_of(name, "packing", "state_handover", "fused_head")  # a sampler reports the rest
-
-    def _new_value_head(self) -> nn.Linear:
-        head = nn.Linear(self.config.hidden_size, 1, device=self.device, dtype=self.master_dtype)
-        for parameter in head.parameters():
-            nn.init.zeros_(parameter)
-        return head
 
     def _make_fsdp_root(self) -> None:
         """Run one tiny forward pass, because FSDP takes the first module that runs as its root."""
