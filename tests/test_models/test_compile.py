@@ -12,7 +12,6 @@ from isograd.models import compiled
 
 SFT = losses.named("sft")
 PROMPTS = [list(range(3, 60))] * 2 + [[5], list(range(20, 37))]
-slow = pytest.mark.skipif("not config.getoption('--compile')", reason="takes minutes: run it with --compile")
 
 
 @pytest.fixture(autouse=True)
@@ -60,7 +59,6 @@ def test_with_the_real_compiler_neither_new_weights_nor_new_lengths_compile_agai
 
 
 @pytest.mark.slow
-@slow
 @pytest.mark.filterwarnings("error::isograd.Notice")
 @pytest.mark.parametrize("kind", ["gemma2", "mixtral", "qwen3_5_text", "lora with checkpointing", "float64"])
 def test_other_kinds_of_model_need_few_graphs(kind, graphs):
@@ -77,7 +75,6 @@ def test_other_kinds_of_model_need_few_graphs(kind, graphs):
 
 
 @pytest.mark.slow
-@slow
 def test_sharded_over_two_ranks(graphs):
     def work(_):
         model = LanguageModel(tiny.model(), compile=True, shard_to=torch.device("cpu"))
