@@ -46,6 +46,7 @@ def test_a_step_is_filled_with_groups_that_have_a_signal(job):
     assert row["grad_norm"] == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_dynamic_sampling_ignores_ranks_and_resuming_also_under_a_lag(job):
     line = f"{DYNAMIC} --batch-size 2 --lag 1 --optimizer sgd --lr 0.05 --save-every 1"
     whole = job.run(f"{line} --steps 3", "whole")

@@ -24,6 +24,7 @@ def wide(cli):
     return cli
 
 
+@pytest.mark.slow
 def test_runs_under_a_real_limit():
     """In a fresh process: a fork of this one could add to its limit what earlier tests have left mapped."""
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", Path(__file__).with_name("capped_runs.py")]
@@ -42,6 +43,7 @@ def test_a_dry_run_loads_no_weights_and_writes_nothing(cli, line):
     assert (tree(cli.path), sorted(cli.path.iterdir())) == before and "memory" not in cli.stderr
 
 
+@pytest.mark.slow
 def test_the_plan_says_when_sharded_weights_cannot_be_gathered_for_sampling(wide, monkeypatch):
     write_files(wide)
     weights = sum(weight.nbytes for weight in tiny.model(**WIDE).parameters())
