@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 import isograd
 from checks.zoo.checks import assert_lossless, load_adapter, logprobs
 from isograd.loading.pretrained import Pretrained
-from isograd.loading.vocabulary import with_vocabulary_of
+from isograd.loading.teacher_vocabulary import with_vocabulary_of
 from isograd.models.length_limit import length_limit
 
 STORED = Path(__file__).parents[1] / "data/stored-wrappers"

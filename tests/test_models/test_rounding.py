@@ -11,7 +11,7 @@ import isograd
 from isograd.config.options.trained import ChatConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
-from isograd.loading.earlier_stage import open_model
+from isograd.loading.open_model import open_model
 from isograd.weight_formats.rounding import narrowed
 
 NARROW = [torch.bfloat16, torch.float16]

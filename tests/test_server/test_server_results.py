@@ -17,7 +17,7 @@ from isograd import Example, InputError
 from isograd.config.options.serve import ServeConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
-from isograd.loading.earlier_stage import open_model
+from isograd.loading.open_model import open_model
 from isograd.server.backend.shared_model import SharedModel
 from isograd.server.backend.training import TrainingBackend
 from isograd.server.requests import CreateModel, LoadWeights, Save

@@ -17,8 +17,8 @@ from isograd.core.terminal import printable
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
 from isograd.exporting.model import export_source
-from isograd.loading.earlier_stage import open_model
 from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
+from isograd.loading.open_model import open_model
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import VALUE_HEAD_FILE
 from isograd.runs.checkpoint_files import STATE

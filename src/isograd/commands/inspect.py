@@ -18,7 +18,7 @@ from isograd.data.read.sources import expand, is_pipe
 from isograd.data.records.formats import Formats, Use
 from isograd.data.sets import Examples, Prompts
 from isograd.data.tokenize.encoder import Encoder
-from isograd.loading.earlier_stage import open_model
+from isograd.loading.open_model import open_model
 from isograd.sequences.example import Example
 
 _USES: dict[str, Use] = {"sft": "supervised", "kto": "labelled", "dpo": "preference", "reward": "preference"}

@@ -12,7 +12,7 @@ from isograd.core.ranks import Ranks
 from isograd.engine.engine import Engine
 from isograd.engine.optimizers import build_optimizer
 from isograd.engine.policy import Policy
-from isograd.loading.earlier_stage import Adapter, base_fingerprint, record_from
+from isograd.loading.open_model import Adapter, base_fingerprint, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import freeze_unused_head, new_head
 from isograd.lora.adapter import add_lora

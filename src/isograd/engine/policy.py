@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.exporting.model import export_weights, names_in_parts, save_beside_weights
-from isograd.loading.earlier_stage import base_fingerprint, record_from
+from isograd.loading.open_model import base_fingerprint, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
 from isograd.lora.adapter import save_adapter

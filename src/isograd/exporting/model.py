@@ -16,7 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import InputError, notify, require
 from isograd.exporting.config_and_tokenizer import TOKENIZER_FILES, keep_config_form, save_tokenizer_files
-from isograd.loading.earlier_stage import Adapter, first_model, record_from
+from isograd.loading.open_model import Adapter, first_model, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import SCORE, declare_classifier
 from isograd.loading.template_defaults import set_template_defaults

@@ -1,5 +1,5 @@
 """Load a model from a folder, the Hub, an earlier run, or a Python caller's own object.
 
-Start at `earlier_stage.open_model`. It turns a name into a source, which reads the config, tokenizer and weights on
+Start at `open_model.py`. It turns a name into a source, which reads the config, tokenizer and weights on
 demand. A source is a `Pretrained`, or one of its subclasses `Adapter` and `LoadedModel`.
 """

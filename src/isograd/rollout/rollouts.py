@@ -13,8 +13,7 @@ from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised
-from isograd.data.sets import Prompts
-from isograd.data.tasks import Tasks
+from isograd.data.sets import Prompts, Tasks
 from isograd.data.tokenize.chat import Report
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.policy import Policy

@@ -3,7 +3,7 @@
 A resumed run must also continue exactly as it began. `RunRules` lists the ways in which that differs from a new run.
 
 Two migrations need a model's tensors, and so live beside them: `models.towers.with_wrapper_names` renames the weights
-of old checkpoints, and `loading.newest` tells whether a model that does not record its step is a run's newest.
+of old checkpoints, and `loading.outdated_model` tells whether a model that records no step is a run's newest.
 """
 
 import json

@@ -15,7 +15,7 @@ from isograd.core.errors import needing_extra, notify
 from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.engine.memory.retry import explaining_out_of_memory
-from isograd.loading.earlier_stage import base_fingerprint, open_model
+from isograd.loading.open_model import base_fingerprint, open_model
 from isograd.parallel.agreement import facts_of_a_model, facts_of_the_process, require_agreement, require_shared_folder
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
 from isograd.parallel.together import failing_together

@@ -17,10 +17,10 @@ from isograd.data.base import DataSet
 from isograd.data.read.in_memory import InMemory
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
-from isograd.loading.earlier_stage import Adapter, absolute_if_local, open_model
 from isograd.loading.in_memory import LoadedModel
+from isograd.loading.open_model import Adapter, absolute_if_local, open_model
 from isograd.loading.pretrained import Pretrained
-from isograd.loading.vocabulary import with_vocabulary_of
+from isograd.loading.teacher_vocabulary import with_vocabulary_of
 from isograd.runtime.signals import StopRequest
 from isograd.runtime.user_code import UserFunction
 

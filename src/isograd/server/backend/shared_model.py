@@ -16,8 +16,8 @@ from isograd.core.errors import require
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
 from isograd.engine.weights import rebound
-from isograd.loading.earlier_stage import base_fingerprint, open_model
 from isograd.loading.fingerprint import model_difference
+from isograd.loading.open_model import base_fingerprint, open_model
 from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, settle_config
 from isograd.lora.targets import LoraTargets
 from isograd.models.towers import with_wrapper_names

@@ -8,8 +8,8 @@ import numpy as np
 
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require, require_known
-from isograd.loading.earlier_stage import open_model
-from isograd.loading.vocabulary import with_vocabulary_of
+from isograd.loading.open_model import open_model
+from isograd.loading.teacher_vocabulary import with_vocabulary_of
 from isograd.parallel.together import failing_together
 from isograd.server.backend.adapters import AdapterSpec, adapter_spec
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint

@@ -11,8 +11,8 @@ from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.memory.plan import Plan
 from isograd.engine.policy import Policy, Weights
 from isograd.exporting.model import export_source, stored_dtype
-from isograd.loading.earlier_stage import Adapter, base_fingerprint
 from isograd.loading.in_memory import LoadedModel, remember_training
+from isograd.loading.open_model import Adapter, base_fingerprint
 from isograd.loading.pretrained import Pretrained
 from isograd.lora.adapter import load_adapter, set_base_name
 from isograd.runs.folder import RunFolder

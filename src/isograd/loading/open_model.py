@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from isograd.core.errors import InputError, located, notify, require
 from isograd.loading.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
-from isograd.loading.newest import require_newest
+from isograd.loading.outdated_model import require_newest
 from isograd.loading.pretrained import Pretrained, load_errors
 from isograd.lora.adapter import adapter_config, load_adapter, merge_lora
 from isograd.lora.settings import require_honoured
