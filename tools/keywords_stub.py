@@ -7,7 +7,8 @@ from typing import Any, Union, get_args, get_origin
 
 from isograd.api import arguments, calls
 from isograd.config.commands import COMMANDS
-from isograd.config.options.methods import METHODS, SamplingConfig
+from isograd.config.options.methods import METHODS
+from isograd.config.options.online import SamplingConfig
 from isograd.train.callbacks import Callback
 
 _HEAD = """# The keywords of the Python calls, for editors and type checkers. `make generated` writes this file.

@@ -10,7 +10,7 @@ from test_files import FILES, save, table
 from isograd import InputError
 from isograd.config.fields import fields_of
 from isograd.config.options.data import DataOptions
-from isograd.config.options.methods import GRPOConfig
+from isograd.config.options.online import GRPOConfig
 from isograd.config.resolve import resolve
 from isograd.data.read.files import read
 from isograd.data.records.formats import Formats

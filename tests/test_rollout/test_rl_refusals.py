@@ -8,7 +8,7 @@ import pytest
 import tiny
 
 import isograd
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.runs.migrate import FORMAT_1_RULES
 
 GRPO = "grpo --data d.jsonl --steps 1 --batch-size 1 --group-size 2 --max-new-tokens 4"

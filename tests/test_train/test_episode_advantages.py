@@ -9,7 +9,7 @@ import torch
 from runs import write_files
 
 from isograd import Engine, Example, LanguageModel
-from isograd.config.options.methods import GRPOConfig, PPOConfig
+from isograd.config.options.online import GRPOConfig, PPOConfig
 from isograd.core.ranks import Ranks
 from isograd.rollout.source import Batch
 from isograd.train.inputs import Inputs

@@ -11,7 +11,7 @@ from chats import turns
 from job import CHATS, write_all
 
 import isograd
-from isograd.config.options.methods import SFTConfig
+from isograd.config.options.offline import SFTConfig
 from isograd.data.held_out import task_hash
 from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import Examples

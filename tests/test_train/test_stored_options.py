@@ -8,7 +8,8 @@ from runs import RL, digest, write_files
 
 import isograd
 from isograd.cli import parse
-from isograd.config.options.methods import GRPOConfig, MethodConfig
+from isograd.config.options.method import MethodConfig
+from isograd.config.options.online import GRPOConfig
 
 GRPO = f"grpo {RL} --batch-size 2 --group-size 4 --rollout-epochs 2"
 

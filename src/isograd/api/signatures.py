@@ -11,7 +11,7 @@ import torch
 
 from isograd.api.arguments import Data, Function, Model, Path, Tokenizer
 from isograd.config.commands import COMMANDS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.train.callbacks import Callback
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.mistakes import missing_files, refuse
-from isograd.config.options.methods import METHODS as CONFIGS, MethodConfig
+from isograd.config.options.method import MethodConfig
+from isograd.config.options.methods import METHODS as CONFIGS
 from isograd.config.options.trained import EvalConfig
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from isograd.config.base import Options
 from isograd.config.commands import COMMANDS
 from isograd.config.fields import POSITIONAL, fields_of, flag, offered_fields, plain_type
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.other_trainers import ADVICE, LOOKALIKES, RENAMED
 
 Spell = Callable[[str], str]

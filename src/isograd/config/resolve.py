@@ -12,7 +12,7 @@ from isograd.config.base import Options
 from isograd.config.fields import fields_of, flag, plain_type
 from isograd.config.hints import unknown_option
 from isograd.config.mistakes import missing_files, refuse
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
 from isograd.config.yaml_file import Entry
 from isograd.runs.migrate import rules_of_run

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from isograd.config.base import Options
 from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.yaml_file import Entry, as_in_a_file, is_on, read_options
 
 # These do not change the training, up to rounding. A resume may change them, or switch them off with None.

@@ -8,7 +8,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.methods import RewardConfig, SamplingConfig
+from isograd.config.options.online import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.read.in_memory import InMemory

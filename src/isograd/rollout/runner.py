@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
-from isograd.config.options.methods import RewardConfig, SamplingConfig
+from isograd.config.options.online import RewardConfig, SamplingConfig
 from isograd.core.errors import InputError, Interrupted
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation

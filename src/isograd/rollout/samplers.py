@@ -11,7 +11,7 @@ from typing import Protocol
 
 from typing_extensions import override
 
-from isograd.config.options.methods import SamplingConfig
+from isograd.config.options.online import SamplingConfig
 from isograd.core.ranks import Ranks
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from typing_extensions import override
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.options.training import TrainConfig
 from isograd.data.base import DataSet
 from isograd.data.read.in_memory import InMemory

@@ -10,7 +10,7 @@ from typing import Any
 
 from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import located, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.base import DataSet

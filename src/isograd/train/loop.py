@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import InputError, Interrupted, notify, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr

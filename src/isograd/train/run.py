@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.mistakes import missing_files, refuse
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.yaml_file import to_yaml
 from isograd.core.errors import Interrupted, notify, require
 from isograd.core.ranks import Ranks

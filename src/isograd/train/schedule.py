@@ -7,7 +7,7 @@ from itertools import accumulate, cycle, islice
 
 import numpy as np
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.options.training import TrainConfig
 from isograd.core.errors import require
 from isograd.rollout.source import BatchIndices

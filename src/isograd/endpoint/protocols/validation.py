@@ -1,5 +1,6 @@
 """Validate JSON requests with pydantic, so that no field is silently ignored and each error names its field."""
 
+import io
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from pydantic_core import from_json
 
 from isograd.core.errors import InputError, require
 from isograd.data.limits import checked_size
+from isograd.runtime.files import open_text
 
 T = TypeVar("T")
 # A JSON list. Validation stops at the first wrong item, since a request may hold millions.
@@ -49,7 +51,7 @@ def field_errors() -> Iterator[None]:
 def parse_json(body: bytes) -> Any:
     """Parse a request's body, which has the same limits on size and depth as a record of training data."""
     try:
-        sent = from_json(body, allow_inf_nan=False)
+        sent = from_json(open_text(io.BufferedReader(io.BytesIO(body))).read(), allow_inf_nan=False)
         checked_size(sent)
     except InputError as error:
         raise InputError(str(error).replace("record", "request")) from None

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.methods import RewardConfig
+from isograd.config.options.online import RewardConfig
 from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.methods import RewardConfig
+from isograd.config.options.online import RewardConfig
 from isograd.core.errors import notify, require
 from isograd.data.records.contents import Chat
 from isograd.data.tokenize.encoder import Encoder, Prompt

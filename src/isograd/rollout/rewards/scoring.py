@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from isograd.config.options.methods import RewardConfig
+from isograd.config.options.online import RewardConfig
 from isograd.core.errors import InputError, Interrupted, require
 from isograd.data.raw_record import Fields
 from isograd.data.spelling import normal_name

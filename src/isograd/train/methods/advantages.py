@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isograd import losses
-from isograd.config.options.methods import RewardConfig
+from isograd.config.options.online import RewardConfig
 from isograd.core.metrics import Mean
 from isograd.rollout.episode import Episode
 from isograd.rollout.source import Batch

@@ -1,6 +1,6 @@
 """Implement on-policy distillation."""
 
-from isograd.config.options.methods import DistillConfig
+from isograd.config.options.online import DistillConfig
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch
 from isograd.train.inputs import Inputs

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from isograd.config.options.methods import DPOConfig
+from isograd.config.options.offline import DPOConfig
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch, RecordSource

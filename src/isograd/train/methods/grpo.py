@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from isograd import losses
-from isograd.config.options.methods import GRPOConfig
+from isograd.config.options.online import GRPOConfig
 from isograd.engine.policy import Policy
 from isograd.rollout.episode import Episode
 from isograd.rollout.source import Batch

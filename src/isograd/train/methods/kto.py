@@ -1,7 +1,7 @@
 """Implement KTO, which tunes on replies that are each labelled desirable or undesirable."""
 
 from isograd import losses
-from isograd.config.options.methods import KTOConfig
+from isograd.config.options.offline import KTOConfig
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch, RecordSource
 from isograd.sequences.example import Example

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from isograd import losses
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.aggregation import Aggregation
 from isograd.core.errors import InputError, require
 from isograd.core.ledger import Ledger

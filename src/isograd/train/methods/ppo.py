@@ -1,7 +1,7 @@
 """Implement PPO, which is reinforcement learning with a critic."""
 
 from isograd import losses
-from isograd.config.options.methods import PPOConfig
+from isograd.config.options.online import PPOConfig
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch
 from isograd.train.inputs import Inputs

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from isograd.config.options.methods import DPOConfig, KTOConfig, SamplingConfig
+from isograd.config.options.offline import DPOConfig, KTOConfig
+from isograd.config.options.online import SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.engine.policy import Policy, Weights

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from isograd.config.options.methods import RewardModelConfig
+from isograd.config.options.offline import RewardModelConfig
 from isograd.engine.policy import Policy
 from isograd.loading.scalar_head import at_scored_token
 from isograd.rollout.source import Batch, RecordSource

@@ -1,6 +1,6 @@
 """Build the batch source of a method that samples: its rewards, its player, and the sampler that answers them."""
 
-from isograd.config.options.methods import RewardConfig, SamplingConfig
+from isograd.config.options.online import RewardConfig, SamplingConfig
 from isograd.rollout.episode import Player
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.function import RewardFunction

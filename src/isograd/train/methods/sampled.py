@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from isograd.config.options.methods import RewardConfig, SamplingConfig
+from isograd.config.options.online import RewardConfig, SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch, Metrics

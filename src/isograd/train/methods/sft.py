@@ -1,6 +1,6 @@
 """Implement supervised fine-tuning."""
 
-from isograd.config.options.methods import SFTConfig
+from isograd.config.options.offline import SFTConfig
 from isograd.rollout.source import RecordSource
 from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import notify
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.memory.plan import Plan

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
 from isograd.parallel.together import failing_together, on_first_rank

@@ -4,7 +4,7 @@ from typing import Any
 
 from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.ranks import Ranks
 from isograd.loading.fingerprint import weight_hash
 from isograd.loading.in_memory import LoadedModel

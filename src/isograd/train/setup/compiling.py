@@ -5,7 +5,8 @@ from statistics import fmean
 
 import torch
 
-from isograd.config.options.methods import MethodConfig, SamplingConfig
+from isograd.config.options.method import MethodConfig
+from isograd.config.options.online import SamplingConfig
 from isograd.engine.memory.footprint import ModelSize
 from isograd.models.compiled import Compile
 from isograd.parallel.launch import own_device

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import notify, require
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained

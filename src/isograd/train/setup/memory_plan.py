@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import notify, require
 from isograd.engine.build import Loader
 from isograd.engine.memory.budget import SMALLER_STATE

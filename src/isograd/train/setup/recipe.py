@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from isograd.config.fields import flag
 from isograd.config.mistakes import CODE_OPTIONS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME
 from isograd.core.errors import notify, require
 from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint

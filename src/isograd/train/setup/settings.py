@@ -8,7 +8,7 @@ import torch
 from pydantic import ValidationError
 
 from isograd.config.mistakes import CODE_OPTIONS
-from isograd.config.options.methods import MethodConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import InputError
 from isograd.data.read.sources import on_hub
 from isograd.rollout.rewards.model import names_model
