@@ -19,7 +19,7 @@ test-slow: .venv/dev
 # pyproject.toml. Raise a bound only once this has passed. On Linux it downloads PyTorch's CUDA build of several GB.
 NEWEST := torch transformers peft torchao bitsandbytes
 PRIVATE_PARTS := tests/test_parallel tests/test_cpu tests/test_core tests/test_release.py \
-	$(addprefix tests/test_engine/,test_redo.py test_cuts.py) $(addprefix tests/test_models/,test_compile.py test_flex.py \
+	$(addprefix tests/test_engine/,test_retry.py test_cuts.py) $(addprefix tests/test_models/,test_compile.py test_flex.py \
 	test_probe.py test_quantised.py) $(addprefix tests/test_train/,test_resume.py test_rank_failures.py test_safety.py) \
 	tests/test_job/test_small_gpus.py tests/test_audit/test_live.py
 test-latest: .venv-latest/base

@@ -22,7 +22,7 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from isograd import InputError
 from isograd.data.records.formats import Formats
-from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder
 
 Record = dict[str, Any]
@@ -207,7 +207,7 @@ def judge(encoder: Encoder, record: Record) -> tuple[str, str]:
     """The verdict on one conversation, and its reason. A data set refuses a record for which a fault is reported."""
     notices: list[str] = []
     refusals: list[str] = []
-    report = Report(notices.append, refusals.append)
+    report = FaultHandler(notices.append, refusals.append)
     try:
         recognised = encoder.with_thinking(Formats("supervised").recognise(record), report)
         (example,) = encoder.examples(recognised, report)

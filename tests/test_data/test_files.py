@@ -22,7 +22,7 @@ from isograd.data.read.files import read
 from isograd.data.read.sources import HubSet, expand
 from isograd.data.records.formats import Formats
 from isograd.data.rules import DataRules
-from isograd.data.sets import Examples
+from isograd.data.sets import ExampleSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
 from isograd.runs.migrate import FORMAT_1_RULES
@@ -117,7 +117,7 @@ def check(smol):
     """Against the stock chat template."""
 
     def check(*data, **options):
-        records = Examples(DataOptions(model="", data=list(map(str, data)), **options), smol, "supervised")
+        records = ExampleSet(DataOptions(model="", data=list(map(str, data)), **options), smol, "supervised")
         for (example,), chat, (_, answer) in zip(records, CHATS, TURNS, strict=True):
             assert example.input_ids.tolist() == smol.tokenizer.apply_chat_template(chat["messages"])["input_ids"][:-1]
             assert smol.tokenizer.decode(example.targets) == answer + "<|im_end|>"

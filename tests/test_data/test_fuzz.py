@@ -15,7 +15,7 @@ from isograd.config.resolve import resolve
 from isograd.data.read.files import read
 from isograd.data.records.formats import Formats
 from isograd.data.records.keys import KEYS
-from isograd.data.sets import Examples
+from isograd.data.sets import ExampleSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
 
@@ -73,7 +73,7 @@ def folder(tmp_path_factory):
 def test_damaged_files(encoder, folder, name, edits):
     (folder / name).write_bytes(edited(FILES[name], edits))
     try:
-        assert len(Examples(DataOptions(model="", data=str(folder / name)), encoder, "supervised"))
+        assert len(ExampleSet(DataOptions(model="", data=str(folder / name)), encoder, "supervised"))
     except InputError as error:
         assert name in str(error)
 

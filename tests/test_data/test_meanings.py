@@ -15,7 +15,7 @@ from isograd import InputError
 from isograd.config.options.data import DataOptions
 from isograd.data import base
 from isograd.data.read.in_memory import InMemory
-from isograd.data.sets import Examples, Prompts
+from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
 
@@ -43,8 +43,8 @@ def load(model_dir):
     def load(use, *records, **options):
         options, in_memory = DataOptions(model="", data=["data"], **options), {"data": InMemory("data", records)}
         if use == "prompt":
-            return [prompt.ids for prompt in Prompts(options, encoder, in_memory=in_memory)]
-        data = Examples(options, encoder, use, in_memory=in_memory)
+            return [prompt.ids for prompt in PromptSet(options, encoder, in_memory=in_memory)]
+        data = ExampleSet(options, encoder, use, in_memory=in_memory)
         return [(side.input_ids.tolist(), side.targets.tolist(), side.weight) for sides in data for side in sides]
 
     return load

@@ -12,7 +12,7 @@ from isograd.config.options.data import DataOptions
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.contents import Chat, Text
 from isograd.data.records.formats import Formats
-from isograd.data.sets import Examples, Prompts
+from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
 
@@ -47,9 +47,9 @@ def load(smol):
         in_memory = {"data": InMemory("data", records)}
         with warnings.catch_warnings(record=True, action="always") as caught:
             if use == "prompt":
-                data = Prompts(options, smol, in_memory=in_memory)
+                data = PromptSet(options, smol, in_memory=in_memory)
             else:
-                data = Examples(options, smol, use, in_memory=in_memory)
+                data = ExampleSet(options, smol, use, in_memory=in_memory)
         notices = [str(warning.message) for warning in caught]
         return data, [notice for notice in notices if notice.startswith("data: ")]
 

@@ -13,7 +13,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 import isograd
-from isograd.lora.settings import require_honoured
+from isograd.lora.settings import require_supported_settings
 
 DATA = [{"input_ids": IDS[0].tolist()}]
 HONOURED = {
@@ -111,11 +111,11 @@ def test_any_other_setting_is_refused_by_name(cli, base, change):
 
 
 def test_the_defaults_of_peft_pass_but_no_variant_of_lora():
-    require_honoured(LoraConfig().to_dict() | {"of_a_newer_peft": None}, "it")
+    require_supported_settings(LoraConfig().to_dict() | {"of_a_newer_peft": None}, "it")
     for field in dataclasses.fields(LoraConfig):
         if field.metadata.get("is_lora_variant") and field.name != "use_dora":
             with pytest.raises(isograd.InputError, match=field.name):
-                require_honoured({field.name: True}, "it")
+                require_supported_settings({field.name: True}, "it")
 
 
 def test_a_loaded_adapter_is_held_to_the_same(base):

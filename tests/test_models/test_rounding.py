@@ -12,7 +12,7 @@ from isograd.config.options.trained import ChatConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.build import Loader
 from isograd.loading.open_model import open_model
-from isograd.weight_formats.rounding import narrowed
+from isograd.weight_formats.rounding import round_weight
 
 NARROW = [torch.bfloat16, torch.float16]
 
@@ -24,7 +24,7 @@ def test_a_value_goes_to_each_neighbour_as_often_as_it_is_near(dtype, start, sha
     low = torch.tensor(start, dtype=dtype)
     high = torch.nextafter(low, torch.tensor(torch.inf, dtype=dtype))
     value = low.double() + share * (high.double() - low.double())
-    rounded = narrowed(value.float().repeat(100_001), dtype)
+    rounded = round_weight(value.float().repeat(100_001), dtype)
     assert set(rounded.tolist()) == {low.item(), high.item()}
     assert (rounded == high).double().mean().item() == pytest.approx(share, abs=0.006)
 
@@ -33,9 +33,9 @@ def test_a_value_goes_to_each_neighbour_as_often_as_it_is_near(dtype, start, sha
 def test_what_the_type_holds_stays_bit_for_bit(dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     every = every[~every.isnan()]
-    assert torch.equal(narrowed(every.float(), dtype).view(torch.int16), every.view(torch.int16))
+    assert torch.equal(round_weight(every.float(), dtype).view(torch.int16), every.view(torch.int16))
     largest = torch.full([1000], torch.finfo(dtype).max * 1.0002)
-    assert narrowed(largest, dtype).isfinite().all() and narrowed(torch.tensor(torch.nan), dtype).isnan()
+    assert round_weight(largest, dtype).isfinite().all() and round_weight(torch.tensor(torch.nan), dtype).isnan()
 
 
 def share_kept(start, exact, rounded):

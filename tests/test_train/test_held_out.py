@@ -14,7 +14,7 @@ import isograd
 from isograd.config.options.offline import SFTConfig
 from isograd.data.held_out import task_hash
 from isograd.data.read.in_memory import InMemory
-from isograd.data.sets import Examples
+from isograd.data.sets import ExampleSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.pretrained import Pretrained
 from isograd.train.schedule import Schedule
@@ -44,7 +44,7 @@ def held_out_texts(model_dir, use, *entries, **options):
     """The decoded records, or chosen sides, that a run would train on and hold out."""
     in_memory = {str(number): InMemory("data", entry) for number, entry in enumerate(entries)}
     config = SFTConfig(model="m", data=list(in_memory), **options)
-    data = Examples(config, Encoder(Pretrained(str(model_dir))), use, in_memory=in_memory)
+    data = ExampleSet(config, Encoder(Pretrained(str(model_dir))), use, in_memory=in_memory)
     held_out = data.hold_out(config.eval_split, config.seed)
     return [sorted(tiny.tokenizer().decode(sides[0].input_ids) for sides in part) for part in (data, held_out)]
 

@@ -18,7 +18,7 @@ from isograd.engine.policy import Policy
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
 from isograd.parallel.together import failing_together
 from isograd.rollout.metrics import pass_metrics
-from isograd.rollout.rollouts import Rollouts
+from isograd.rollout.rollouts import RolloutSource
 from isograd.rollout.source import Metrics, TrainerState
 from isograd.runs.reader import adapter_options
 from isograd.runtime.json_values import to_json
@@ -72,7 +72,7 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
 
         policy = inputs.loader.frozen_policy(inputs.model)
         seed_generators(config.seed, 0, ranks.rank, policy.model.device)
-        if isinstance(source, Rollouts):
+        if isinstance(source, RolloutSource):
             metrics = _reward_metrics(config, source, policy)
         else:
             method.before_training(policy, schedule)
@@ -106,7 +106,7 @@ def _choose_method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
     return "reward"
 
 
-def _reward_metrics(config: EvalConfig, source: Rollouts, policy: Policy) -> Metrics:
+def _reward_metrics(config: EvalConfig, source: RolloutSource, policy: Policy) -> Metrics:
     assert config.samples is not None and config.temperature is not None and config.pass_reward is not None
     batch = source.play_held_out(policy, _BEFORE_TRAINING, config.temperature, config.samples)
     if all(episode.failure for episode in batch.episodes):

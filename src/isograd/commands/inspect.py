@@ -16,7 +16,7 @@ from isograd.core.terminal import printable
 from isograd.data.read.files import read
 from isograd.data.read.sources import expand, is_pipe
 from isograd.data.records.formats import Formats, Use
-from isograd.data.sets import Examples, Prompts
+from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.open_model import open_model
 from isograd.sequences.example import Example
@@ -41,12 +41,12 @@ def main(config: InspectConfig) -> None:
 
 
 def _show_data(config: InspectConfig, encoder: Encoder, use: Use, console: Console, held_out: bool) -> None:
-    data: Examples | Prompts
+    data: ExampleSet | PromptSet
     if use == "prompt":
         # The rewards are not known here, and one of them may read any key.
-        data = Prompts(config, encoder, None, held_out, is_passed_on=lambda key: config.method != "distill")
+        data = PromptSet(config, encoder, None, held_out, is_passed_on=lambda key: config.method != "distill")
     else:
-        data = Examples(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
+        data = ExampleSet(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
     if config.whole:
         data.prepare()
     command = "reward" if config.method == "reward" else _COMMANDS[use]
@@ -61,7 +61,7 @@ def _show_data(config: InspectConfig, encoder: Encoder, use: Use, console: Conso
         console.print(f"\nThe figures below are for the first {len(data.lengths):,} records. --whole takes all.")
     console.print()
     console.print(_length_table(data))
-    if isinstance(data, Examples):
+    if isinstance(data, ExampleSet):
         console.print(_truncation_summary(data, encoder.max_length))
 
 
@@ -125,10 +125,10 @@ def _decoded(ids: list[int], encoder: Encoder) -> str:
         return "".join(f" {token}" for token in ids)
 
 
-def _length_table(data: Examples | Prompts) -> Table:
+def _length_table(data: ExampleSet | PromptSet) -> Table:
     table = Table("Tokens in a record", "least", "median", "90%", "99%", "most", "total")
     rows: dict[str, Sequence[int]] = {"its longest sequence, uncut": data.lengths}
-    if isinstance(data, Examples):
+    if isinstance(data, ExampleSet):
         rows["scored, after truncation"] = data.scored
     for name, counts in rows.items():
         quantiles = np.quantile(counts, [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf")
@@ -136,7 +136,7 @@ def _length_table(data: Examples | Prompts) -> Table:
     return table
 
 
-def _truncation_summary(data: Examples, limit: int) -> str:
+def _truncation_summary(data: ExampleSet, limit: int) -> str:
     total = sum(data.scored) + data.lost
     return (
         f"--max-length {limit} cuts {data.cut:,} of {len(data.lengths):,} records, and loses {data.lost:,} of "

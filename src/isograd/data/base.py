@@ -28,7 +28,7 @@ from isograd.data.read.sources import DataSource, HubSet, expand, is_pipe
 from isograd.data.records.formats import Formats, Recognised, Use
 from isograd.data.records.unused import UnusedReport
 from isograd.data.rules import DataRules
-from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder
 
 T = TypeVar("T")
@@ -223,9 +223,9 @@ class DataSet(Generic[T]):
                 self._notices.add(notice)
                 notify(f"{notice} (first at {place})")
 
-        return self._cache.add(self._encode(index, record, Report(notify_once, self._rules.refuse)))
+        return self._cache.add(self._encode(index, record, FaultHandler(notify_once, self._rules.refuse)))
 
-    def _encode(self, index: int, record: Recognised, report: Report) -> T:
+    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> T:
         raise NotImplementedError
 
 

@@ -14,13 +14,13 @@ from isograd.data.held_out import prompt_hash, task_hash
 from isograd.data.raw_record import Fields
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised, Use, weight_of
-from isograd.data.tokenize.chat import Report
+from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.sequences.branches import branches_of, longest_sequence, tree_tokens
 from isograd.sequences.example import Example
 
 
-class Examples(DataSet[list[Example]]):
+class ExampleSet(DataSet[list[Example]]):
     """Holds the example of each record, or the two examples of a pair, truncated to the length limit.
 
     No record is dropped. One that truncation leaves nothing to judge by gets the weight 0, so it counts in no metric.
@@ -78,7 +78,7 @@ class Examples(DataSet[list[Example]]):
         elif unscored := self.scored.count(0):
             notify(f"{name}: {unscored} of {total} records have no scored token. They stay in their batches")
 
-    def _encode(self, index: int, record: Recognised, report: Report) -> list[Example]:
+    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> list[Example]:
         limit = self._encoder.max_length
         group = _group_number(record.fields.get("group_id"), index)
         group_weight = record.weight if group == index else 1.0  # as its own group, a copy would be another group
@@ -132,7 +132,7 @@ def _group_number(group_id: object, index: int) -> int:
     return 2**62 + int.from_bytes(hashlib.blake2b(name.encode(), digest_size=7).digest())
 
 
-class Prompts(DataSet[Prompt]):
+class PromptSet(DataSet[Prompt]):
     """Holds the prompt of each record. A prompt is never truncated.
 
     check: is called with every record's fields, and may reject them.
@@ -167,7 +167,7 @@ class Prompts(DataSet[Prompt]):
     def _prompt_hash(self, record: Recognised) -> int:
         return task_hash(record.fields) if self._are_tasks else prompt_hash(record.contents, has_reply=False)
 
-    def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
+    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
         prompt = self._encoder.prompt(record, report)
         limit = self._encoder.max_length
         require(
@@ -179,7 +179,7 @@ class Prompts(DataSet[Prompt]):
         return prompt
 
 
-class Tasks(Prompts):
+class TaskSet(PromptSet):
     """Holds an agent's tasks. Only a record in a known format has a prompt, which the rewards and the logs use.
 
     The agent gets every key, and the model sees only what the agent sends, so no key or template causes a refusal.
@@ -193,7 +193,7 @@ class Tasks(Prompts):
             self._check(named)
         return Recognised("task", [], weight_of(named.get("weight")), named)
 
-    def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
+    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
         if record.contents:
             return super()._encode(index, record, report._replace(fault=report.notice))
         self.lengths.append(0)

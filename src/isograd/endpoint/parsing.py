@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from isograd.core.errors import InputError, require
 from isograd.data.records.contents import Chat
 from isograd.data.tokenize.seams import encode, encode_turn
-from isograd.data.tokenize.turns import Conversation, Dialect
+from isograd.data.tokenize.turns import ChatRenderer, Dialect
 from isograd.sampling.settings import Sample, Sampling
 from isograd.sequences.example import UNSCORED
 from isograd.templates.call_formats import ResponseTemplate, known_formats
@@ -150,7 +150,7 @@ class ReplyParser:
     def _probe_turn(self) -> tuple[list[int], list[int], Tools, bool]:
         """Return an example for `_with_calls`: a prompt, and the tool call with which the model would answer it."""
         chat = Chat([*self._template.probe_question, _PROBE_CALL], PROBE_TOOLS)
-        ((turn,),) = Conversation(chat, self._dialect).sequences()
+        ((turn,),) = ChatRenderer(chat, self._dialect).sequences()
         ids, labels = encode_turn(self._tokenizer, turn)
         start = labels.count(UNSCORED)
         return ids[:start], ids[start:], PROBE_TOOLS, self._reader.ends_in_reasoning(turn.context)

@@ -24,7 +24,7 @@ from isograd.parallel.launch import own_device
 from isograd.parallel.placement import place
 from isograd.runs.result_record import ResultRecord
 from isograd.weight_formats.low_bit import quantisable, quantise
-from isograd.weight_formats.rounding import dtype_name, narrow_matrices
+from isograd.weight_formats.rounding import dtype_name, round_matrices
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Loader:
         _, dtype = master_and_compute_dtypes(stock, self._dtype, own_device(self.options))
         if dtype == torch.bfloat16 and source.computed_in not in (None, "bfloat16"):
             # Placing it, or autocast, would round to the nearest, and so undo most of what an earlier stage learnt.
-            narrow_matrices(self._weights_of_base(stock, source), dtype, source.computed_in)
+            round_matrices(self._weights_of_base(stock, source), dtype, source.computed_in)
         return stock
 
     def _weights_of_base(self, stock: Any, source: Pretrained) -> list[torch.Tensor]:

@@ -24,7 +24,7 @@ from isograd.models.towers import find_towers, is_within, name_of
 from isograd.runs.result_record import ResultRecord
 from isograd.templates.stops import save_generation_config
 from isograd.weight_formats.low_bit import round_as_quantised
-from isograd.weight_formats.rounding import dtype_name, narrow_matrices, narrowed
+from isograd.weight_formats.rounding import dtype_name, round_matrices, round_weight
 from isograd.weight_formats.safetensors_files import save_in_parts, update_json
 
 Weights = dict[str, Tensor]
@@ -51,7 +51,7 @@ def export_source(
         round_as_quantised(stock, quantize)
     if isinstance(source, Adapter):
         if source.record.computed_in == dtype_name(dtype) == "bfloat16":  # it trained on the rounded base
-            narrow_matrices(stock.parameters(), dtype, source.base.computed_in)
+            round_matrices(stock.parameters(), dtype, source.base.computed_in)
         stock = source.merged_into(stock)
 
     weights = dict(stock.named_parameters())
@@ -106,7 +106,7 @@ def _save_weights(
             return weight
         fits = dtype != torch.float16 or weight.abs().max() <= torch.finfo(dtype).max
         require(fits, f"{name} holds values that are too large for float16. Choose bfloat16")
-        return narrowed(weight, dtype, record.computed_in)
+        return round_weight(weight, dtype, record.computed_in)
 
     def with_buffers() -> Iterator[Weights]:
         """Yield each part after casting it. The first part also gets the model's buffers."""

@@ -20,11 +20,11 @@ from typing_extensions import override
 from isograd.core.errors import InputError, require
 from isograd.loading.fingerprint import weight_hash
 from isograd.loading.pretrained import Pretrained
-from isograd.lora.settings import require_honoured
+from isograd.lora.settings import require_supported_settings
 from isograd.models.towers import hide_towers, with_wrapper_names
 from isograd.parallel.placement import whole
 from isograd.runs.result_record import ResultRecord
-from isograd.weight_formats.rounding import narrowed
+from isograd.weight_formats.rounding import round_weight
 
 # For each model that a training call has returned, this holds the tokenizer and template options that it trained with.
 _TRAINED_WITH: WeakKeyDictionary[nn.Module, tuple[Any, dict[str, Any]]] = WeakKeyDictionary()
@@ -57,7 +57,7 @@ class LoadedModel(Pretrained):
             require(not self.has_adapter, "it has an adapter inside it: pass the PeftModel, or merge the adapter first")
         else:
             require(self.module.active_peft_config.peft_type == "LORA", "of PEFT's methods, only LoRA is supported")
-            require_honoured(self.module.active_peft_config.to_dict(), "its adapter")
+            require_supported_settings(self.module.active_peft_config.to_dict(), "its adapter")
             _check_one_adapter_is_on(self.module)
             _check_only_adapter_trains(self.module)
         devices = {weight.device for weight in self.module.parameters()}
@@ -194,10 +194,10 @@ class LoadedModel(Pretrained):
 
     @torch.no_grad()
     def write_back(self, trained: Mapping[str, Tensor], computed_in: str | None) -> None:
-        """Copy trained weights into the caller's model, rounded by `narrowed`. Every rank must call this."""
+        """Copy trained weights into the caller's model, rounded by `round_weight`. Every rank must call this."""
         for name, weight in self.module.named_parameters():
             if weight.requires_grad and name in trained:  # towers are never trained
-                weight.copy_(narrowed(whole(trained[name]), weight.dtype, computed_in))
+                weight.copy_(round_weight(whole(trained[name]), weight.dtype, computed_in))
 
 
 def _check_one_adapter_is_on(model: Any) -> None:

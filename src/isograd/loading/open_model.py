@@ -16,7 +16,7 @@ from isograd.loading.fingerprint import Fingerprint, model_difference, model_fin
 from isograd.loading.outdated_model import require_newest
 from isograd.loading.pretrained import Pretrained, load_errors
 from isograd.lora.adapter import adapter_config, load_adapter, merge_lora
-from isograd.lora.settings import require_honoured
+from isograd.lora.settings import require_supported_settings
 from isograd.models.towers import find_towers, hide_towers, is_within
 from isograd.runs.layout import ADAPTER_CONFIG
 from isograd.runs.reader import adapter_options, holds_model, model_in, options_behind
@@ -44,7 +44,7 @@ def open_model(
         return Pretrained(name, remote_code, tokenizer, uses_record=uses_record)
     require(depth < _MAX_DEPTH, f"{name} is its own base. Correct base_model_name_or_path in adapter_config.json")
     if uses_record:
-        require_honoured(options, Path(name, ADAPTER_CONFIG))
+        require_supported_settings(options, Path(name, ADAPTER_CONFIG))
     base = open_model(_base_name(name, options), remote_code, uses_record=uses_record, depth=depth + 1).merged()
     quantised_as = record_of(name).quantize if uses_record else None
     return Adapter(name, remote_code, tokenizer, uses_record=uses_record, base=base, base_quantize=quantised_as)

@@ -13,7 +13,7 @@ from isograd.core.errors import InputError, notify, require
 from isograd.lora import token_rows
 from isograd.lora.targets import LoraTargets
 from isograd.models.towers import find_towers, moved_modules, with_wrapper_names
-from isograd.weight_formats.rounding import narrow_matrices
+from isograd.weight_formats.rounding import round_matrices
 from isograd.weight_formats.safetensors_files import update_json
 
 
@@ -48,7 +48,7 @@ def add_lora(
     full_names = options["target_modules"]
     if peft_matches:
         full_names = model.targeted_module_names if has_towers else None
-    settle_config(model.peft_config["default"], full_names)
+    prepare_config_for_saving(model.peft_config["default"], full_names)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         if ".lora_" in name:
@@ -74,7 +74,7 @@ def lora_config(rank: int, alpha: float, targets: Mapping[str, Any], dropout: fl
     return LoraConfig(r=rank, lora_alpha=alpha, lora_dropout=dropout, task_type="CAUSAL_LM", **targets)
 
 
-def settle_config(config: Any, modules: Sequence[str] | None) -> None:
+def prepare_config_for_saving(config: Any, modules: Sequence[str] | None) -> None:
     """Prepare the config of a newly added adapter for saving: restore the names in `modules`, and sort its sets.
 
     PEFT shortens the module names, and on loading the short ones would match more modules. It would also save its sets
@@ -150,7 +150,7 @@ def load_adapter(base: Any, folder: Path, dropout: float | None = None) -> Any:
             for weight in narrow:
                 weight.data = weight.data.float()
             model.load_adapter(folder, model.active_adapter, **options)
-    settle_config(model.active_peft_config, modules)
+    prepare_config_for_saving(model.active_peft_config, modules)
     return model
 
 
@@ -194,4 +194,4 @@ def _merge_narrow_block(block: torch.nn.Module) -> None:
     for layer in block.modules():
         if isinstance(layer, LoraLayer):
             layer.merge()
-    narrow_matrices(narrow, torch.bfloat16, computed_in="float32")
+    round_matrices(narrow, torch.bfloat16, computed_in="float32")

@@ -22,7 +22,7 @@ _TASKS = (None, "CAUSAL_LM", "SEQ_CLS")
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
-def require_honoured(settings: Mapping[str, Any], place: object) -> None:
+def require_supported_settings(settings: Mapping[str, Any], place: object) -> None:
     """Raise an error that names any setting with which isograd would compute a different model than PEFT does.
 
     An unknown setting, such as one from a newer PEFT, is accepted only if it is switched off.

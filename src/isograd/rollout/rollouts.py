@@ -8,13 +8,13 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.online import RewardConfig, SamplingConfig
+from isograd.config.options.online import RLConfig, SamplingConfig
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised
-from isograd.data.sets import Prompts, Tasks
-from isograd.data.tokenize.chat import Report
+from isograd.data.sets import PromptSet, TaskSet
+from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.policy import Policy
 from isograd.parallel.together import failing_together, mark_on_every_rank, on_first_rank
@@ -39,20 +39,20 @@ _TRAINING, _HELD_OUT = 0, 1  # training and evaluation draw from separate stream
 _MAX_FAILED_BATCHES = 3  # the run stops once every episode has failed in this many batches in a row
 
 
-class _CheckedPrompts(Prompts):
+class _CheckedPrompts(PromptSet):
     """Calls `check_prompt` on each prompt as it is tokenised, so that an error names the record's line."""
 
     def __init__(self, check_prompt: Callable[[Prompt], None], *arguments: Any, **keywords: Any) -> None:
         self._check_prompt = check_prompt
         super().__init__(*arguments, **keywords)
 
-    def _encode(self, index: int, record: Recognised, report: Report) -> Prompt:
+    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
         prompt = super()._encode(index, record, report)
         self._check_prompt(prompt)
         return prompt
 
 
-class Rollouts(BatchSource):
+class RolloutSource(BatchSource):
     """Supplies batches of sampled episodes, one example for each. A single reply is an episode with one model call."""
 
     def __init__(
@@ -71,9 +71,9 @@ class Rollouts(BatchSource):
         if rewards and isinstance(self._player, ToolPlayer) and self._player.has_tools:
             rewards.check_reads_tool_calls()
         check = rewards.check if rewards else None
-        has_agent = isinstance(config, RewardConfig) and config.agent
+        has_agent = isinstance(config, RLConfig) and config.agent
         is_passed_on = rewards.passes_on if rewards else None
-        records = Tasks if has_agent else partial(_CheckedPrompts, self._check_prompt, is_passed_on=is_passed_on)
+        records = TaskSet if has_agent else partial(_CheckedPrompts, self._check_prompt, is_passed_on=is_passed_on)
         self.open_data(config, partial(records, config, encoder, check, in_memory=in_memory))
 
         own_stop_tokens = config.stop_tokens or ()

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import NamedTuple
 
-from isograd.config.options.online import RewardConfig, SamplingConfig
+from isograd.config.options.online import RLConfig, SamplingConfig
 from isograd.core.errors import InputError, Interrupted
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation
@@ -44,7 +44,7 @@ class EpisodeRunner:
     def __init__(self, config: SamplingConfig, encoder: Encoder, stop: StopRequest, player: Player | None) -> None:
         self._encoder, self._stop, self.player = encoder, stop, player
         self._max_turns, self._timeout = None, math.inf
-        if isinstance(config, RewardConfig):
+        if isinstance(config, RLConfig):
             self._max_turns, self._timeout = config.max_turns, config.episode_timeout or math.inf
         self._loop: BackgroundLoop | None = None
         self._has_abandoned_code = False  # whether a cancelled episode's code may still be running

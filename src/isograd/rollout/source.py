@@ -14,7 +14,7 @@ from isograd.config.options.training import TrainConfig
 from isograd.data.base import DataSet
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Use
-from isograd.data.sets import Examples
+from isograd.data.sets import ExampleSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
 from isograd.rollout.episode import Episode
@@ -127,7 +127,7 @@ class BatchSource(ABC):
 class RecordSource(BatchSource):
     """Supplies batches straight from a data set: supervised examples, labelled replies or preference pairs."""
 
-    data: Examples
+    data: ExampleSet
 
     def __init__(
         self,
@@ -139,7 +139,7 @@ class RecordSource(BatchSource):
     ) -> None:
         self._paired = use == "preference"
         self._max_length = encoder.max_length
-        read = partial(Examples, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
+        read = partial(ExampleSet, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
         self.open_data(config, read)
 
     @override

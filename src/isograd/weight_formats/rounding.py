@@ -20,7 +20,7 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def narrowed(weight: Tensor, dtype: torch.dtype, computed_in: str | None = None) -> Tensor:
+def round_weight(weight: Tensor, dtype: torch.dtype, computed_in: str | None = None) -> Tensor:
     """Return `weight` in `dtype`, rounded stochastically. The draws are seeded by its values, so they are repeatable.
 
     computed_in: the dtype that the weight's run computed in. If that is `dtype`, the run was evaluated with the nearest
@@ -46,11 +46,11 @@ def _round_stochastically(values: Tensor, dtype: torch.dtype, uniform: Tensor) -
     return torch.where(uniform < chance_of_other, other, nearest)
 
 
-def narrow_matrices(weights: Iterable[Tensor], dtype: torch.dtype, computed_in: str | None) -> None:
+def round_matrices(weights: Iterable[Tensor], dtype: torch.dtype, computed_in: str | None) -> None:
     """Round matrices to `dtype` in place. Other weights are left alone, as they are when a model computes in it.
 
     A model that isograd did not train has no `computed_in`. It is rounded to the nearest values, as other tools do.
     """
     for weight in weights:
         if weight.ndim > 1:
-            weight.data = narrowed(weight.data, dtype, computed_in or dtype_name(dtype))
+            weight.data = round_weight(weight.data, dtype, computed_in or dtype_name(dtype))

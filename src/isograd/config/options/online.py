@@ -119,7 +119,7 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
         return super().defaults() | {"sampler_timeout": 600.0}
 
 
-class RewardConfig(RewardOptions, SamplingConfig):
+class RLConfig(RewardOptions, SamplingConfig):
     """Holds the options of the methods that learn from a reward."""
 
     default_objective = "ppo"
@@ -169,7 +169,7 @@ class RewardConfig(RewardOptions, SamplingConfig):
         return super().defaults() | {"gamma": 1.0, "overlong_penalty": 1.0}
 
 
-class GRPOConfig(RewardConfig):
+class GRPOConfig(RLConfig):
     """Train a model by RL without a critic (GRPO, Dr. GRPO, DAPO, GSPO, CISPO, RLOO, REINFORCE++)."""
 
     method = "grpo"
@@ -226,7 +226,7 @@ class GRPOConfig(RewardConfig):
         return super().defaults() | scaling | tries | {"baseline": "mean", "singleton": "zero"}
 
 
-class PPOConfig(RewardConfig):
+class PPOConfig(RLConfig):
     """Train a model by RL with a value head and generalised advantage estimation (PPO)."""
 
     method = "ppo"

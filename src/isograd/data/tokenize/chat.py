@@ -16,14 +16,14 @@ from isograd.data.records.contents import Chat
 from isograd.data.records.tracking import how_to_ignore
 from isograd.data.tokenize.omissions import Omissions
 from isograd.data.tokenize.seams import encode, encode_turns
-from isograd.data.tokenize.turns import Conversation, Dialect, joined
+from isograd.data.tokenize.turns import ChatRenderer, Dialect, joined
 from isograd.sequences.example import Example
 from isograd.templates.reasoning import find_markers
 from isograd.templates.stops import Stops
 from isograd.templates.template import ANSWER, REASONING, THINKING_ON, Template, assistant, thinking_switched_off
 
 
-class Report(NamedTuple):
+class FaultHandler(NamedTuple):
     """Holds the callbacks for what is found in a record. A fault breaks one of the three rules; a notice does not."""
 
     notice: Callable[[str], None]
@@ -31,7 +31,7 @@ class Report(NamedTuple):
 
 
 # Text from outside a data set, such as a sampled episode, gets only notices: what a model wrote cannot be rejected.
-NOTICES = Report(notify, notify)
+NOTICES = FaultHandler(notify, notify)
 
 
 class ChatEncoder:
@@ -50,7 +50,7 @@ class ChatEncoder:
         options = {**self._dialect.template.options, **chats[0].template_options}
         if not self._thinking_switch or thinking_switched_off(options):
             return {}
-        conversations = [Conversation(chat, self._dialect) for chat in chats]
+        conversations = [ChatRenderer(chat, self._dialect) for chat in chats]
         replies = [conversation.messages[index] for conversation in conversations for index in conversation.scored]
         return self._thinking_switch if any(self._dialect.split(reply)[0] for reply in replies) else {}
 
@@ -63,11 +63,11 @@ class ChatEncoder:
         for options in [{}, *switches]:
             probe = Chat([*template.probe_question, message], template_options=options)
             with suppress(InputError):
-                if REASONING in Conversation(probe, self._dialect).sequences()[0][0].reply:
+                if REASONING in ChatRenderer(probe, self._dialect).sequences()[0][0].reply:
                     return options
         return {}
 
-    def example(self, chat: Chat, report: Report) -> Example:
+    def example(self, chat: Chat, report: FaultHandler) -> Example:
         """Return an example that scores each assistant turn from `chat.start` on once, unless its weight is 0.
 
         The example is one sequence, unless the template rewrites earlier turns, for example to drop old reasoning.
@@ -89,21 +89,21 @@ class ChatEncoder:
         self._check_stops(parts, len(replies), report)
         return parts[0] if len(parts) == 1 else Example.join(parts)
 
-    def prompt(self, chat: Chat, report: Report) -> str:
+    def prompt(self, chat: Chat, report: FaultHandler) -> str:
         """Return the text after which the model writes its reply."""
         conversation = self._conversation(chat, report)
         text = conversation.prompt()
         self._check_omissions(conversation, [text], {}, report)
         return text
 
-    def whole(self, chat: Chat, report: Report) -> str:
+    def whole(self, chat: Chat, report: FaultHandler) -> str:
         """Return the text of the finished conversation, as a reward model reads it."""
         conversation = self._conversation(chat, report)
         text = conversation.render(conversation.messages)
         self._check_omissions(conversation, [text], {}, report)
         return text
 
-    def _conversation(self, chat: Chat, report: Report) -> Conversation:
+    def _conversation(self, chat: Chat, report: FaultHandler) -> ChatRenderer:
         if chat.template_options:
             for name in self._dialect.template.unread(chat.template_options):
                 report.fault(
@@ -117,16 +117,16 @@ class ChatEncoder:
                     "a message spells out special tokens. They would be trained as those tokens, but at inference this "
                     "tokenizer reads them as text (sanitize_control_tokens). Remove them from the record"
                 )
-        return Conversation(chat, self._dialect)
+        return ChatRenderer(chat, self._dialect)
 
     def _check_omissions(
-        self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str], report: Report
+        self, conversation: ChatRenderer, texts: Sequence[str], replies: Mapping[int, str], report: FaultHandler
     ) -> None:
         for omission in self._omissions.find(conversation, texts, replies):
             say = report.fault if omission.is_fault else report.notice
             say(omission.text)
 
-    def _check_stops(self, examples: list[Example], replies: int, report: Report) -> None:
+    def _check_stops(self, examples: list[Example], replies: int, report: FaultHandler) -> None:
         """Check in the ids themselves that each reply holds exactly one stop token, at its end."""
         stops, unended = 0, False
         for example in examples:

@@ -13,7 +13,7 @@ from isograd.core.errors import InputError, require
 from isograd.data.raw_record import Fields
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.formats import Recognised
-from isograd.data.tokenize.chat import NOTICES, ChatEncoder, Report
+from isograd.data.tokenize.chat import NOTICES, ChatEncoder, FaultHandler
 from isograd.data.tokenize.seams import encode, encode_turn
 from isograd.data.tokenize.turns import Turn
 from isograd.loading.pretrained import Pretrained
@@ -100,7 +100,7 @@ class Encoder:
         """Return the reader that turns sampled ids into text."""
         return ReplyReader(self.template)
 
-    def with_thinking(self, record: Recognised, report: Report = NOTICES) -> Recognised:
+    def with_thinking(self, record: Recognised, report: FaultHandler = NOTICES) -> Recognised:
         """Switch the template's thinking on for a record, if it is off by default and a reply has reasoning."""
         chats = [content for content in record.contents if isinstance(content, Chat)]
         if not chats or self._model.as_scorer or not self.tokenizer.chat_template:
@@ -117,7 +117,7 @@ class Encoder:
         contents = [chat._replace(template_options={**chat.template_options, **options}) for chat in chats]
         return replace(record, contents=[*contents])
 
-    def examples(self, record: Recognised, report: Report = NOTICES) -> list[Example]:
+    def examples(self, record: Recognised, report: FaultHandler = NOTICES) -> list[Example]:
         """Return a record's example, not truncated, or the chosen and the rejected example of a pair."""
         sides = [self._example(self._for_this_model(content), report) for content in record.contents]
         examples = [replace(side, weight=record.weight) for side in sides]
@@ -126,7 +126,7 @@ class Encoder:
             self._check_and_note_ids("labels", example.targets.tolist())
         return examples
 
-    def prompt(self, record: Recognised, report: Report = NOTICES) -> Prompt:
+    def prompt(self, record: Recognised, report: FaultHandler = NOTICES) -> Prompt:
         """Tokenise the prompt after which the model writes its reply to a record."""
         content = self._for_this_model(record.contents[0])
         shown: Any
@@ -197,7 +197,7 @@ class Encoder:
         start = content.start or len(texts)
         return Text("".join(f"{text}\n\n" for text in texts[:start]), "".join(texts[start:]))
 
-    def _example(self, content: Content, report: Report) -> Example:
+    def _example(self, content: Content, report: FaultHandler) -> Example:
         if self._model.as_scorer:
             return self._for_reward_model(content, report)
         if isinstance(content, Chat):
@@ -207,7 +207,7 @@ class Encoder:
             return self._plain(content)
         return content
 
-    def _for_reward_model(self, content: Content, report: Report) -> Example:
+    def _for_reward_model(self, content: Content, report: FaultHandler) -> Example:
         """Return the one sequence that a reward model reads. All tokens are labelled, so any truncation is reported."""
         if isinstance(content, Chat):
             ids = encode(self.tokenizer, self._chats.whole(content, report))

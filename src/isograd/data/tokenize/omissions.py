@@ -10,7 +10,7 @@ from isograd.data.records.keys import MESSAGE_KEYS
 from isograd.data.records.meanings import is_for_the_model
 from isograd.data.records.messages import is_blank
 from isograd.data.records.tracking import how_to_ignore, is_filled
-from isograd.data.tokenize.turns import Conversation
+from isograd.data.tokenize.turns import ChatRenderer
 from isograd.templates.template import (
     THINKING_ON,
     Message,
@@ -65,7 +65,7 @@ class Omissions:
     def __init__(self) -> None:
         self._by_shape: dict[str, list[Omission]] = {}  # caches the first check, which ignores the texts
 
-    def find(self, conversation: Conversation, texts: Sequence[str], replies: Mapping[int, str]) -> list[Omission]:
+    def find(self, conversation: ChatRenderer, texts: Sequence[str], replies: Mapping[int, str]) -> list[Omission]:
         """List what is left out. `texts` is all that the model reads or writes, and `replies` its scored replies."""
         used = conversation.messages[: max(replies) + 1] if replies else conversation.messages
         shape = repr((conversation.options, len(conversation.tools or ()), list(replies), list(map(_shape, used))))
@@ -95,7 +95,7 @@ def _filled_keys(message: Message) -> list[str]:
 
 
 def _without_a_place(
-    conversation: Conversation, messages: list[Message], replies: Mapping[int, str]
+    conversation: ChatRenderer, messages: list[Message], replies: Mapping[int, str]
 ) -> Iterator[Omission]:
     """Yield what the template has no place for: keys that it never reads, and marks that it does not render."""
     template = conversation.dialect.template
@@ -138,7 +138,7 @@ def _without_a_place(
     yield from (omission for text, omission in omissions.items() if text not in shown)
 
 
-def _missing_from_reply(conversation: Conversation, message: Message, reply: str) -> Iterator[Omission]:
+def _missing_from_reply(conversation: ChatRenderer, message: Message, reply: str) -> Iterator[Omission]:
     template = conversation.dialect.template
     _, answer = conversation.dialect.split(message)
     if not _holds(reply, answer):
@@ -152,7 +152,7 @@ def _missing_from_reply(conversation: Conversation, message: Message, reply: str
 
 
 def _missing_from_context(
-    conversation: Conversation, message: Message, texts: Sequence[str], is_last: bool
+    conversation: ChatRenderer, message: Message, texts: Sequence[str], is_last: bool
 ) -> Iterator[Omission]:
     reasoning, content = reasoning_of(message), message["content"]
     if message["role"] == "assistant":

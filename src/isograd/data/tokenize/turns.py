@@ -57,7 +57,7 @@ class Dialect:
         return not reasoning or reply.count(reasoning) > answer.count(reasoning)
 
 
-class Conversation:
+class ChatRenderer:
     """Renders one record's messages with one chat template.
 
     A prompt is always the template's own text for the earlier messages. Only a reply is ever assembled here, and only

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.online import RewardConfig
+from isograd.config.options.online import RLConfig
 from isograd.core.errors import InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
@@ -31,7 +31,7 @@ _CUT_OFF_ERRORS = ("ModelBehaviorError", "LengthFinishReasonError")  # from open
 class AgentPlayer(Player):
     """Runs the user's agent. It never runs on the event loop that serves its calls, so it cannot block them."""
 
-    def __init__(self, config: RewardConfig, agent: UserFunction, model_name: str, tokenizer: Any) -> None:
+    def __init__(self, config: RLConfig, agent: UserFunction, model_name: str, tokenizer: Any) -> None:
         self._agent = AgentFunction(agent)
         self._model_name, self._tokenizer = model_name, tokenizer
         require(self._tokenizer.chat_template, "an agent needs a chat template, and there is none. Add --chat-template")

@@ -9,7 +9,7 @@ from typing import Any
 
 from typing_extensions import override
 
-from isograd.config.options.online import RewardConfig
+from isograd.config.options.online import RLConfig
 from isograd.core.errors import notify, require
 from isograd.data.records.contents import Chat
 from isograd.data.tokenize.encoder import Encoder, Prompt
@@ -30,7 +30,7 @@ class ToolPlayer(Player):
     """
 
     def __init__(
-        self, config: RewardConfig, encoder: Encoder, tools: Sequence[UserFunction], factory: UserFunction | None
+        self, config: RLConfig, encoder: Encoder, tools: Sequence[UserFunction], factory: UserFunction | None
     ) -> None:
         self._functions, self._factory = list(tools), factory
         self._environments: list[Environment] = []

@@ -10,7 +10,7 @@ from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.formats import Recognised
-from isograd.data.tokenize.chat import NOTICES, Report
+from isograd.data.tokenize.chat import NOTICES, FaultHandler
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.build import Loader
 from isograd.engine.engine import Engine
@@ -115,9 +115,9 @@ class RewardModel:
             cause, _, _ = fault.partition(". ")  # the rest is advice for a data set
             raise InputError(f"for the reward model {self.code.name}, {cause}. Use one whose template renders that")
 
-        return len(self._example(content, Report(notify, refuse)).input_ids)
+        return len(self._example(content, FaultHandler(notify, refuse)).input_ids)
 
-    def _example(self, content: Content, report: Report) -> Example:
+    def _example(self, content: Content, report: FaultHandler) -> Example:
         (example,) = self._encoder.examples(Recognised("episode", [content], 1.0, {}), report)
         return example
 

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from isograd.config.options.online import RewardConfig
+from isograd.config.options.online import RLConfig
 from isograd.core.errors import InputError, Interrupted, require
 from isograd.data.raw_record import Fields
 from isograd.data.spelling import normal_name
@@ -41,7 +41,7 @@ class Rewards:
 
     def __init__(
         self,
-        config: RewardConfig,
+        config: RLConfig,
         functions: Sequence[Reward],
         player: UserFunction | None,
         max_length: int,

@@ -18,7 +18,7 @@ from isograd.engine.build import Loader
 from isograd.engine.weights import rebound
 from isograd.loading.fingerprint import model_difference
 from isograd.loading.open_model import base_fingerprint, open_model
-from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, settle_config
+from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, prepare_config_for_saving
 from isograd.lora.targets import LoraTargets
 from isograd.models.towers import with_wrapper_names
 from isograd.server.backend.adapters import AdapterSpec
@@ -155,7 +155,7 @@ class SharedModel:
             self._unwrap_weights()
             self._wrapped_weights = options["target_parameters"]
         self._peft.add_adapter(adapter, lora_config(spec.rank, spec.alpha, options))
-        settle_config(self._peft.peft_config[adapter], options["target_modules"])
+        prepare_config_for_saving(self._peft.peft_config[adapter], options["target_modules"])
         holders = {}
         for name, module in self._peft.named_modules():
             if name.endswith((f"lora_A.{adapter}", f"lora_B.{adapter}")):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from isograd import losses
-from isograd.config.options.online import RewardConfig
+from isograd.config.options.online import RLConfig
 from isograd.core.metrics import Mean
 from isograd.rollout.episode import Episode
 from isograd.rollout.source import Batch
@@ -14,7 +14,7 @@ from isograd.sequences.example import Example
 from isograd.train.methods.base import add_inputs
 
 
-def token_rewards(batch: Batch, config: RewardConfig) -> list[Tensor]:
+def token_rewards(batch: Batch, config: RLConfig) -> list[Tensor]:
     """Return per-token rewards: a KL penalty at every token, and the reward less any length penalty at the last."""
     replies = []
     for episode, example in zip(batch.episodes, batch.examples, strict=True):
@@ -26,7 +26,7 @@ def token_rewards(batch: Batch, config: RewardConfig) -> list[Tensor]:
     return replies
 
 
-def _overlong_penalty(episode: Episode, config: RewardConfig) -> float:
+def _overlong_penalty(episode: Episode, config: RLConfig) -> float:
     """Return DAPO's soft length penalty (Yu et al., 2025, arXiv:2503.14476) for the episode's longest reply."""
     if not config.overlong_buffer:
         return 0.0
@@ -36,7 +36,7 @@ def _overlong_penalty(episode: Episode, config: RewardConfig) -> float:
     return config.overlong_penalty * max(into_buffer, 0) / config.overlong_buffer
 
 
-def add_reference_kl(batch: Batch, config: RewardConfig) -> Batch:
+def add_reference_kl(batch: Batch, config: RLConfig) -> Batch:
     """Add the metric `reference_kl`, the mean of log(policy / reference) over the tokens, where no loss reports it."""
     if not (config.kl_reward_coef or config.track_kl):
         return batch

@@ -1,22 +1,22 @@
 """Build the batch source of a method that samples: its rewards, its player, and the sampler that answers them."""
 
-from isograd.config.options.online import RewardConfig, SamplingConfig
+from isograd.config.options.online import RLConfig, SamplingConfig
 from isograd.rollout.episode import Player
 from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewards.function import RewardFunction
 from isograd.rollout.rewards.model import RewardModel, names_model
 from isograd.rollout.rewards.scoring import Reward, Rewards
-from isograd.rollout.rollouts import Rollouts
+from isograd.rollout.rollouts import RolloutSource
 from isograd.rollout.runner import EpisodeRunner
 from isograd.rollout.samplers import LocalSampler, RemoteSampler, RolloutSampler
 from isograd.train.inputs import Inputs
 
 
-def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:
+def build_rollouts(config: SamplingConfig, inputs: Inputs) -> RolloutSource:
     """Return the batch source that the options describe. For an RL method, it also rewards its episodes."""
     encoder, ranks = inputs.encoder, inputs.ranks
     rewards, player = None, None
-    if isinstance(config, RewardConfig):
+    if isinstance(config, RLConfig):
         rewards = _rewards(config, inputs)
         player = _player(config, inputs)
     runner = EpisodeRunner(config, encoder, inputs.stop, player)
@@ -25,10 +25,10 @@ def build_rollouts(config: SamplingConfig, inputs: Inputs) -> Rollouts:
         sampler = RemoteSampler(config, encoder, ranks, runner, inputs.output / "sampler")
     else:
         sampler = LocalSampler(config, encoder, ranks, runner)
-    return Rollouts(config, encoder, inputs.in_memory, ranks, runner, sampler, rewards)
+    return RolloutSource(config, encoder, inputs.in_memory, ranks, runner, sampler, rewards)
 
 
-def _rewards(config: RewardConfig, inputs: Inputs) -> Rewards:
+def _rewards(config: RLConfig, inputs: Inputs) -> Rewards:
     functions: list[Reward] = []
     for spec in config.reward or ():
         if names_model(spec):
@@ -40,7 +40,7 @@ def _rewards(config: RewardConfig, inputs: Inputs) -> Rewards:
     return Rewards(config, functions, player, inputs.encoder.max_length, inputs.stop)
 
 
-def _player(config: RewardConfig, inputs: Inputs) -> Player | None:
+def _player(config: RLConfig, inputs: Inputs) -> Player | None:
     """Return what answers the model's replies, or None if an episode is a single reply."""
     if not config.has_turns:
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from isograd.config.options.online import RewardConfig, SamplingConfig
+from isograd.config.options.online import RLConfig, SamplingConfig
 from isograd.core.errors import require
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch, Metrics
@@ -76,7 +76,7 @@ class SampledMethod(Method):
 class RewardMethod(SampledMethod):
     """Trains on rewarded episodes, and is evaluated by the reward of its greedy replies."""
 
-    def __init__(self, config: RewardConfig, inputs: Inputs, supplies: Sequence[str]) -> None:
+    def __init__(self, config: RLConfig, inputs: Inputs, supplies: Sequence[str]) -> None:
         reads = ("old_logprobs", "ref_logprobs") if config.kl_reward_coef or config.track_kl else ()
         super().__init__(config, inputs, supplies, reads)
 
