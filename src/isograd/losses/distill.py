@@ -85,7 +85,6 @@ class Distill(Surrogate):
     loss_clamp: float | None = None
     as_advantage: PPO | None = None
     term = "distill_loss"
-    needs_advantage = False
 
     def __post_init__(self) -> None:
         check_positive(self, "loss_clamp")

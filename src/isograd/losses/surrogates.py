@@ -32,12 +32,13 @@ class Surrogate:
     """Computes the loss of each token, before any weight, KL term or aggregation is applied.
 
     A subclass can set `term`, the name that its loss is logged under, and `local`, which is as in `Loss.local`.
-    `needs_advantage` says that on policy, a token with A = 0 has a loss and a gradient of 0.
+    It can set `needs_advantage` if, on policy, a token with A = 0 has a loss and a gradient of 0. Sequences whose
+    advantages are all 0 are then not computed.
     """
 
     term: ClassVar[str] = "policy_loss"
     local: ClassVar[bool] = True
-    needs_advantage: ClassVar[bool] = True
+    needs_advantage: ClassVar[bool] = False
 
     def __call__(self, tokens: Tokens) -> Tensor:
         """Return the loss of each token."""
@@ -63,7 +64,6 @@ class SFT(Surrogate):
     """Gives the loss of supervised fine-tuning: each token's negative log-likelihood, also called cross-entropy."""
 
     term = "nll"
-    needs_advantage = False
 
     @override
     def __call__(self, tokens: Tokens) -> Tensor:
@@ -73,6 +73,8 @@ class SFT(Surrogate):
 @dataclass(frozen=True)
 class Reinforce(Surrogate):
     """Gives the plain policy gradient, REINFORCE (Williams, 1992): a token's loss is -advantage * log-probability."""
+
+    needs_advantage = True
 
     @override
     def __call__(self, tokens: Tokens) -> Tensor:
@@ -117,6 +119,8 @@ class ImportanceSampling(RatioSurrogate):
     arXiv:1502.05477). A token's loss is -A * r, for its advantage A and its probability ratio r to the old policy.
     """
 
+    needs_advantage = True
+
     @override
     def __call__(self, tokens: Tokens) -> Tensor:
         return -tokens["advantages"] * self._masked_log_ratio(tokens).exp()
@@ -134,6 +138,7 @@ class PPO(RatioSurrogate):
     clip_low: float = 0.2
     clip_high: float = 0.2
     dual_clip: float | None = None
+    needs_advantage = True
 
     def __post_init__(self) -> None:
         require(min(self.clip_low, self.clip_high) >= 0, "clip_low and clip_high cannot be negative")
@@ -192,6 +197,7 @@ class CISPO(RatioSurrogate):
 
     ratio_min: float | None = None
     ratio_max: float | None = None
+    needs_advantage = True
 
     def __post_init__(self) -> None:
         check_bounds("ratio_min and ratio_max", (self.ratio_min, self.ratio_max))
@@ -215,6 +221,7 @@ class SAPO(RatioSurrogate):
 
     tau_pos: float = 1.0
     tau_neg: float = 1.05
+    needs_advantage = True
 
     def __post_init__(self) -> None:
         check_positive(self, "tau_pos", "tau_neg")
@@ -236,6 +243,7 @@ class DRO(RatioSurrogate):
     """
 
     dro_beta: float
+    needs_advantage = True
 
     @override
     def __call__(self, tokens: Tokens) -> Tensor:
@@ -258,6 +266,7 @@ class GMPO(RatioSurrogate):
     clip_low: float = 0.4
     clip_high: float = 0.4
     local = False
+    needs_advantage = True
 
     def __post_init__(self) -> None:
         require(min(self.clip_low, self.clip_high) >= 0, "clip_low and clip_high cannot be negative")
@@ -286,6 +295,7 @@ class VESPO(RatioSurrogate):
     k_neg: float = 3.0
     lambda_neg: float = 2.0
     local = False
+    needs_advantage = True
 
     @override
     def __call__(self, tokens: Tokens) -> Tensor:
