@@ -56,6 +56,12 @@ def test_a_header_with_one_known_column(records, title, more):
     assert records("a.csv", title + table(rows)) == rows
 
 
+def test_the_start_of_a_line_that_the_first_read_cuts_is_not_a_header(records):
+    above = "topic\n" + "a" * (2**17 - 11) + "\n"
+    with pytest.raises(InputError, match="no row names the columns"):
+        records("a.csv", above + "textiles\nwool\n")
+
+
 def test_a_column_with_no_name_is_reported(records):
     with pytest.warns(match="skipping the columns that have no name in the header: 2$"):
         assert records("a.csv", ",,text\n,x,a\n") == [{"text": "a"}]

@@ -43,7 +43,7 @@ class HeaderFinder:
     def __init__(self, lines: Lines, known_columns: KnownColumns, usual_delimiter: str) -> None:
         self._name = lines.name
         self._known_columns = known_columns
-        self._lines = list(_first_lines(lines.head))
+        self._lines = list(_first_lines(lines))
         self._rows = {delimiter: _rows(self._lines, delimiter) for delimiter in usual_delimiter + _DELIMITERS}
 
     def header(self) -> Header | None:
@@ -123,9 +123,11 @@ class HeaderFinder:
         return [row.cells for row in rows if _count_filled(row.cells)]
 
 
-def _first_lines(head: str) -> Iterator[str]:
+def _first_lines(lines: Lines) -> Iterator[str]:
     with_text = 0
-    for line in io.StringIO(head):
+    for line in io.StringIO(lines.head):
+        if with_text and lines.has_more and not line.endswith("\n"):
+            return  # the start of a line that was cut could pass for a header
         yield line
         if _has_text(line):
             with_text += 1

@@ -14,6 +14,7 @@ class Lines:
     """Reads the lines of a text stream, which may be a pipe.
 
     head: the start of the text, from which its format can be recognised. `read` still returns these lines.
+    has_more: whether the text may go on after the head, whose last line may then be cut.
     number: the number of the line on which the next read starts.
     """
 
@@ -28,6 +29,7 @@ class Lines:
             self._unread_head.write(line)
         self._unread_head.seek(0)
         self.head = self._unread_head.getvalue()
+        self.has_more = len(self.head) == _HEAD_CHARACTERS
 
     def place(self, line: int) -> str:
         """Name the file and a line in it, for a message."""
