@@ -128,7 +128,7 @@ def test_the_agent_trains(reader, monkeypatch):
 
 @pytest.mark.parametrize("name", ["README.md", "docs/data.md", "docs/training.md", "docs/rl.md", "docs/runs.md"])
 def test_the_opening_commands_run(reader, name):
-    ours = [words[1:] for words in opening_commands(name, reader.model) if words[0] != "pip"]
+    ours = [words[1:] for words in opening_commands(name, reader.model) if words[0] not in ("pip", "echo")]
     assert ours
     for arguments in ours:
         assert main(arguments) == 0

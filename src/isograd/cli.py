@@ -1,4 +1,4 @@
-"""This module parses the command line and runs a command. Nothing heavy is imported until the command runs."""
+"""Parse the command line and run a command. Nothing heavy is imported until the command runs."""
 
 import argparse
 import importlib

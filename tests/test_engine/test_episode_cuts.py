@@ -241,11 +241,11 @@ def test_calls_that_extend_each_other_cost_one_sequence(family, share_prefixes):
 def test_branches_share_their_prefix():
     _, model, _ = case()
     prompt, engine = list(range(3, 43)), engine_with(model)
-    engine.take_row_counts()
+    engine.take_token_counts()
     episode = Example.from_calls([([*prompt, turn], [5, 6, 7]) for turn in (50, 51, 52)])
     engine.forward_backward([episode], losses.named("sft"))
     engine.optim_step()
-    assert engine.take_row_counts() == (3 * 43, 40 + 3 * 3)
+    assert engine.take_token_counts() == (3 * 43, 40 + 3 * 3)
 
 
 @pytest.mark.parametrize("size", [1, 2])

@@ -253,7 +253,7 @@ def test_dropout_draws_as_if_the_budget_had_been_small_all_along(examples):
         config = LoraConfig(r=2, lora_dropout=0.5, target_modules=["q_proj"], init_lora_weights=False)
         engine = new_engine(get_peft_model(tiny.model(), config), micro_batch_tokens=budget)
         run_out_in(first_mlp(engine), lambda tokens: tokens > limit, backward=True)
-        return *step(engine, [examples]), engine.take_row_counts(), engine.micro_batch_tokens
+        return *step(engine, [examples]), engine.take_token_counts(), engine.micro_batch_tokens
 
     metrics, gradient, counts, budget = run(1000, limit=45)
     usual = run(budget, limit=1000)

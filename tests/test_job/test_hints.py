@@ -31,8 +31,15 @@ def test_every_hint_leads_to_an_option_that_exists():
         ("sft --min-lr", "No option sets a floor: --lr-decay can only lower the rate towards 0"),
         ("grpo --max_response_length", "Here it is --max-new-tokens"),
         ("sft --max_response_length", None),
-        ("grpo --dataset_prompt_column", "Use --columns prompt=COLUMN"),
-        ("grpo --epsilon", "Give it to both --clip-low and --clip-high"),
+        (
+            "grpo --dataset_prompt_column",
+            "Use --columns question=COLUMN, which applies the chat template. For raw text or a chat, use prompt=COLUMN",
+        ),
+        (
+            "grpo --epsilon",
+            "Give it to both --clip-low and --clip-high. Clipping needs --steps-per-rollout or --rollout-epochs "
+            "above 1",
+        ),
         ("dpo --dpo_beta", "Here it is --beta"),
         ("grpo --dpo_beta", None),  # not --dro-beta
         ("distill --beta", None),  # in TRL's distillation it is not the weight of a KL term

@@ -1,4 +1,4 @@
-"""This module splits a call's keywords into plain options, which a command could take too, and Python objects."""
+"""Split a call's keywords into plain options, which a command could take too, and Python objects."""
 
 import os
 from collections.abc import Callable, Collection, Mapping

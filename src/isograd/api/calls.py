@@ -1,4 +1,4 @@
-"""This module holds `isograd.sft` and the other calls, which take their commands' flags as keywords."""
+"""Define `isograd.sft` and the other calls, which take their commands' flags as keywords."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module builds the signature of each Python call from the options of its command."""
+"""Build the signature of each Python call from the options of its command."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""This module holds the base class of every set of options."""
+"""Define the base class of every set of options."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Self

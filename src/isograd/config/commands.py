@@ -1,4 +1,4 @@
-"""This module lists the commands."""
+"""List the commands."""
 
 from isograd.config.base import Options
 from isograd.config.options.audit import AuditConfig

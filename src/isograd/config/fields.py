@@ -1,4 +1,4 @@
-"""This module gives an option's name and type as flags, YAML files and messages show them."""
+"""Give an option's name and type as flags, YAML files and messages show them."""
 
 import types
 from typing import Annotated, Any, Union, get_args, get_origin

@@ -1,4 +1,4 @@
-"""This module derives a command's flags and its help from its class of options."""
+"""Derive a command's flags and its help from its class of options."""
 
 import argparse
 import textwrap
@@ -120,6 +120,6 @@ def describe(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
     if field.is_required():
         return f"{text} Required."
-    if field.default is None or field.default is False:
+    if field.default is None or field.default is False or "Default: " in text:
         return text
     return f"{text} Default: {'on' if field.default is True else field.default}."

@@ -1,4 +1,4 @@
-"""This module writes the message for an unknown option. Its hint names the right option, or none."""
+"""Write the message for an unknown option. Its hint names the right option, or none."""
 
 import re
 from collections.abc import Callable, Collection

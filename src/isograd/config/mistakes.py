@@ -1,4 +1,4 @@
-"""This module reports all mistakes in a command's options at once, including missing files."""
+"""Report all mistakes in a command's options at once, including missing files."""
 
 import glob
 import os

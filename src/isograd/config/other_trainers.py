@@ -1,4 +1,4 @@
-"""This module says what to use in place of the options of TRL, transformers, PEFT, verl and axolotl."""
+"""Say what to use in place of the options of TRL, transformers, PEFT, verl and axolotl."""
 
 # Our option -> their names for it, where the value means the same.
 _THEIR_NAMES = {
@@ -9,7 +9,7 @@ _THEIR_NAMES = {
     "data": "dataset dataset_name train_dataset train_files",
     "eval_data": "eval_dataset val_files",
     "eval_split": "val_set_size",
-    "max_length": "max_seq_length sequence_len",
+    "max_length": "max_seq_length sequence_len max_len",
     "shuffle": "shuffle_dataset",
     "output": "output_dir default_local_dir",
     "overwrite": "overwrite_output_dir",
@@ -38,7 +38,7 @@ _THEIR_NAMES = {
     "lora_targets": "lora_target_modules lora_target_parameters target_modules target_parameters",
     "reference": "ref_model",
     "teacher": "teacher_model_name_or_path",
-    "reward": "reward_funcs reward_model_name_or_path reward_model_path",
+    "reward": "reward_funcs reward_model reward_model_name_or_path reward_model_path",
     "env": "environment_factory",
     "group_size": "num_generations",
     "max_new_tokens": "max_completion_length max_response_length response_length max_tokens",
@@ -47,7 +47,7 @@ _THEIR_NAMES = {
     "sampler_timeout": "vllm_server_timeout",
     "clip_low": "clip_ratio_low",
     "clip_high": "clip_ratio_high",
-    "dual_clip": "clip_ratio_c",
+    "dual_clip": "clip_ratio_c delta",
     "tau_pos": "sapo_temperature_pos",
     "tau_neg": "sapo_temperature_neg",
     "k_pos": "vespo_k_pos",
@@ -63,6 +63,7 @@ _THEIR_NAMES = {
     "sft_coef": "rpo_alpha",
     "center_coef": "center_rewards_coefficient",
 }
+# Their name -> our option.
 RENAMED = {theirs: ours for ours, names in _THEIR_NAMES.items() for theirs in names.split()}
 
 # These have no equivalent here, though each is only one letter away from an option of ours.
@@ -75,7 +76,11 @@ _ADVICE = {
         "{batch_size} is the whole step's: their batch size x accumulation steps x GPUs. In RL it counts prompts, "
         "not replies. The micro-batches are chosen for you, and change no result"
     ),
-    "train_batch_size ppo_mini_batch_size": "{batch_size} counts the records of one optimiser step, over all ranks",
+    "ppo_mini_batch_size": "{batch_size} counts the records of one optimiser step, over all ranks",
+    "train_batch_size": (
+        "{batch_size} counts the records of one optimiser step, over all ranks. In RL, verl's train_batch_size is "
+        "that times the steps for each rollout"
+    ),
     "steps_per_generation": "Divide it by the accumulation steps, and give the result to {steps_per_rollout}",
     "per_device_eval_batch_size eval_accumulation_steps auto_find_batch_size ppo_micro_batch_size_per_gpu": (
         "None is needed: micro-batches are fitted to the memory, and change no result. {micro_batch_tokens} sets them"
@@ -88,8 +93,8 @@ _ADVICE = {
     "use_liger_kernel use_liger_loss use_liger": "None is needed: the head is always fused with the loss",
     "attn_implementation flash_attention": "None is needed: the attention kernel is chosen for the model and device",
     "assistant_only_loss completion_only_loss train_on_inputs": (
-        "None is needed: in a chat, or a prompt with a completion, only the replies are scored. "
-        "isograd inspect shows which tokens"
+        "In a chat, or a prompt with a completion, only the replies are scored: isograd inspect shows which tokens. "
+        "To score every token, give records with a text"
     ),
     "precompute_ref_log_probs": "None is needed: the method decides when to run the model in {reference}",
     "disable_dropout": "None is needed: the model's own dropout is always off",
@@ -113,7 +118,9 @@ _ADVICE = {
     "dataset_config dataset_train_split": "Write {data} OWNER/NAME:SUBSET:SPLIT",
     "dataset_test_split": "Write {eval_data} OWNER/NAME:SUBSET:SPLIT",
     "dataset_text_field": "Use {columns} text=COLUMN",
-    "dataset_prompt_column prompt_key": "Use {columns} prompt=COLUMN",
+    "dataset_prompt_column prompt_key": (
+        "Use {columns} question=COLUMN, which applies the chat template. For raw text or a chat, use prompt=COLUMN"
+    ),
     "max_prompt_length": "There is no separate limit for prompts. {max_length} limits a whole sequence",
     "eos_token pad_token special_tokens": "Set tokens in a copy of the tokenizer, and give that as {tokenizer}",
     "adam_beta1 adam_beta2": "Give both betas to {adam_betas}",
@@ -127,9 +134,14 @@ _ADVICE = {
     "resume_from_checkpoint resume_mode resume_from_path": "Use {resume}, with the run's folder as {output}",
     "push_to_hub hub_model_id": "isograd uploads nothing: run isograd export, and upload that folder",
     "num_generations num_return_sequences": "Use {samples}",
-    "loss_type loss_agg_mode adv_estimator kl_loss_type": "docs/objectives.md gives our options for each of its values",
+    "loss_type": "The end of docs/objectives.md gives our options for each of its values",
+    "loss_agg_mode": "Use {aggregation}. The end of docs/objectives.md translates its values",
+    "adv_estimator": "Use {baseline} and {scale}, or isograd ppo for GAE",
+    "kl_loss_type": "Use {kl_estimator}. The end of docs/objectives.md translates its values",
     "beta": "When training on {reward}, the weight of the KL term is {kl_coef}",
-    "epsilon cliprange clip_ratio": "Give it to both {clip_low} and {clip_high}",
+    "epsilon cliprange clip_ratio": (
+        "Give it to both {clip_low} and {clip_high}. Clipping needs {steps_per_rollout} or {rollout_epochs} above 1"
+    ),
     "epsilon_high": "Use {clip_high}, or {ratio_max} for cispo",
     "scale_rewards norm_adv_by_std_in_grpo": "Use {scale} group_std, batch_std or none",
     "importance_sampling_level": "To train on {reward} with ratios of whole sequences, use {objective} gspo",

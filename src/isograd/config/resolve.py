@@ -1,4 +1,4 @@
-"""This module merges flags or keywords, a YAML file and a resumed run's options into one validated config."""
+"""Merge flags or keywords, a YAML file and a resumed run's options into one validated config."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence

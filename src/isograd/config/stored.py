@@ -1,4 +1,4 @@
-"""This module reads options back from the config.yaml that a run wrote, to resume the run or to repeat it."""
+"""Read options back from the config.yaml that a run wrote, to resume the run or to repeat it."""
 
 import grp
 import os

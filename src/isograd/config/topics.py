@@ -1,4 +1,4 @@
-"""This module gives each option its topic. A command's help and docs/flags.md show the options in this order."""
+"""Give each option its topic. A command's help and docs/flags.md show the options in this order."""
 
 TOPICS = {
     "Model and tokenizer": "model tokenizer chat_template template_options trust_remote_code device dtype",
@@ -16,8 +16,8 @@ TOPICS = {
     "Preference losses": """beta variant label_smoothing margin_shift reference_free length_normalize
         sft_coef sft_length_normalize desirable_weight undesirable_weight center_coef""",
     "Distillation": "teacher divergence mix divergence_temperature student_logprob_floor loss_clamp as_advantage",
-    "Clipping the policy ratio": """clip_low clip_high dual_clip ratio_keep gspo_grad ratio_min ratio_max
-        tau_pos tau_neg dro_beta k_pos lambda_pos k_neg lambda_neg""",
+    "Clipping the policy ratio (it is 1 unless a rollout feeds several steps)": """clip_low clip_high dual_clip
+        ratio_keep gspo_grad ratio_min ratio_max tau_pos tau_neg dro_beta k_pos lambda_pos k_neg lambda_neg""",
     "The reference model and KL": """reference kl_coef kl_reward_coef kl_estimator kl_weight kl_grad
         kl_input_clamp kl_output_clamp track_kl""",
     "Mismatch between sampler and trainer": """correction correction_clip correction_keep correction_keep_level

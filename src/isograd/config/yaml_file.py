@@ -1,4 +1,4 @@
-"""This module reads and writes options as a YAML file."""
+"""Read and write options as a YAML file."""
 
 from collections.abc import Mapping
 from pathlib import Path

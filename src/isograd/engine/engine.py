@@ -165,7 +165,7 @@ class Engine:
         """Return what `forward_backward` would return, without adding anything to the step."""
         return self._run(self._new_ledger(), batch, as_loss(loss), 1.0, teacher, train=False)
 
-    def take_row_counts(self) -> tuple[int, int]:
+    def take_token_counts(self) -> tuple[int, int]:
         """Return and reset this rank's counts: the tokens trained on, and those computed after sharing prefixes."""
         tokens, computed = self.model.row_counts.tolist()
         self.model.row_counts[:] = 0

@@ -1,4 +1,4 @@
-"""This module names the files and folders in a run folder. docs/runs.md says what each holds."""
+"""Name the files and folders in a run folder. docs/runs.md says what each holds."""
 
 from collections.abc import Mapping
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""This module holds the training loop, which is the same for every method."""
+"""Run the training loop, which is the same for every method."""
 
 import time
 from collections.abc import Sequence
@@ -65,7 +65,7 @@ def train_loop(run: Run, position: Position, initial_eval: Metrics, reporter: Re
         batches = position.batches or _collect_round(run, position.step)
 
         # 2. Update the weights on it.
-        speed = _train_on_first(run, position, batches, started, initial_eval)
+        speed = _take_step(run, position, batches, started, initial_eval)
 
         # 3. Evaluate if that is due, then log and report the step.
         run.writer.log(SPEED, [speed])
@@ -113,7 +113,7 @@ def _collect_round(run: Run, steps_done: int) -> list[Batch]:
     return (first_pass + later_passes)[steps_done - start :]
 
 
-def _train_on_first(
+def _take_step(
     run: Run, position: Position, batches: list[Batch], step_started: float, initial_eval: Metrics
 ) -> Metrics:
     """Take one optimiser step on the first of these batches, advance `position`, and return the step's speed."""

@@ -1,4 +1,4 @@
-"""This module declares the options of `isograd audit`."""
+"""Declare the options of `isograd audit`."""
 
 from collections.abc import Iterator
 from typing import Literal

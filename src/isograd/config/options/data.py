@@ -1,4 +1,4 @@
-"""This module declares the options that name a model and its data."""
+"""Declare the options that name a model and its data."""
 
 import codecs
 import json

@@ -1,4 +1,4 @@
-"""This module declares the options of `isograd demo`."""
+"""Declare the options of `isograd demo`."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""This module declares the options of `isograd inspect`."""
+"""Declare the options of `isograd inspect`."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""This module declares the options that shape the loss."""
+"""Declare the options that shape the loss."""
 
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -66,7 +66,7 @@ class PolicyParameters(TokenParameters):
     clip_low: NonNegativeFloat | None = None
     """ppo and gspo clip the ratio at 1 - X, and gmpo its logarithm at -X. Default: 0.2, or 0.4 for gmpo."""
     clip_high: NonNegativeFloat | None = None
-    """The upper clip, at 1 + X (gmpo: X). Its default is the same."""
+    """ppo and gspo clip the ratio at 1 + X, and gmpo its logarithm at X. Default: 0.2, or 0.4 for gmpo."""
     dual_clip: float | None = None
     """Cap the ratio at X where the advantage is negative."""
     gspo_grad: Literal["pooled", "local"] | None = None

@@ -1,4 +1,4 @@
-"""This module declares the options that say how an episode is played and rewarded, in training and in evaluation."""
+"""Declare the options that say how an episode is played and rewarded, in training and in evaluation."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any
@@ -19,7 +19,8 @@ class RewardOptions(Options):
     reward_timeout: PositiveFloat | None = None
     """Seconds that a reward function may take for a batch, or the run saves and ends. Default: no limit."""
     missing_reward: float | None = None
-    """The reward of an episode that got none, as when an agent runs out of turns. Default: 0, if that is low."""
+    """The reward of an episode that got none. By default, an agent that a limit stopped gets 0, or the batch's lowest
+    reward if that is lower, and other such episodes are left out."""
     tools: Annotated[Names, Field(min_length=1)] | None = None
     """Functions that the model may call, each as FILE.py:FUNCTION, like TRL's tools."""
     env: str | None = None

@@ -1,4 +1,4 @@
-"""This module declares the options of `isograd serve`."""
+"""Declare the options of `isograd serve`."""
 
 import os
 from collections.abc import Iterator

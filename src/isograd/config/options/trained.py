@@ -1,4 +1,4 @@
-"""This module declares the options of the commands that use a trained model: `isograd eval`, `export` and `chat`."""
+"""Declare the options of the commands that use a trained model: `isograd eval`, `export` and `chat`."""
 
 from collections.abc import Iterator
 from typing import Any, Literal

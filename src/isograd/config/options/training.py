@@ -1,4 +1,4 @@
-"""This module declares the options that all training methods share."""
+"""Declare the options that all training methods share."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
@@ -153,7 +153,8 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
     """Clip the whole step's gradient to this norm. 0 switches clipping off."""
 
     lora_rank: NonNegativeInt = 0
-    """Train a LoRA adapter of this rank, or all weights if 0. An adapter in --model trains on unless 0 is given."""
+    """Train a LoRA adapter of this rank. Default: the rank of the adapter in --model, whose training then continues,
+    and otherwise 0, which trains all weights."""
     lora_alpha: PositiveFloat | None = None
     """The adapter is scaled by alpha / rank. Default: 32."""
     lora_targets: Names | None = None

@@ -18,7 +18,7 @@ def _peak_mib(device: torch.device) -> float:
 def speed_metrics(row: dict[str, float], update_time: float, engine: Engine) -> dict[str, float]:
     """Return a row of speed.jsonl. `other_time` covers the rewards and the passes of the reference or old policy."""
     ranks = engine.ranks
-    shares = ranks.gather((*engine.take_row_counts(), _peak_mib(engine.model.device)))
+    shares = ranks.gather((*engine.take_token_counts(), _peak_mib(engine.model.device)))
     asked, computed, peaks = zip(*shares, strict=True)
     sample_time = row.get("sample_time", 0.0)
     return {
