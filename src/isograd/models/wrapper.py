@@ -20,9 +20,9 @@ from isograd.models.abilities import Abilities
 from isograd.models.attention.tree import Attention, FusedStockAttention
 from isograd.models.compiled import Compile, CompiledLayers, compiler_settings
 from isograd.models.dispatch import PackedPass, current_pass, use_pass, wrapping_forward
-from isograd.models.experts import experts_computing_in, find_experts
 from isograd.models.length_limit import length_limit
 from isograd.models.long_rope import LongRope
+from isograd.models.moe.experts import experts_computing_in, find_experts
 from isograd.models.precision import computing_in
 from isograd.models.recurrence import HANDOVER_ROWS, Recurrence, TreeRecurrence, find_mixers
 from isograd.sequences.layout import Layout

@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import needing_extra, notify, require
-from isograd.models.experts import find_experts
+from isograd.models.moe.experts import find_experts
 
 _NF4_BLOCK = 64  # weights that share a float32 scale
 _INT8_LARGEST = 127

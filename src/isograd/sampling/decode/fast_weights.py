@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from isograd.core.errors import needing_extra, require
 from isograd.engine.weights import rebound
-from isograd.models.experts import find_experts
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.experts import find_experts
 
 
 class _Copy(NamedTuple):
