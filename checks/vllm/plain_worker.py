@@ -1,4 +1,4 @@
-"""Provide vLLM's CPU worker, with plain torch in place of its compiled kernels. Only vLLM's environment imports this."""
+"""Provide vLLM's CPU worker, with plain torch in place of its compiled kernels. vLLM itself imports this."""
 
 import torch
 from torch.nn.functional import linear, silu

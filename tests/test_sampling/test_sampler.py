@@ -71,7 +71,9 @@ def test_a_prompt_is_computed_once_and_finished_rows_leave():
 )
 def test_the_distribution_drawn_from(settings, right):
     uniforms = torch.arange(2000, dtype=torch.float64) / 2000
-    tokens, logprobs = draw(torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(2000, 4), uniforms, Sampling(**settings))
+    tokens, logprobs, *_ = draw(
+        torch.tensor([0.1, 0.4, 0.2, 0.3]).log().expand(2000, 4), uniforms, Sampling(**settings)
+    )
     counts = Counter(tokens.tolist())
     assert [counts[token] / 2000 for token in range(4)] == pytest.approx(right, abs=1e-3)
     assert logprobs.exp().tolist() == pytest.approx(np.array(right)[tokens], abs=1e-6)

@@ -24,7 +24,7 @@ from isograd.sampling.draw import draw
 
 def test_temperature_on_one_side_only():
     logits = torch.tensor([[2.0, 0], [2.0, 0]])
-    tokens, sampled = draw(logits, torch.tensor([0.5, 0.99], dtype=torch.float64), Sampling(temperature=0.5))
+    tokens, sampled, *_ = draw(logits, torch.tensor([0.5, 0.99], dtype=torch.float64), Sampling(temperature=0.5))
     trained = token_outputs(Projection((logits,), (torch.eye(2),)), tokens, HeadOptions(temperature=0.5))[0]
     assert sampled.exp().tolist() == approx([0.982, 0.018], abs=1e-3)
     assert (trained - sampled).exp().tolist() == approx([1, 1])
@@ -38,7 +38,7 @@ def test_temperature_on_one_side_only():
 @pytest.mark.parametrize("truncation", [{"top_k": 2}, {"top_p": 0.7}])
 def test_sampler_renormalised_by_top_k_or_top_p(truncation):
     logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
-    _, sampled = draw(logits, torch.zeros(1, dtype=torch.float64), Sampling(**truncation))
+    _, sampled, *_ = draw(logits, torch.zeros(1, dtype=torch.float64), Sampling(**truncation))
     assert sampled.exp().item() == approx(0.625)
     p = leaf(math.log(0.5))
     metrics, _ = settle(p, [losses.named("ppo", correction={})(one_sequence(p, p, sampler_logprobs=sampled))])

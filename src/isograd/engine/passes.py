@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from isograd.core.ledger import Ledger, reason_to_count
+from isograd.core.metrics import Mean
 from isograd.core.terms import Entries, split_terms_and_metrics
 from isograd.core.tokens import Tokens
 from isograd.cpu.memory import trim_heap
@@ -27,6 +28,7 @@ def add_to_ledger(
     placeholders = scorer.placeholders(units)
     dry_run = loss(placeholders)
     scorer = scorer.with_used_outputs(placeholders)
+    scorer = replace(scorer, replays_routes=any(example.routes is not None for example in examples_of(units)))
     batcher = replace(batcher, scorer=scorer)
     is_first_rank = batcher.ranks.rank == 0
 
@@ -47,10 +49,19 @@ def add_to_ledger(
     def output_grad_fn(tokens: Tokens, outputs: Tensor) -> Tensor:
         return ledger.output_grad(loss(tokens), outputs)
 
-    add_to_step = ledger.backward if train else ledger.record
+    def add_to_step(tokens: Tokens) -> None:
+        entries = loss(tokens)
+        if scorer.replays_routes:
+            terms, metrics = split_terms_and_metrics(entries)
+            entries = {**terms, **metrics, "routing_flip_frac": Mean(tokens["route_flips"], tokens)}
+        if train:
+            ledger.backward(entries)
+        else:
+            ledger.record(entries)
+
     outputs: dict[int, Outputs] = {}
     if spanning and spanned:
-        add_to_step(loss(spanned[0]))
+        add_to_step(spanned[0])
         outputs |= _by_example_index(units, too_large, spanning.by_example())
     if spanning and train:
         spanning.backward(ledger, output_grad_fn)
@@ -58,7 +69,7 @@ def add_to_ledger(
         if number > 0 and scorer.model.lean_activations:
             trim_heap()
         tokens, by_example = batcher.run(units, micro_batch, output_grad_fn if loss.local else None)
-        add_to_step(loss(tokens))
+        add_to_step(tokens)
         outputs |= _by_example_index(units, micro_batch, by_example)
     return [outputs.get(index, {}) for index in range(len(examples_of(units)))]
 

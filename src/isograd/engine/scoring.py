@@ -12,9 +12,10 @@ from isograd.core.tokens import Tokens, require_no_grad
 from isograd.head.fused import token_outputs
 from isograd.head.options import OUTPUTS, SOFTMAX_OUTPUTS, HeadOptions
 from isograd.head.projection import Projection
-from isograd.models.language_model import LanguageModel, ModelOutput, router_shape
+from isograd.models.language_model import LanguageModel, ModelOutput
+from isograd.models.moe.routing import router_shape
 from isograd.sequences.branches import tree_tokens
-from isograd.sequences.example import Example, Unit, examples_of, tokens_of
+from isograd.sequences.example import Example, Unit, examples_of, supports_of, tokens_of, without_routes
 from isograd.sequences.keys import sequence_key
 
 # One example's per-token model outputs, by name.
@@ -25,13 +26,19 @@ TokensGradFn = Callable[[Tokens, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Scorer:
-    """Runs the model and its head on one micro-batch. With `routing`, it also gives the router logits."""
+    """Runs the model and its head on one micro-batch.
+
+    routing: also give the router logits.
+    replays_routes: the batch has routes, so also give `route_flips`, the share of layers in which a token's were not
+        those that the router would have chosen.
+    """
 
     model: LanguageModel
     options: HeadOptions
     share_prefixes: bool = True
     teacher: LanguageModel | None = None
     routing: bool = False
+    replays_routes: bool = False
 
     def __post_init__(self) -> None:
         require_no_grad("temperature", self.options.temperature, "Pass a number, or use from_logits")
@@ -88,22 +95,27 @@ class Scorer:
 
     def run(self, units: Sequence[Unit], output_grad_fn: TokensGradFn | None = None) -> tuple[Tokens, list[Outputs]]:
         """Run the model, and return what the loss sees and, for each example, the same outputs without gradient."""
-        examples, options = examples_of(units), self.options
+        examples = examples_of(units)
+        options = replace(self.options, supports=supports_of(examples))
         targets = self.model.tensor(np.concatenate([example.targets for example in examples]))
         scored = slice(len(targets))  # in the model's output, the watched tokens follow these
         if self.teacher is not None:
             with torch.no_grad():
-                teacher_output = self.teacher(examples, self.share_prefixes, whole=self.routing)
+                teacher_output = self.teacher(without_routes(examples), self.share_prefixes, whole=self.routing)
             options = replace(options, teacher=teacher_output.head.take(scored))
         output = self.model(examples, self.share_prefixes, whole=self.routing, routing=self.routing)
 
         tokens = self.tokens(units, output.router_logits)
         if output.values is not None:
             tokens = tokens.with_inputs(values=output.values[scored])
+        if self.replays_routes:
+            tokens = tokens.with_inputs(route_flips=self._route_flips(output, len(targets)))
         if output.held is None:
             tokens = with_head_outputs(tokens, output.head.take(scored), targets, options, output_grad_fn)
         else:
             # Context parallelism: each rank takes the loss of whole examples, and backpropagates through its own slice.
+            if options.supports is not None:
+                options = replace(options, supports=options.supports[output.held.cpu().numpy()])
             own = token_outputs(output.head, targets[output.held], options)
             assembled = self.model.ranks.assemble(own.T, output.held, len(targets)).T
             tokens = _with_outputs(tokens, options.names, assembled)
@@ -112,9 +124,17 @@ class Scorer:
     @property
     def output_names(self) -> tuple[str, ...]:
         """Return the names of the outputs that have one value for each scored token."""
-        if self.model.value_head is None:
-            return self.options.names
-        return (*self.options.names, "values")
+        names = self.options.names
+        if self.model.value_head is not None:
+            names += ("values",)
+        return (*names, "route_flips") if self.replays_routes else names
+
+    def _route_flips(self, output: ModelOutput, scored_count: int) -> Tensor:
+        if output.route_flips is None:  # none of this micro-batch's examples has routes
+            return output.hidden.new_zeros(scored_count, dtype=self.model.master_dtype)
+        if output.held is None:
+            return output.route_flips[:scored_count]
+        return self.model.ranks.assemble(output.route_flips, output.held, scored_count)
 
     def tokens(self, units: Sequence[Unit], router_logits: Tensor | None) -> Tokens:
         """Return what the loss sees, still without the outputs in `output_names`."""

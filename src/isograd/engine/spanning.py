@@ -10,6 +10,7 @@ That is the chain rule, and so exact. It costs one more forward pass.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -121,6 +122,8 @@ def _branches_of(units: Sequence[Unit], scorer: Scorer) -> list[_Branch]:
             for branch in scorer.model.branches(example):
                 targets = example.targets[branch.scored]
                 alone = Example(branch.input_ids, branch.positions, targets, group=group, spans=branch.spans)
+                supports = example.supports and example.supports[branch.scored]
+                alone = replace(alone, supports=supports, routes=branch.routes)
                 new_tokens = tree_tokens([branch])
                 routed = np.concatenate([np.full(branch.repeated, -1), routed_so_far + np.arange(new_tokens)])
                 routed_so_far += new_tokens

@@ -21,8 +21,16 @@ from isograd.cpu.memory import large_empty
 from isograd.cpu.switch import is_tuned
 from isograd.head.options import HeadOptions
 from isograd.head.projection import AddMM, Projection, padded_on_cpu
-from isograd.head.rows import BackwardFn, from_logits, logprobs_in_place, outputs_by_autograd
+from isograd.head.rows import (
+    BackwardFn,
+    from_logits,
+    logprobs_in_place,
+    logprobs_on_supports,
+    logprobs_on_supports_in_place,
+    outputs_by_autograd,
+)
 from isograd.head.triton_support import uses_triton
+from isograd.sequences.replay import Supports
 
 # Maps the outputs so far ([outputs, tokens], with zeros for the chunks still to come) to the loss's gradient for them.
 OutputGradFn = Callable[[Tensor], Tensor]
@@ -151,11 +159,14 @@ class _ChunkedHead:
 
     @property
     def _can_work_in_place(self) -> bool:
-        return self.options.names == ("logprobs",) and self.soft_cap is None
+        supports = self.options.supports
+        is_uniform = supports is None or bool(supports.sizes.all())  # no row has a support, or all have
+        return self.options.names == ("logprobs",) and self.soft_cap is None and is_uniform
 
     @property
     def _can_use_triton(self) -> bool:
-        return "divergences" not in self.options.names and uses_triton(self.targets.device)
+        has_kernel = "divergences" not in self.options.names and self.options.supports is None
+        return has_kernel and uses_triton(self.targets.device)
 
     def _chunk_outputs(
         self, head: Projection, raw_logits: Tensor, rows: slice, differentiate: bool
@@ -166,6 +177,9 @@ class _ChunkedHead:
             from isograd.head.kernels import outputs_by_triton  # Triton may not be installed
 
             return outputs_by_triton(raw_logits, targets, options.names, options.temperature, self.soft_cap)
+        if self._can_work_in_place and options.supports is not None:
+            supports = _support_table(options.supports, rows, targets.device)
+            return logprobs_on_supports_in_place(raw_logits, targets, supports, options.temperature)
         if self._can_work_in_place:
             return logprobs_in_place(upcast(raw_logits), targets, options.temperature)
 
@@ -181,9 +195,18 @@ def _outputs_from_logits(logits: Tensor, targets: Tensor, options: HeadOptions, 
     if options.names != ("divergences",):
         entropies = "entropies" in options.names
         outputs = from_logits(logits, targets[rows], temperature=options.temperature, entropies=entropies)
+    if options.supports is not None and "logprobs" in outputs:
+        supports = _support_table(options.supports, rows, logits.device)
+        truncated = logprobs_on_supports(logits, targets[rows], supports, options.temperature)
+        outputs["logprobs"] = torch.where(supports[:, 0] >= 0, truncated, outputs["logprobs"])
     if options.divergence is not None and options.teacher is not None:
         outputs["divergences"] = options.divergence(logits, options.teacher.logits(rows))
     return torch.stack([outputs[name] for name in options.names])
+
+
+def _support_table(supports: Supports, rows: slice, device: torch.device) -> Tensor:
+    """Pad the supports of one chunk, since a table for the whole micro-batch would be as wide as its widest row."""
+    return torch.from_numpy(supports[rows].padded()).to(device)
 
 
 def _add_operand_grads(

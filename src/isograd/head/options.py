@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from isograd.head.projection import Projection
+from isograd.sequences.replay import Supports
 
 # These come from the model's own softmax. The Triton kernels store them in this order.
 SOFTMAX_OUTPUTS = ("logprobs", "logsumexp", "entropies")
@@ -19,6 +20,7 @@ class HeadOptions:
     """Says which of `OUTPUTS` to compute, and how.
 
     teacher, divergence: `divergences` needs the teacher's head at the same tokens, and a function of both logits.
+    supports: the tokens over which each target's `logprobs` are normalised. The other outputs use the whole softmax.
     chunk_tokens: at most this many tokens' logits exist at once. The default depends on the device.
     dtype: the dtype of the matmuls. Everything else is float32 or float64.
     fixed_kernels: always use torch's own matmul, instead of the one that is timed to be fastest.
@@ -31,3 +33,4 @@ class HeadOptions:
     chunk_tokens: int | None = None
     dtype: torch.dtype | None = None
     fixed_kernels: bool = False
+    supports: Supports | None = None

@@ -67,3 +67,32 @@ def logprobs_in_place(logits: Tensor, targets: Tensor, temperature: float) -> tu
 
     logprobs = target_logits - sum_exp.log()  # [rows, 1]
     return logprobs.T, backward_fn
+
+
+def logprobs_on_supports(logits: Tensor, targets: Tensor, supports: Tensor, temperature: float) -> Tensor:
+    """Return each target's log-probability among the tokens of its support. It is differentiable.
+
+    supports: [rows, width], with -1 after each row's own tokens. A row that has none gives a value of no meaning.
+    """
+    kept = upcast(logits.gather(1, supports.clamp(min=0)))
+    is_padding = supports < 0
+    is_padding[:, 0] = False  # or such a row would give NaN, also in the gradient
+    kept = kept.masked_fill(is_padding, -torch.inf)
+    target_logits = upcast(logits.gather(1, targets[:, None]))
+    return -((kept - target_logits) / temperature).logsumexp(1)
+
+
+def logprobs_on_supports_in_place(
+    logits: Tensor, targets: Tensor, supports: Tensor, temperature: float
+) -> tuple[Tensor, BackwardFn]:
+    """Return `logprobs_on_supports`, for rows that all have one, and a backward function that overwrites `logits`."""
+    columns, targets = supports.clamp(min=0), targets[:, None]
+    kept = upcast(logits.gather(1, columns)).masked_fill_(supports < 0, -torch.inf)
+    kept.sub_(upcast(logits.gather(1, targets))).div_(temperature)  # [rows, width]
+
+    def backward_fn(output_grad: Tensor) -> tuple[Tensor, Tensor]:
+        # The gradient is one_hot - softmax on the support, and 0 elsewhere. Padding adds 0 to the first column.
+        kept_grad = (supports == targets).to(kept.dtype) - kept.softmax(1)
+        return logits.zero_().scatter_add_(1, columns, kept_grad.to(logits.dtype)), output_grad[0] / temperature
+
+    return -kept.logsumexp(1)[None], backward_fn

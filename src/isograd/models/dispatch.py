@@ -15,6 +15,8 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from isograd.models.attention.tree import Attention, AttentionParams
+from isograd.models.forwards import wrapping_forward
+from isograd.models.moe.routing import RouteReplay
 from isograd.models.recurrence import MixerState, Recurrence, is_lightning
 
 _NAME = "isograd"
@@ -29,6 +31,7 @@ class PackedPass(NamedTuple):
     recurrence: Recurrence | None  # only a model with mixers needs one
     positions: Tensor  # [rows]
     is_compiled: bool = False
+    replay: RouteReplay | None = None
 
 
 class _Current(threading.local):
@@ -44,31 +47,20 @@ def current_pass() -> PackedPass | None:
 
 
 @contextmanager
-def use_pass(config: Any, mixers: Sequence[nn.Module], packed: PackedPass) -> Iterator[None]:
-    """Make the model's attention and mixers follow `packed` within this block. Outside it the model is unmodified."""
+def use_pass(
+    config: Any, mixers: Sequence[nn.Module], routers: Sequence[nn.Module], packed: PackedPass
+) -> Iterator[None]:
+    """Make the model's attention, mixers and routers follow `packed` in this block. Outside it they are unmodified."""
     with ExitStack() as stack:
         if packed is not _current.packed:  # a checkpointed layer enters its pass again
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = _NAME
             for mixer in mixers:
                 stack.enter_context(wrapping_forward(mixer, partial(_mix, mixer)))
+            if packed.replay:
+                stack.enter_context(packed.replay.in_routers(routers))
             stack.enter_context(_within(packed))
         yield
-
-
-@contextmanager
-def wrapping_forward(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """Make the module run `wrapper(its forward, *args, **kwargs)` within this block. Its hooks run as usual."""
-    attributes = vars(module)
-    own = attributes.get("forward")
-    attributes["forward"] = partial(wrapper, module.forward)
-    try:
-        yield
-    finally:
-        if own is None:
-            del attributes["forward"]
-        else:
-            attributes["forward"] = own
 
 
 @contextmanager

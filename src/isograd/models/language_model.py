@@ -16,6 +16,7 @@ from isograd.models.attention.flex import FlexAttention
 from isograd.models.attention.tree import TreeAttention
 from isograd.models.compiled import Compile, outside_graphs
 from isograd.models.flex_probe import flex_attention_works
+from isograd.models.moe.routing import RouteReplay, router_shape
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.probe import AttentionCall, find_abilities
 from isograd.models.wrapper import ModelWrapper
@@ -24,6 +25,8 @@ from isograd.parallel.placement import place, reshard, shard, upcast_layer_by_la
 from isograd.parallel.recovery import keep_in_lockstep
 from isograd.sequences.branches import Branch, Requested, branches_of
 from isograd.sequences.example import Example
+from isograd.sequences.layout import Layout
+from isograd.sequences.replay import UNROUTED, routes_of_rows
 
 
 class ModelOutput(NamedTuple):
@@ -35,6 +38,7 @@ class ModelOutput(NamedTuple):
     rows: np.ndarray  # for each requested position, its row in the layout: equal rows mean equal hidden states
     values: Tensor | None  # for each requested position, if there is a value head
     router_logits: Tensor | None  # [tokens, layers, experts]: each example's tokens, those that its branches share once
+    route_flips: Tensor | None = None  # like `hidden`: the share of layers in which a replay overruled the router
 
 
 class Cache(Protocol):
@@ -150,12 +154,26 @@ class LanguageModel(ModelWrapper):
         """Raise `InputError` if the example is too long for this model, or has an id outside its vocabulary."""
         check_ids("input_ids", example.input_ids, self.vocabulary)
         check_ids("targets", example.targets, self.vocabulary)
+        if example.supports:
+            check_ids("a support", example.supports.ids, self.vocabulary)
+            example.supports.check(example.targets)
+        if example.routes is not None:
+            self.check_routes(example.routes)
         if example.watched:
             self.check(example.watched)
         length = max(len(branch.context) for branch in self.branches(example))
         require(
             not self.max_length or length <= self.max_length, f"{length} tokens exceed the model's {self.max_length}"
         )
+
+    def check_routes(self, routes: np.ndarray) -> None:
+        """Raise `InputError` unless these are routes that the model could have chosen, and can replay."""
+        expert_count, per_token = router_shape(self.config) or (0, 0)
+        require(expert_count and self.abilities.packing, f"{type(self.stock).__name__} cannot replay routes")
+        shape = (len(self.routers), per_token)
+        require(routes.shape[1:] == shape, f"a token's routes need the shape {shape}, not {routes.shape[1:]}")
+        is_in_range = (routes >= UNROUTED) & (routes < expert_count)
+        require(is_in_range.all(), f"routes name an expert that is not among the model's {expert_count}")
 
     def branches(self, example: Example) -> list[Branch]:
         """Return the sequences that this model runs for an example."""
@@ -179,6 +197,10 @@ class LanguageModel(ModelWrapper):
         sequences = [branch.input_ids if whole else branch.context for branch in requested.branches]
         lengths = [len(branch.input_ids) for branch in requested.branches]
         layout, is_long = self.long_rope.layout(sequences, lengths, share_prefixes)
+        routes = _routes_of_layout(layout, requested.branches)
+        if share_prefixes and routes is not None and not _keeps_all_routes(routes, layout, requested.branches):
+            # A prefix that has two sets of routes is two different computations. `settle_routes` prevents this.
+            return self._forward_packed(requested, False, whole, routing)
         self._count_tokens(sum(len(sequence) for sequence in sequences), computed=len(layout.input_ids))
         context = ContextSlice(self.ranks, len(layout.input_ids), self.device)
         attention_class = FlexAttention if self._flex else TreeAttention
@@ -188,9 +210,18 @@ class LanguageModel(ModelWrapper):
         is_compiled = self.compiled.training and torch.is_grad_enabled() and len(input_ids) > 1
         if is_compiled:
             attention = outside_graphs(attention)
+        replay = None
+        if routes is not None and (shape := router_shape(self.config)):
+            replay = RouteReplay(context.local(routes, fill=UNROUTED), expert_count=shape[0])
         with self.long_rope.by_row(lambda: context.local(is_long)):
             output = self.run_backbone(
-                input_ids, positions, attention, self.recurrence(layout), is_compiled, **_router_options(routing)
+                input_ids,
+                positions,
+                attention,
+                self.recurrence(layout),
+                is_compiled,
+                replay,
+                **_router_options(routing),
             )
 
         rows_by_branch = [layout.rows[index][positions] for index, positions in requested.positions]
@@ -205,7 +236,10 @@ class LanguageModel(ModelWrapper):
             all_rows = np.concatenate([own_rows[branch.repeated :] for own_rows, branch in by_branch])
             local_logits, held_logits = context.select(_router_logits(output), all_rows)
             router_logits = context.assemble(local_logits, held_logits, len(all_rows))
-        return ModelOutput(self.project(hidden), hidden, held, rows, values, router_logits)
+        route_flips = None
+        if replay:
+            route_flips, _ = context.select(replay.flips.to(self.master_dtype).mean(1), rows)
+        return ModelOutput(self.project(hidden), hidden, held, rows, values, router_logits, route_flips)
 
     def _forward_one_by_one(self, requested: Requested, routing: bool) -> ModelOutput:
         """Run each sequence alone: through the backbone if the head is fused, or else through the whole model."""
@@ -257,14 +291,17 @@ def check_ids(name: str, ids: np.ndarray | Sequence[int], vocabulary: int) -> No
         raise InputError(f"{name} holds {outside[0]}, but the model's token ids run from 0 to {vocabulary - 1}")
 
 
-def router_shape(config: Any) -> tuple[int, int] | None:
-    """Return (all experts, experts chosen per token) for a mixture-of-experts model, and None for a dense one."""
-    per_token = getattr(config, "num_experts_per_tok", None)
-    for key in ("num_local_experts", "num_experts", "n_routed_experts"):  # families differ in the name
-        experts = getattr(config, key, None)
-        if experts and per_token:
-            return experts, per_token
-    return None
+def _routes_of_layout(layout: Layout, branches: Sequence[Branch]) -> np.ndarray | None:
+    return routes_of_rows(layout.rows, [branch.routes for branch in branches], len(layout.input_ids))
+
+
+def _keeps_all_routes(routes: np.ndarray, layout: Layout, branches: Sequence[Branch]) -> bool:
+    """Return whether every branch finds its own routes in the rows of the layout, also in those that it shares."""
+    for rows, branch in zip(layout.rows, branches, strict=True):
+        own = UNROUTED if branch.routes is None else branch.routes[: len(rows)]
+        if (routes[rows] != own).any():
+            return False
+    return True
 
 
 def _router_options(routing: bool) -> dict[str, bool]:

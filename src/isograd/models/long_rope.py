@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from isograd.models.dispatch import wrapping_forward
+from isograd.models.forwards import wrapping_forward
 from isograd.sequences.layout import Layout
 
 

@@ -17,7 +17,7 @@ from isograd.core.out_of_memory import is_out_of_memory
 from isograd.head.triton_support import one_line
 from isograd.models.abilities import Abilities
 from isograd.models.attention.tree import AttentionParams, TreeAttention
-from isograd.models.dispatch import wrapping_forward
+from isograd.models.forwards import wrapping_forward
 from isograd.models.recurrence import Mixer, MixerState, TreeRecurrence, innermost, is_lightning
 from isograd.models.stock_batch import StockBatch
 from isograd.models.wrapper import ModelWrapper

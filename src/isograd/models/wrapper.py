@@ -19,10 +19,12 @@ from isograd.head.projection import Projection, projection_of
 from isograd.models.abilities import Abilities
 from isograd.models.attention.tree import Attention, FusedStockAttention
 from isograd.models.compiled import Compile, CompiledLayers, compiler_settings
-from isograd.models.dispatch import PackedPass, current_pass, use_pass, wrapping_forward
+from isograd.models.dispatch import PackedPass, current_pass, use_pass
+from isograd.models.forwards import wrapping_forward
 from isograd.models.length_limit import length_limit
 from isograd.models.long_rope import LongRope
 from isograd.models.moe.experts import experts_computing_in, find_experts
+from isograd.models.moe.routing import RouteReplay, find_routers
 from isograd.models.precision import computing_in
 from isograd.models.recurrence import HANDOVER_ROWS, Recurrence, TreeRecurrence, find_mixers
 from isograd.sequences.layout import Layout
@@ -38,6 +40,7 @@ class ModelWrapper(nn.Module):
     lean_activations: on a CPU, spend time to keep fewer activations for the backward pass.
     fixed_kernels: always use torch's own kernels, instead of those that are timed to be fastest.
     mixers: the model's recurrent and convolutional modules, which `recurrence.py` describes.
+    experts, routers: in a mixture of experts, the modules that hold each layer's experts and that choose among them.
     """
 
     def __init__(self, model: Any, master_dtype: torch.dtype) -> None:
@@ -56,7 +59,7 @@ class ModelWrapper(nn.Module):
         self.compiled = Compile()
         self.lean_activations = self.fixed_kernels = False
         self._large_linear_layers = [x for x in model.modules() if type(x) is nn.Linear and is_worth_tuning(x.weight)]
-        self._experts = find_experts(model)
+        self.experts, self.routers = find_experts(model), find_routers(model)
         self._checkpointing = self._layers_can_checkpoint = False
         self._lora_dropouts = [
             module
@@ -113,7 +116,7 @@ class ModelWrapper(nn.Module):
         if any(steps) and not (self.abilities.packing and self.layers):
             notify(f"{type(self.stock).__name__} runs eagerly, since only a model that packs its sequences is compiled")
         elif any(steps):
-            CompiledLayers(self.layers, left_out=[*self.mixers, *self._experts])
+            CompiledLayers(self.layers, left_out=[*self.mixers, *self.experts, *self.routers])
             self.compiled = steps
 
     def tensor(self, indices: np.ndarray | Sequence[int]) -> Tensor:
@@ -131,9 +134,9 @@ class ModelWrapper(nn.Module):
         with ExitStack() as stack:
             stack.enter_context(computing_in(self.dtype, self.device))
             if self.dtype == torch.bfloat16:
-                stack.enter_context(experts_computing_in(self.dtype, self._experts))
+                stack.enter_context(experts_computing_in(self.dtype, self.experts))
             if packed:
-                stack.enter_context(use_pass(self.config, self.mixers, packed))
+                stack.enter_context(use_pass(self.config, self.mixers, self.routers, packed))
                 if self.uses_cpu_kernels:
                     stack.enter_context(fastest_matmuls(self._large_linear_layers))
                 if packed.is_compiled:
@@ -161,11 +164,12 @@ class ModelWrapper(nn.Module):
         attention: Attention,
         recurrence: Recurrence | None = None,
         is_compiled: bool = False,
+        replay: RouteReplay | None = None,
         **options: Any,
     ) -> Any:
         """Run the layers below the head on packed tokens. `attention` and `recurrence` keep the sequences apart."""
         saved_tensor_hooks = LeanActivations() if self.lean_activations and is_tuned(self.device) else nullcontext()
-        with self.running(PackedPass(attention, recurrence, positions, is_compiled)), saved_tensor_hooks:
+        with self.running(PackedPass(attention, recurrence, positions, is_compiled, replay)), saved_tensor_hooks:
             return self.backbone(input_ids=input_ids[None], position_ids=positions[None], use_cache=False, **options)
 
     def recurrence(self, layout: Layout) -> TreeRecurrence | None:

@@ -49,9 +49,9 @@ class ContextSlice:
         self._start = ranks.context_rank * length
         self._stop = self._start + length
 
-    def local(self, values: np.ndarray) -> Tensor:
-        """Return this rank's slice of an array that has one value for each row."""
-        padded = np.pad(values, (0, self._padding))
+    def local(self, values: np.ndarray, fill: int = 0) -> Tensor:
+        """Return this rank's slice of an array whose first axis is the rows. Padding rows hold `fill`."""
+        padded = np.concatenate([values, np.full((self._padding, *values.shape[1:]), fill, values.dtype)])
         return torch.from_numpy(padded[self._start : self._stop]).to(self._device)
 
     def select(self, local: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor | None]:

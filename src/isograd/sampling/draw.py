@@ -1,5 +1,7 @@
 """Draw tokens from logits, with temperature, top-k and top-p."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -10,8 +12,21 @@ _BLOCK_TOKENS = 128
 _BELOW_ONE = 1 - 2**-50  # keeps rounding from selecting a token past the last one that has any probability
 
 
-def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> tuple[Tensor, Tensor]:
-    """Draw a token for each row of `logits`, and return the tokens and their log-probabilities.
+class Drawn(NamedTuple):
+    """Holds each row's token and its log-probability, and its support if the settings ask for that.
+
+    supports: [rows, top_k], with -1 for the tokens that top-p removed.
+    support_masses: the probability of each row's support under the whole softmax.
+    """
+
+    tokens: Tensor
+    logprobs: Tensor
+    supports: Tensor | None = None
+    support_masses: Tensor | None = None
+
+
+def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> Drawn:
+    """Draw a token for each row of `logits`.
 
     uniforms: a random number in [0, 1) for each row. The token is found by inverting the cumulative distribution, so it
         does not depend on the random numbers of other rows.
@@ -19,9 +34,9 @@ def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> tuple[Tensor, 
     logits = logits.contiguous()
     if settings.temperature == 0:
         logprobs, tokens = logits.log_softmax(-1).max(-1)
-        return tokens, logprobs
-    logits = _apply_temperature(logits, settings.temperature)
-    logits, candidates = _apply_top_k_and_top_p(logits, settings)
+        return Drawn(tokens, logprobs)
+    all_logits = _apply_temperature(logits, settings.temperature)
+    logits, candidates = _apply_top_k_and_top_p(all_logits, settings)
     probabilities = logits.softmax(-1)
 
     # Pick a block of tokens and then a token inside it, so that no float64 sum runs over the whole vocabulary.
@@ -36,7 +51,11 @@ def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> tuple[Tensor, 
     chosen = chosen.clamp(max=logits.shape[-1] - 1)  # only NaN logits reach the padding, and the caller reports those
     tokens = chosen if candidates is None else candidates.gather(1, chosen)
     logprobs = (probabilities.gather(1, chosen) / total).log()
-    return tokens[:, 0], logprobs[:, 0]
+    if not settings.record_supports or candidates is None:
+        return Drawn(tokens[:, 0], logprobs[:, 0])
+    supports = candidates.masked_fill(logits == -torch.inf, -1)
+    masses = (logits.logsumexp(-1) - all_logits.logsumexp(-1)).exp()
+    return Drawn(tokens[:, 0], logprobs[:, 0], supports, masses)
 
 
 def _invert_cdf(masses: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor, Tensor]:

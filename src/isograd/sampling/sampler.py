@@ -23,6 +23,7 @@ class Sampler:
     max_rows: how many samples are decoded at once. When one ends, the next takes its place.
     cache_bytes: the most memory that the cache may take. By default it is a share of the free memory.
     int8: decode with the linear layers quantised to 8 bits. They are quantised again whenever the weights change.
+    record_routes: in a mixture of experts, give each sample the experts that its tokens went through.
     """
 
     def __init__(
@@ -33,9 +34,12 @@ class Sampler:
         max_rows: int = 128,
         int8: bool = False,
         cache_bytes: int | None = None,
+        record_routes: bool = False,
     ) -> None:
         self.model = model
-        self._scheduler = Scheduler(model, tokenizer, max_rows=max_rows, cache_bytes=cache_bytes, int8=int8)
+        self._scheduler = Scheduler(
+            model, tokenizer, max_rows=max_rows, cache_bytes=cache_bytes, int8=int8, record_routes=record_routes
+        )
         self._version: Hashable = None
 
     def sample(

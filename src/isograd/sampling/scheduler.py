@@ -43,6 +43,7 @@ class Scheduler:
 
     max_rows: how many requests run at once.
     cache_bytes: the cache's limit, by default a share of the free memory. A request that needs more runs alone.
+    record_routes: give each sample the experts that its tokens went through.
     on_submit: a function that is called in the submitting thread, to wake the model's thread.
     """
 
@@ -54,10 +55,16 @@ class Scheduler:
         max_rows: int = 128,
         cache_bytes: int | None = None,
         int8: bool = False,
+        record_routes: bool = False,
         on_submit: Callable[[], None] = lambda: None,
     ) -> None:
         require(max_rows > 0, "max_rows must be positive")
         require(cache_bytes is None or cache_bytes > 0, "cache_bytes must be positive")
+        can_record = model.experts and model.abilities.packed_sampling
+        require(
+            can_record or not record_routes, "record_routes needs a mixture of experts that samples in packed passes"
+        )
+        self._record_routes = record_routes
         self._model, self._tokenizer, self._on_submit = model, tokenizer, on_submit
         self._max_rows, self._cache_bytes = max_rows, cache_bytes
         self._prefill_tokens = FAST_BUDGET[model.device.type]
@@ -144,7 +151,7 @@ class Scheduler:
         self._admit(decoder, version)
         if self._running:
             self._draw(self._running, decoder.step(self._running))
-            finished = [request for request in self._running if request.result.done()]
+            finished = [request for request in self._running if request.is_complete or request.result.done()]
             self._release(decoder, finished)
 
     def _can_continue(self, request: Request, version: Hashable) -> bool:
@@ -169,6 +176,8 @@ class Scheduler:
     def _release(self, decoder: Decoder, requests: list[Request]) -> None:
         for request in requests:
             decoder.release(request)
+            if request.is_complete:
+                request.finish()
         self._requeue(requests)
 
     def _requeue(self, requests: list[Request]) -> None:
@@ -184,21 +193,28 @@ class Scheduler:
         by_settings: dict[Hashable, list[int]] = {}
         for index, request in enumerate(requests):
             settings = request.settings
-            by_settings.setdefault((settings.temperature, settings.top_k, settings.top_p), []).append(index)
+            key = settings.temperature, settings.top_k, settings.top_p, settings.record_supports
+            by_settings.setdefault(key, []).append(index)
+        draws = []  # all are made before any request changes, so that a step which fails can be run again
         for indices in by_settings.values():
             members = [requests[index] for index in indices]
             selected = logits if len(members) == len(requests) else logits[indices]
             uniforms = logits.new_tensor([member.uniform for member in members], dtype=torch.float64)
-            tokens, logprobs = draw(selected, uniforms, members[0].settings)
-            for member, token, logprob in zip(members, tokens.tolist(), logprobs.tolist(), strict=True):
+            draws.append((members, draw(selected, uniforms, members[0].settings)))
+        for members, drawn in draws:
+            for member, token, logprob in zip(members, drawn.tokens.tolist(), drawn.logprobs.tolist(), strict=True):
                 member.append(token, logprob)
+            if drawn.supports is not None and drawn.support_masses is not None:
+                supports, masses = drawn.supports.int().cpu().numpy(), drawn.support_masses.tolist()
+                for member, support, mass in zip(members, supports, masses, strict=True):
+                    member.add_support(support[support >= 0], mass)
 
     def _new_decoder(self) -> Decoder:
         model = self._model
         if not model.abilities.packed_sampling:
             return StockDecoder(model, self._max_rows)
         cache_bytes = self._cache_bytes or int(_CACHE_SHARE[model.device.type] * own_free_bytes(model.device))
-        return CachedDecoder(model, self._max_rows, cache_bytes, self._prefill_tokens)
+        return CachedDecoder(model, self._max_rows, cache_bytes, self._prefill_tokens, self._record_routes)
 
     def _recover(self, error: Exception, version: Hashable) -> None:
         """Handle a failed step. The cache is always dropped, since it may list keys that were never written."""

@@ -1,9 +1,14 @@
 """Define the settings that a sampler takes, and the sample that it returns."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from isograd.core.errors import require
+from isograd.sequences.example import Example
+from isograd.sequences.replay import Supports
 
 
 @dataclass(frozen=True)
@@ -12,6 +17,7 @@ class Sampling:
 
     stop_tokens: the ids that end a reply. By default these are the model's end-of-sequence tokens.
     stop_strings: the strings that end a reply. The sampler needs a tokenizer for these.
+    record_supports: return the tokens that `top_k` and `top_p` left at each step, so that training can use them too.
     """
 
     max_new_tokens: int = 256
@@ -20,6 +26,7 @@ class Sampling:
     top_p: float = 1.0
     stop_tokens: tuple[int, ...] | None = None
     stop_strings: tuple[str, ...] = ()
+    record_supports: bool = False
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens > 0, "max_new_tokens must be positive")
@@ -28,6 +35,7 @@ class Sampling:
         require(0 < self.top_p <= 1, "top_p must be above 0 and at most 1")
         usable = not isinstance(self.stop_strings, str) and all(self.stop_strings)
         require(usable, "stop_strings must be a tuple of non-empty strings")
+        require(self.top_k or not self.record_supports, "record_supports needs a top_k, which limits their size")
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,21 @@ class Sample:
     logprobs: each token's log-probability after temperature, top-k and top-p. For greedy sampling it is the model's
         own.
     stopped: false if the reply was cut off by a length limit.
+    supports, support_masses: if they were recorded, the tokens that each token was drawn from, and their probability
+        under the whole softmax. vLLM does not report the masses.
+    routes: if they were recorded, the experts of each token of the prompt and the reply.
     """
 
     tokens: list[int]
     logprobs: list[float]
     stopped: bool
+    supports: Supports | None = field(default=None, compare=False, repr=False)
+    support_masses: list[float] | None = field(default=None, compare=False, repr=False)
+    routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+
+    def as_example(self, prompt: ArrayLike, weight: float = 1.0, group: int | None = None) -> Example:
+        """Return an example that scores this reply to `prompt` as it was drawn: on its supports, with its routes, and
+        with the input `sampler_logprobs`.
+        """
+        example = Example.from_calls([(prompt, self.tokens)], weight, group)
+        return replace(example, supports=self.supports, routes=self.routes).with_inputs(sampler_logprobs=self.logprobs)

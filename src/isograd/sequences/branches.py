@@ -18,6 +18,7 @@ class Branch(NamedTuple):
     context: np.ndarray  # the prefix of `input_ids` on which the scored and watched positions depend
     positions: np.ndarray  # the positions that are scored
     scored: np.ndarray  # for each scored position, its index among the example's targets
+    routes: np.ndarray | None  # for each token of `input_ids`, if the example has them
     spans: Sequence[tuple[int, int, int]] = ()  # the model calls that it holds, in the format of `Example.spans`
     repeated: int = 0  # how many of its first tokens an earlier branch of the example holds too
 
@@ -52,7 +53,7 @@ def branches_of(example: Example, long_rope_threshold: float = math.inf) -> list
     """Return an example's branches. Merged calls form one branch, unless LongRoPE counts only some of them as long."""
     indices = np.arange(len(example.targets))
     if not example.spans:
-        return [Branch(example.input_ids, example.context, example.positions, indices)]
+        return [Branch(example.input_ids, example.context, example.positions, indices, example.routes)]
 
     merged_calls = defaultdict(list)  # calls that were merged start at the same place in `input_ids`
     for start, stop, written in call_ranges(example):
@@ -66,7 +67,8 @@ def branches_of(example: Example, long_rope_threshold: float = math.inf) -> list
         spans = [(0, stop - start, len(own_targets)) for stop, own_targets in calls]
         positions = example.positions[scored] - start
         context = input_ids[: positions.max(initial=-1) + 1]
-        (long if is_long else short).append(Branch(input_ids, context, positions, scored, spans))
+        routes = None if example.routes is None else example.routes[start : start + len(input_ids)]
+        (long if is_long else short).append(Branch(input_ids, context, positions, scored, routes, spans))
     return _as_prefix_tree(short) + _as_prefix_tree(long)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from isograd.core.errors import InputError, located, require
 from isograd.core.tokens import CONSTANT_INPUTS, Tokens, check_shape, require_no_grad
 from isograd.sequences.keys import sequence_key
+from isograd.sequences.replay import Supports, routes_of_rows
 
 UNSCORED = -100
 
@@ -28,6 +29,8 @@ class Example:
     watched: more positions of the same tokens, whose log-probabilities are reported but never trained on.
     spans: an episode's model calls, as `from_calls` and `join` set them. `input_ids` then holds the sequences end to
         end. A call (start, stop, count) ran on `input_ids[start:stop]`, and wrote the next `count` targets.
+    supports, routes: what a sampler chose, as `Sample.as_example` sets them: the tokens that each target was drawn
+        from, over which its `logprobs` are then normalised, and the experts of each token of `input_ids`.
     """
 
     input_ids: np.ndarray
@@ -39,6 +42,8 @@ class Example:
     watched: "Example | None" = None
     group_weight: float = 1.0
     spans: Sequence[tuple[int, int, int]] = ()
+    supports: Supports | None = None
+    routes: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         for name in ("input_ids", "positions", "targets"):
@@ -51,6 +56,8 @@ class Example:
             check_shape(name, values, len(self.targets))
         if self.spans:
             self._check_spans()
+        require(self.supports is None or len(self.supports.sizes) == len(self.targets), "each target needs a support")
+        require(self.routes is None or len(self.routes) == len(self.input_ids), "each token of input_ids needs routes")
 
     def _check_spans(self) -> None:
         require(self.watched is None, "an example with spans cannot have watched positions")
@@ -111,6 +118,7 @@ class Example:
         input_ids, starts = _merge([call.input_ids for call in calls])
         placed = list(zip(calls, starts, strict=True))
         spans = tuple((start, start + len(call.input_ids), len(call.targets)) for call, start in placed)
+        places = [np.arange(start, stop) for start, stop, _ in spans]
         return cls(
             input_ids,
             np.concatenate([call.positions + start for call, start in placed]),
@@ -119,6 +127,8 @@ class Example:
             group,
             inputs={name: torch.cat([call.inputs[name] for call in calls]) for name in calls[0].inputs},
             spans=spans if len(spans) > 1 else (),
+            supports=supports_of(calls),
+            routes=routes_of_rows(places, [call.routes for call in calls], len(input_ids)),
         )
 
     def split(self) -> list[Self]:
@@ -133,6 +143,8 @@ class Example:
                 targets=self.targets[scored],
                 inputs={name: values[scored] for name, values in self.inputs.items()},
                 spans=(),
+                supports=self.supports and self.supports[scored],
+                routes=None if self.routes is None else self.routes[start:stop],
             )
             for start, stop, scored in call_ranges(self)
         ]
@@ -164,6 +176,8 @@ class Example:
             positions=self.positions[kept],
             targets=self.targets[kept],
             inputs=inputs,
+            supports=self.supports and self.supports[kept],
+            routes=None if self.routes is None else self.routes[:length],
         )
 
     def as_dummy(self) -> Self:
@@ -241,6 +255,18 @@ def _merge(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, list[int]]:
 def examples_of(units: Sequence[Unit]) -> list[Example]:
     """Return the units' examples in one flat list."""
     return [example for unit in units for example in unit]
+
+
+def supports_of(examples: Sequence[Example]) -> Supports | None:
+    """Return the supports of all these examples' targets, in order, or None if no example has any."""
+    if not any(example.supports for example in examples):
+        return None
+    return Supports.join([example.supports or Supports.whole(len(example.targets)) for example in examples])
+
+
+def without_routes(examples: Sequence[Example]) -> list[Example]:
+    """Return the examples for a reference or a teacher, which chooses its own experts."""
+    return [example if example.routes is None else replace(example, routes=None) for example in examples]
 
 
 def tokens_of(units: Sequence[Unit], device: torch.device, dtype: torch.dtype, routing: Tokens | None = None) -> Tokens:

@@ -13,7 +13,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.cpu.activations import BLOCK_BYTES
 from isograd.lora.targets import LoraTargets
-from isograd.models.language_model import LanguageModel, router_shape
+from isograd.models.language_model import LanguageModel
+from isograd.models.moe.routing import router_shape
 from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
 
 _HEAD_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}

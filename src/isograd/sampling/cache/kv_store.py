@@ -1,13 +1,16 @@
 """Hold the tensors of the KV cache, and find out which shapes a model needs for them."""
 
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isograd.models.attention.tree import AttentionParams, TreeAttention
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.routing import recording_routes
 from isograd.models.recurrence import Mixer, MixerState
 from isograd.sampling.cache.prefix import State
 from isograd.sequences.layout import Layout
@@ -66,10 +69,16 @@ def cache_shape(model: LanguageModel) -> CacheShape:
 
 
 class KVStore:
-    """Holds a tensor of shape [key heads, slots, key width + value width] for each call of attention."""
+    """Holds a tensor of shape [key heads, slots, key width + value width] for each call of attention.
 
-    def __init__(self, shape: CacheShape) -> None:
+    experts: the modules whose routes are kept by slot too, so that a cached prompt still has them.
+    """
+
+    def __init__(self, shape: CacheShape, experts: Sequence[nn.Module] = ()) -> None:
         self.layers = list(shape.layers)
+        self._experts = experts
+        self._routes: Tensor | None = None  # [slots, layers with experts, experts per token]
+        self._size = 0
 
     @property
     def nbytes(self) -> int:
@@ -78,11 +87,32 @@ class KVStore:
 
     def grow_to(self, size: int) -> None:
         """Grow to this many slots. The layers grow one at a time, so that only one is ever in memory twice."""
+        self._size = size
         for index, layer in enumerate(self.layers):
             heads, slots, width = layer.shape
             if slots < size:
                 self.layers[index] = layer.new_empty(heads, size, width)
                 self.layers[index][:, :slots] = layer
+
+    @contextmanager
+    def keeping_routes(self, slots: np.ndarray) -> Iterator[None]:
+        """Store the routes of the pass that runs in this block. `slots` has the slot of each of its rows."""
+        with recording_routes(self._experts) as by_layer:
+            yield
+        if not by_layer:
+            return
+        routes = torch.stack(by_layer, 1).to(torch.int16)
+        stored = routes[:0] if self._routes is None else self._routes
+        if len(stored) < self._size:
+            stored = torch.cat([stored, stored.new_empty(self._size - len(stored), *stored.shape[1:])])
+        stored[torch.as_tensor(slots, device=stored.device)] = routes
+        self._routes = stored
+
+    def routes(self, slots: np.ndarray) -> np.ndarray | None:
+        """Return the routes of the tokens in these slots, if routes are kept."""
+        if self._routes is None:
+            return None
+        return self._routes[torch.as_tensor(slots, device=self._routes.device)].cpu().numpy()
 
 
 def write(layer: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:

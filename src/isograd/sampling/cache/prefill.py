@@ -71,7 +71,7 @@ class _PrefillPass:
     """Runs one forward pass. Each layer stores all keys first, so that a span can attend to an earlier span's keys."""
 
     def __init__(self, model: LanguageModel, store: KVStore, spans: list[Span]) -> None:
-        self._model, self._spans = model, spans
+        self._model, self._store, self._spans = model, store, spans
         self._layers = iter(store.layers)  # attention is not told its layer, so the layers are taken in order
         self._lengths = [span.length for span in spans]
         self._positions = [np.arange(span.start, len(span.ids)) for span in spans]
@@ -81,14 +81,18 @@ class _PrefillPass:
             np.where(positions < span.stored, SCRATCH_SLOT, span.slots[span.start :])
             for span, positions in zip(spans, self._positions, strict=True)
         ]
-        self._targets = model.tensor(np.concatenate(targets))
+        self._target_slots = np.concatenate(targets)
+        self._targets = model.tensor(self._target_slots)
 
     def run(self) -> None:
         model, spans = self._model, self._spans
         ids = model.tensor(np.concatenate([span.ids[span.start :] for span in spans]))
         positions = model.tensor(np.concatenate(self._positions))
         is_long = np.repeat([span.is_long for span in spans], self._lengths)
-        with model.long_rope.by_row(lambda: torch.as_tensor(is_long, device=model.device)):
+        with (
+            model.long_rope.by_row(lambda: torch.as_tensor(is_long, device=model.device)),
+            self._store.keeping_routes(self._target_slots),
+        ):
             model.run_backbone(ids, positions, self._attention, self._recurrence)
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:

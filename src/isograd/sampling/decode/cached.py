@@ -39,7 +39,9 @@ class _Row:
 class CachedDecoder(Decoder):
     """Decodes over the prefix cache. A hybrid model's recurrent states take up to half of `cache_bytes`."""
 
-    def __init__(self, model: LanguageModel, max_rows: int, cache_bytes: int, prefill_tokens: int) -> None:
+    def __init__(
+        self, model: LanguageModel, max_rows: int, cache_bytes: int, prefill_tokens: int, record_routes: bool
+    ) -> None:
         self._model, self._prefill_tokens = model, prefill_tokens
         self._shape = shape = cache_shape(model)
         self.max_rows, max_sequences = max_rows, _MAX_CACHED_SEQUENCES
@@ -52,7 +54,7 @@ class CachedDecoder(Decoder):
             cache_bytes -= (max_sequences + running_states) * shape.state_bytes
         capacity = max(cache_bytes, 0) // max(shape.token_bytes, 1)
         self._cache = PrefixCache(capacity, max_sequences)
-        self._store = KVStore(shape)
+        self._store = KVStore(shape, model.experts if record_routes else ())
         self._rows: dict[Request, _Row] = {}
         self._to_prefill: list[Span] = []
         self._batch = _Batch([], 0)
@@ -134,7 +136,10 @@ class CachedDecoder(Decoder):
             """Treat each row as a sequence of one token, which continues from its own state."""
             return mixer(hidden[0, :, None], next(states))[None, :, 0]
 
-        with model.long_rope.by_row(lambda: torch.tensor([row.is_long for row in rows], device=model.device)):
+        with (
+            model.long_rope.by_row(lambda: torch.tensor([row.is_long for row in rows], device=model.device)),
+            self._store.keeping_routes(np.array([row_slots[-1] for row_slots in slots])),
+        ):
             output = model.run_backbone(ids, positions, attention, recurrence, model.compiled.decoding)
         return output.last_hidden_state[0]
 
@@ -149,6 +154,8 @@ class CachedDecoder(Decoder):
     def release(self, request: Request) -> None:
         self._batch.dissolve()
         row = self._rows.pop(request)
+        if (routes := self._store.routes(row.slots)) is not None:
+            request.add_routes(routes)
         self._cache.insert(row.namespace, request.ids[: len(row.slots)], row.slots, row.state)
         self._cache.unpin(row.slots)
 

@@ -17,7 +17,7 @@ from isograd.core.ranks import Ranks
 from isograd.core.terms import Entries, split_terms_and_metrics
 from isograd.core.tokens import Tokens
 from isograd.losses.base import Loss, as_loss
-from isograd.models.language_model import router_shape
+from isograd.models.moe.routing import router_shape
 from isograd.runtime.user_code import UserFunction
 from isograd.train.inputs import Inputs
 
