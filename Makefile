@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-latest lint generated bench zoo gpu-check
+.PHONY: demo test test-slow test-vllm test-latest lint generated bench zoo gpu-check
 
 demo: .venv/base
 	$(BIN)/isograd demo
@@ -14,6 +14,10 @@ test: .venv/dev
 
 test-slow: .venv/dev
 	$(PYTEST) -m slow $(OPTIONS)
+
+# The contract tests against vLLM's real engine, on a CPU. Run it after any change to the client. It installs 3 GB.
+test-vllm: .venv/dev .venv-vllm/ready
+	$(BIN)/pytest -q tests/test_sampling/test_vllm_contract.py --vllm $(CURDIR)/checks/vllm/vllm-on-cpu $(OPTIONS)
 
 # The tests that lean on private parts of torch and its kin, on their newest releases, even past the bounds in
 # pyproject.toml. Raise a bound only once this has passed. On Linux it downloads PyTorch's CUDA build of several GB.
@@ -51,6 +55,10 @@ gpu-check:
 .venv/base: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -e '.[pinned]'
+	touch $@
+
+.venv-vllm/ready: checks/vllm/install
+	PYTHON=$(PYTHON) checks/vllm/install .venv-vllm
 	touch $@
 
 .venv-latest/base: pyproject.toml

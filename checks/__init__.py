@@ -1,1 +1,1 @@
-"""Hold the checks that are too long for CI, or need a GPU: `make zoo` and `make gpu-check` run them."""
+"""Hold the heavy checks: `zoo` on every model family, `gpu` and `vllm` on the real ones."""

@@ -21,6 +21,7 @@ torch.set_num_threads(1)  # tiny models gain nothing from more, and forked ranks
 def pytest_addoption(parser):
     default = Path(__file__).parent / "data" / "reference-vectors.json"
     parser.addoption("--vectors", default=str(default), help="a file of reference vectors to run")
+    parser.addoption("--vllm", help="a real vllm executable, which the contract tests then use instead of the stand-in")
     parser.addoption("--compile", action="store_true", help="every LanguageModel is compiled. It takes much longer")
 
 

@@ -61,6 +61,13 @@ def test_a_stored_run_keeps_its_chat_template(cli, stored):
     assert "--chat-template was None" in cli.error("sft --resume --steps 4 --output run-1 --chat-template other.jinja")
 
 
+def test_a_run_stored_within_a_rollout_keeps_its_supports(cli, stored):
+    """The values are those of a run that was not interrupted."""
+    rows = cli.run("grpo --resume", "supports-run-3")
+    right = json.loads((STORED / "supports-run-3.json").read_text())
+    assert [[row["grad_norm"], row["ratio_mean"]] for row in rows] == [pytest.approx(row, rel=1e-4) for row in right]
+
+
 def test_a_run_stored_within_a_rollout_continues_as_it_would_have(cli, stored):
     """Its checkpoint holds the batches of steps 2 and 3, so nothing is sampled."""
     assert Manifest(cli.path / "rollout-run-2").recipe["settings"]["method"] == "grpo"

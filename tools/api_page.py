@@ -41,6 +41,7 @@ MEMBERS = {
     "Engine": "forward_backward optim_step evaluate",
     "Example": "from_labels from_completion from_calls join split with_inputs",
     "Sampler": "sample clear",
+    "Sample": "as_example",
     "Tokens": "seq_sum seq_mean spread where with_inputs routing",
     "Loss": "local ignores",
     "Report": "verdict faults",

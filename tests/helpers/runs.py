@@ -13,6 +13,9 @@ def trl_style(prompts, completions, target, log_metric, **kwargs):
     log_metric("calls", 1)
     return [sum(c.count(letter) for letter in t) / 3 for c, t in zip(completions, target)]
 
+def token_sum(completion_ids, **kwargs):
+    return [sum(ids) / 100 for ids in completion_ids]
+
 def verl_style(data_source, solution_str, ground_truth, extra_info=None):
     return {"score": sum(solution_str.count(letter) for letter in ground_truth) / 3, "length": len(solution_str)}
 """

@@ -40,6 +40,11 @@ OTHERS = {
     "mamba": {"hidden_size": 16, "state_size": 4},
     "phimoe": _SIZES | {"num_local_experts": 4, "sliding_window": 12},
     "gpt_oss": _SIZES | {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 12},
+    "qwen3_moe": _SIZES | {"head_dim": 8, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "deepseek_v3": _SIZES
+    | {"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"n_group": 2, "topk_group": 1, "first_k_dense_replace": 1, "q_lora_rank": 8, "kv_lora_rank": 8}
+    | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
     "nemotron": _SIZES,
     "stablelm": _SIZES | {"partial_rotary_factor": 0.5},
     "falcon": {"hidden_size": 16, "num_attention_heads": 4},

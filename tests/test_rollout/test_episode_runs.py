@@ -16,7 +16,7 @@ from forking import on_ranks
 from pytest import approx
 from runs import command, digest, saved, untimed, wait_for_steps
 from transformers import AutoModelForCausalLM
-from vllm_server import Refusal, VLLMServer
+from vllm_server import Refusal, StandIn
 
 import isograd
 
@@ -85,9 +85,9 @@ def cli(cli):
 
 @pytest.fixture
 def vllm(cli):
-    server = VLLMServer(cli.model, dtype=torch.float64)
+    server = StandIn([str(cli.model), "--enable-lora", "--dtype", "float64", "--logprobs-mode", "processed_logprobs"])
     yield server
-    server.close()
+    server.kill()
 
 
 def rooms(cli, *acts):

@@ -1,132 +1,78 @@
-"""`--sampler-url`, over a socket, against a stand-in for vLLM that samples from a real tiny model."""
+"""How a run meets a vLLM server that misbehaves or has the wrong flags. The stand-in can be made to do both."""
 
-import asyncio
+import os
+import re
+import signal
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
 
+import psutil
 import pytest
 import tiny
 import torch
-from runs import RL, command, write_files
+from command_lines import with_overrides
+from runs import RL, command, wait_for_steps, write_files
 from safetensors.torch import load_file
-from vllm_server import Refusal, VLLMServer
+from vllm_server import GENERATE, Refusal, StandIn
+from vllm_servers import FLAGS, client_of, gap, is_on_policy, published, sample, stand_in_executable
 
-from isograd import Engine, InputError, LanguageModel, Sampling
+from isograd import InputError, Sampling
 from isograd.engine.policy import Policy
-from isograd.loading.pretrained import Pretrained
-from isograd.sampling.vllm import VLLMSampler
-from isograd.sampling.vllm.publisher import publish_weights
+from isograd.sampling.vllm import launch
+from isograd.sampling.vllm.limits import AdapterShape, Limits, Needs
 
-GRPO = f"grpo {RL} --batch-size 2 --group-size 3 --max-new-tokens 6 --temperature 0.7 --correction token --lr 1e-2"
-PROMPT = [5, 6, 7, 8, 9, 10, 11]
+GRPO = f"grpo {RL} --batch-size 2 --group-size 3 --max-new-tokens 6 --temperature 0.7 --lr 1e-2"
 
 
 @pytest.fixture
 def serve(cli):
     servers = []
 
-    def start(**flags):
-        servers.append(VLLMServer(cli.model, **flags))
+    def start(flags="--enable-lora", api_key=None):
+        servers.append(StandIn([str(cli.model), *f"{FLAGS} {flags}".split()], api_key))
         servers[-1].line = f"{GRPO} --steps 3 --sampler-url {servers[-1].url}"
         return servers[-1]
 
     write_files(cli)
     yield start
     for server in servers:
-        server.close()
+        server.kill()
 
 
-def client_of(server, folder, timeout=30, lora=False):
-    client = VLLMSampler(server.url, timeout)
-    client.reload(folder, lora=lora)
-    return client
+@pytest.fixture
+def weights(tmp_path):
+    return lambda seed=0: published(tiny.model(seed=seed), tmp_path / f"weights-{seed}")
 
 
-def sample(client, count=1, **settings):
-    async def together():
-        return await asyncio.gather(*(client.generate(PROMPT, Sampling(**settings), seed) for seed in range(count)))
+def failing(status, message, *routes):
+    def fail(route, _):
+        if route in routes or not routes:
+            raise Refusal(status, message)
 
-    return asyncio.run(together())
-
-
-def gap(model, samples, temperature=1.0):
-    """The largest difference from the log-probabilities of a stock model, one sequence at a time."""
-    gaps = []
-    for s in samples:
-        logits = model(torch.tensor([PROMPT + s.tokens])).logits[0, len(PROMPT) - 1 : -1] / temperature
-        gaps.append(logits.log_softmax(-1)[range(len(s.tokens)), s.tokens] - torch.tensor(s.logprobs))
-    return torch.cat(gaps).abs().max().item()
+    return fail
 
 
-def is_on_policy(rows):
-    return len(rows) > 0 and all(row["mismatch_abs"] < 1e-5 and row["grad_norm"] > 0 for row in rows)
+# Whose weights the server holds
 
 
-def saved_adapter(folder, seed):
-    model = tiny.model()
-    torch.manual_seed(seed)
-    model = tiny.with_lora(model, ["k_proj", "v_proj"])
-    model.save_pretrained(folder)
-    return model
-
-
-# The prefix cache, and whose weights the server holds
-
-
-def test_the_stand_ins_cache_goes_stale(serve, tmp_path):
+def test_each_load_of_each_attempt_has_its_own_cache_salt(cli, serve):
     server = serve()
-
-    def first_logprob(**options):
-        (choice,) = server.complete(prompt=PROMPT, max_tokens=1, temperature=0, logprobs=0, **options)["choices"]
-        return choice["logprobs"]["token_logprobs"][0]
-
-    first_logprob()
-    server.collective_rpc("reload_weights", {"weights_path": tiny.save(tmp_path / "new", seed=1)})
-    right = tiny.model(seed=1)(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1).max().item()
-    assert abs(first_logprob() - right) > 0.01
-    assert first_logprob(prompt_logprobs=0) == pytest.approx(right, abs=1e-5)
-    assert first_logprob(cache_salt="new") == pytest.approx(right, abs=1e-5)
-
-
-@pytest.mark.parametrize("options", ["--eval-data prompts.jsonl", "--lora-rank 2"])
-def test_each_rollout_comes_from_the_current_weights_on_a_busy_server(cli, serve, options):
-    server = serve(max_num_seqs=1)
-    server.running = 1  # another client's request, so that vLLM refuses to empty its cache
-    assert is_on_policy(cli.run(f"{server.line} {options}"))
-    assert server.cache_hits > 0, "a group should still share its prompt"
-
-
-@pytest.mark.slow
-def test_a_resumed_run_and_a_second_run_do_not_meet_the_cache_of_the_first(cli, serve):
-    server = serve()
-    server.running = 1
     cli.run(f"{server.line} --steps 2 --save-every 2")
-    assert is_on_policy(cli.run(f"{server.line} --resume")[2:])
-    assert is_on_policy(cli.run(f"{server.line} --lr 3e-2", output="second"))  # the same seed, and the same versions
-
-
-def test_two_adapters_share_a_server(serve, tmp_path):
-    server = serve()
-    server.running = 1
-    clients = [VLLMSampler(server.url, 30) for _ in range(2)]
-    for version in range(2):
-        models = [saved_adapter(tmp_path / str(run), seed=2 * version + run) for run in range(2)]
-        for run, client in enumerate(clients):
-            client.reload(tmp_path / str(run), lora=True)
-        for client, model in zip(clients, models, strict=True):
-            assert gap(model, sample(client, max_new_tokens=4)) < 1e-5
+    assert is_on_policy(cli.run(f"{server.line} --resume"))
+    assert len({request.cache_salt for request in server.started}) == 3
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "--lora-rank 2"])
-def test_a_run_stops_if_another_replaces_the_weights_in_the_middle_of_a_reply(cli, serve, tmp_path, options):
-    server, other = serve(max_num_seqs=1), tiny.save(tmp_path / "other", seed=1)
+def test_a_run_stops_if_another_replaces_the_weights_in_the_middle_of_a_reply(cli, serve, options):
+    server = serve("--enable-lora --max-num-seqs 1")
 
     def take_over(_, tokens):
         if len(server.started) > 9 and len(tokens) == 1:  # the second rollout's first reply is the ninth request
-            server.before_token = lambda *_: None
-            client_of(server, other)
+            server.weight_version, server.before_token = "isograd-another", lambda *_: None
 
     server.before_token = take_over
     assert "Full training needs a server to itself" in cli.error(f"{server.line} {options} --output run")
@@ -137,17 +83,17 @@ def test_a_run_stops_if_another_replaces_the_weights_in_the_middle_of_a_reply(cl
         assert is_on_policy(cli.run(f"{server.line} --resume"))
 
 
-def test_if_two_loads_cross_neither_run_samples(serve, cli, tmp_path):
-    server, overtaking = serve(), []
+def test_if_two_loads_cross_neither_run_samples(serve, weights):
+    server, overtaking, other = serve(), [], weights(1)
 
     def overtake(route, _):
         if route == "/collective_rpc":
             server.before_request = lambda *_: None
-            overtaking.append(client_of(server, tiny.save(tmp_path / "other", seed=1)))
+            overtaking.append(client_of(server, other))
 
     server.before_request = overtake
     with pytest.raises(InputError, match="another run"):
-        client_of(server, cli.model)
+        client_of(server, weights())
     with pytest.raises(InputError, match="another run"):
         sample(overtaking[0], max_new_tokens=2)
 
@@ -167,91 +113,74 @@ def test_a_server_that_does_not_load_the_weights_is_caught(cli, serve, options, 
     assert message in cli.error(f"{server.line} {options}")
 
 
+def test_weights_are_written_once_and_each_server_is_verified(cli, serve, monkeypatch):
+    exports, export = [], Policy.export
+    monkeypatch.setattr(Policy, "export", lambda *arguments: exports.append(export(*arguments)))
+    first, second = serve(), serve()
+    assert is_on_policy(cli.run(f"{first.line} {second.url} --steps 2"))
+    assert len(exports) == 2 + 1  # and the run's own model
+    assert [server.routes_called.count("/collective_rpc") for server in (first, second)] == [2, 2]
+    second.ignores_reloads = True
+    assert "does not hold the trainer's weights" in cli.error(f"{first.line} {second.url} --lr 0.1")
+
+
 @pytest.mark.slow
-def test_two_ranks_send_their_weights_and_share_the_samples(cli, serve):
-    server = serve()
-    assert command(cli, 2, server.line, "run") == [0, 0]
-    assert is_on_policy(cli.rows("run/metrics.jsonl"))
+def test_two_ranks_send_their_weights_and_share_the_samples_with_their_supports_and_routes(cli, serve):
+    cli.model = tiny.save(cli.path / "moe", "qwen3_moe")
+    server = serve("--return-sampling-mask --enable-return-routed-experts")
+    assert command(cli, 2, f"{server.line} --top-k 5 --replay-routes", "run") == [0, 0]
+    rows = cli.rows("run/metrics.jsonl")
+    assert is_on_policy(rows) and all(row["routing_flip_frac"] == 0 and row["support_size"] == 5 for row in rows)
     assert len(server.started) == 3 + 5 * 3  # a probe for each step, and a group for each of five prompts
-
-
-# What is sampled
-
-
-@pytest.mark.parametrize(
-    "flags",
-    [
-        {"generation_config": {"presence_penalty": 1.5}},
-        {"override_generation_config": {"frequency_penalty": 0.5}},
-        {"generation_config": {"temperature": 0.6, "top_k": 5, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.3}},
-        {"generation_config": {"eos_token_id": list(range(3, 50))}},
-        {"watermark_config": {}},
-    ],
-)
-def test_no_default_of_the_server_reaches_a_sample(cli, serve, flags):
-    samples = sample(client_of(serve(**flags), cli.model), max_new_tokens=20, temperature=0.9, stop_tokens=())
-    assert len(samples[0].tokens) == 20
-    assert gap(tiny.model(), samples, temperature=0.9) < 1e-5
-
-
-def test_top_k_and_top_p_arrive(cli, serve):
-    samples = sample(client_of(serve(), cli.model), 8, max_new_tokens=1, temperature=0.5, top_k=10, top_p=0.6)
-    logits, tokens = (tiny.model()(torch.tensor([PROMPT])).logits[0, -1] / 0.5).topk(10)
-    kept = int((logits.softmax(-1).cumsum(0) < 0.6).sum()) + 1
-    expected = dict(zip(tokens.tolist(), logits[:kept].log_softmax(-1).tolist(), strict=False))
-    assert 1 < kept < 10
-    assert [s.logprobs[0] for s in samples] == pytest.approx([expected[s.tokens[0]] for s in samples], abs=1e-5)
-
-
-@pytest.mark.parametrize(("stop", "length"), [("<|start|>", 3), ("<|start|><|pad|>", 4), ("b<|st", 3), ("ab", 2)])
-def test_a_stop_string_may_hold_special_tokens(cli, serve, stop, length):
-    server = serve()
-    script = tiny.tokenizer().encode("ab<|start|><|pad|>cd")
-    server.processed = lambda logits, _, tokens: torch.eye(len(logits))[script[len(tokens)]].log()
-    (reply,) = sample(client_of(server, cli.model), max_new_tokens=len(script), stop_strings=(stop,))
-    assert (reply.tokens, reply.stopped) == (script[:length], True)
 
 
 def test_a_tie_for_the_likeliest_token_is_not_taken_for_raw_logprobs(serve, tmp_path):
     model = tiny.model(tie_word_embeddings=False)
     with torch.no_grad():
         model.lm_head.weight[48:] = model.lm_head.weight[:48]
-        expected = model(torch.tensor([PROMPT])).logits[0].log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]]
-    model.save_pretrained(tmp_path / "tied")
-    client = client_of(serve(), tmp_path / "tied")
-    client.verify(PROMPT, expected.numpy())
+    client = client_of(serve(), published(model, tmp_path / "tied"))
     assert sample(client, max_new_tokens=1, top_k=1)[0].logprobs == pytest.approx([-0.693147], abs=1e-5)
 
 
-# Time-outs and retries
+def test_routes_that_are_not_the_models_are_refused_and_missing_ones_are_named(cli, serve, monkeypatch):
+    cli.model = tiny.save(cli.path / "moe", "qwen3_moe")
+    assert "routing_flip_frac" not in cli.run(f"{serve('--dtype bfloat16').line} --steps 1")[0]
+    assert "Start it with --enable-return-routed-experts" in cli.stderr
+    assert "--enable-return-routed-experts" in cli.error(f"{serve().line} --replay-routes")
+    monkeypatch.setattr("numpy.copyto", lambda *_: None)  # so the stand-in reports expert 0 throughout
+    assert "choices of experts differ" in cli.error(serve("--dtype bfloat16 --enable-return-routed-experts").line)
+
+
+# Time-outs, retries and lost servers
 
 
 @pytest.mark.slow
-def test_long_replies_and_a_long_queue_outlast_the_timeout(cli, serve):
-    server = serve(max_num_seqs=1)
+def test_long_replies_and_a_long_queue_outlast_the_timeout(serve, weights):
+    server = serve("--max-num-seqs 1")
     server.ignores_reloads = True  # so that no load comes near the time-out
-    client = client_of(server, cli.model, timeout=1.5)
+    client = client_of(server, weights(), timeout=1.5)
     server.before_token = lambda *_: time.sleep(0.03)
     samples = sample(client, 2, max_new_tokens=56, stop_tokens=())
     assert [len(s.tokens) for s in samples] == [56, 56]
-    assert len(server.started) == 2
+    assert len(server.started) == 1 + 2
 
 
 @pytest.mark.slow
-def test_a_request_that_times_out_is_not_sent_again(cli, serve):
+def test_a_silent_server_is_not_asked_again_and_another_takes_over(cli, serve):
     server, release = serve(), threading.Event()
     server.ignores_reloads = True
     server.before_token = lambda request, _: request.max_tokens > 1 and release.wait(30)
     try:
-        assert "raise --sampler-timeout" in cli.error(f"{server.line} --sampler-timeout 1.5")
+        assert "raise --sampler-timeout" in cli.error(f"{server.line} --sampler-timeout 2")
+        assert set(Counter(request.seed for request in server.started).values()) == {1}
+        assert is_on_policy(cli.run(f"{server.line} {serve().url} --sampler-timeout 2 --steps 1"))
     finally:
         release.set()
-    assert set(Counter(request.seed for request in server.started).values()) == {1}
 
 
-def test_a_request_that_fails_is_sent_again(cli, serve):
+def test_a_request_that_fails_is_sent_again(serve, weights):
     server = serve()
-    client = client_of(server, cli.model)
+    client = client_of(server, weights())
     expected = sample(client, max_new_tokens=12, stop_tokens=())
 
     def fail_in_the_stream(_, tokens):
@@ -270,14 +199,26 @@ def test_a_request_that_fails_is_sent_again(cli, serve):
 
 
 @pytest.mark.slow
-def test_a_server_that_is_down_is_reported(cli, serve):
+def test_a_server_that_is_down_at_the_start_is_reported(cli, serve):
     server = serve()
+    server.before_request = failing(503, "Service Unavailable")
+    assert "4 times (503" in cli.error(f"{serve().line} {server.url}")
 
-    def fail(*_):
-        raise Refusal(503, "Service Unavailable")
 
-    server.before_request = fail
-    assert "4 times (503" in cli.error(server.line)
+@pytest.mark.slow
+def test_a_run_whose_only_server_stays_away_saves_and_ends(cli, serve):
+    server = serve()
+    server.before_token = lambda *_: len(server.started) == 9 and not server.is_dead and server.kill()
+    assert "No server came back within 4 s" in cli.error(f"{server.line} --sampler-timeout 4 --output run")
+    assert len(cli.run(f"{serve().line} --resume")) == 3
+
+
+@pytest.mark.slow
+def test_a_lost_server_rejoins_at_a_later_load(cli, serve):
+    first, second = serve(), serve()
+    second.before_request = lambda route, _: len(first.started) < 8 and failing(500, "", "/collective_rpc")(route, _)
+    assert is_on_policy(cli.run(f"{first.line} {second.url} --batch-size 3"))
+    assert "take over" in cli.stderr and "is back" in cli.stderr and len(second.started) > 3
 
 
 @pytest.mark.slow
@@ -291,121 +232,121 @@ def test_the_api_key_is_sent(cli, serve, monkeypatch):
 
 # Limits
 
-FIVE_STOPS = "--stop aa bb cc dd ee"
+LORA = {"max_lora_rank": 16}
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "options", "fix"),
+    ("config", "environment", "settings", "fix"),
     [
-        ({}, "--lora-rank 17", "--max-lora-rank 32"),
-        ({}, "--lora-rank 513", "lower --lora-rank"),
-        ({"enable_lora": False}, "--lora-rank 2", "--enable-lora --max-lora-rank 8"),
-        ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": False}, "--lora-rank 2", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
-        ({"enable_lora_embedding_modules": True}, "", "without --enable-lora-embedding-modules"),
-        ({}, FIVE_STOPS, "VLLM_MAX_STOP_STRINGS=5"),
-        ({"VLLM_MAX_STOP_TOKEN_IDS": 3}, "", "VLLM_MAX_STOP_TOKEN_IDS="),
-        ({"skip_tokenizer_init": True}, "--stop a", "without --skip-tokenizer-init"),
-        ({"max_model_len": 21}, "--batch-size 1", "--max-model-len 22"),  # the prompt of the second step has 16 tokens
-        ({}, "--temperature 0.005", "raise --temperature"),
-        ({"logprobs_mode": "raw_logprobs"}, "", "--logprobs-mode processed_logprobs"),
-        ({"override_generation_config": {"max_new_tokens": 5}}, "", "--override-generation-config"),
-        ({"logits_processors": ["bias:Bias"]}, "", "without --logits-processors"),
-        ({"watermark_config": {"enforce": True}}, "", "without --watermark-config"),
+        ({}, {"VLLM_MAX_STOP_STRINGS": 1}, {"stop_strings": ("a", "b")}, "VLLM_MAX_STOP_STRINGS=2"),
+        ({}, {"VLLM_MAX_STOP_TOKEN_IDS": 1}, {"stop_tokens": (1, 2, 3)}, "VLLM_MAX_STOP_TOKEN_IDS=3"),
+        (
+            {"model_config": {"skip_tokenizer_init": True}},
+            {},
+            {"stop_strings": ("a",)},
+            "without --skip-tokenizer-init",
+        ),
+        ({}, {}, {"temperature": 0.005}, "raise --temperature"),
+        ({"model_config": {"logits_processors": ["bias:Bias"]}}, {}, {}, "without --logits-processors"),
+        ({"watermark_config": {"enforce": True}}, {}, {}, "without --watermark-config"),
+        ({"lora_config": LORA | {"enable_embedding_modules": True}}, {}, {}, "without --enable-lora-embedding-modules"),
+        ({"model_config": {"return_sampling_mask": True}}, {}, {}, "without --return-sampling-mask"),
     ],
 )
-def test_a_limit_is_found_before_the_weights_load(cli, serve, flags, options, fix):
-    server = serve(**flags)
-    assert fix in cli.error(f"{server.line} {options}")
-    assert not server.started
-    assert not (cli.path / "failed").exists()
+def test_each_limit_on_sampling_names_its_fix(config, environment, settings, fix):
+    (problem,) = Limits(512, config, environment).sampling_problems(Needs(Sampling(**settings), 64))
+    assert fix in problem
 
 
-def test_all_that_a_server_lacks_is_said_at_once_and_the_fixes_work(cli, serve):
-    options = f"--lora-rank 17 {FIVE_STOPS} --steps 1"
-    message = cli.error(f"{serve(max_model_len=21).line} {options}")
-    assert all(fix in message for fix in ("--max-model-len 22", "--max-lora-rank 32", "VLLM_MAX_STOP_STRINGS=5"))
-    assert is_on_policy(cli.run(f"{serve(max_model_len=22, max_lora_rank=32, VLLM_MAX_STOP_STRINGS=5).line} {options}"))
-    assert is_on_policy(cli.run(f"{serve(max_model_len=21).line} --max-length 21 --steps 1", output="short"))
+@pytest.mark.parametrize(
+    ("config", "updating", "adapter", "fix"),
+    [
+        ({"lora_config": LORA}, True, AdapterShape(513), "lower --lora-rank"),
+        ({"lora_config": None}, True, AdapterShape(2), "--enable-lora --max-lora-rank 8"),
+        ({"lora_config": LORA}, False, AdapterShape(2), "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
+        ({"lora_config": LORA, "parallel_config": {"data_parallel_size": 2}}, False, AdapterShape(2), "for each"),
+        (
+            {"lora_config": LORA | {"target_modules": ["qkv_proj"]}},
+            True,
+            AdapterShape(2, ["o_proj", "v_proj"]),
+            "o_proj",
+        ),
+        ({"lora_config": LORA}, True, AdapterShape(2, ["lm_head"]), "remove it from --lora-targets"),
+    ],
+)
+def test_each_limit_on_adapters_names_its_fix(config, updating, adapter, fix):
+    (problem,) = Limits(512, config, {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": updating}).adapter_problems(adapter)
+    assert fix in problem
+
+
+def test_all_that_a_server_lacks_is_said_at_once_before_the_weights_load_and_the_fixes_work(cli, serve):
+    options = "--lora-rank 17 --top-p 0.9 --steps 1"
+    server = serve("--enable-lora --max-model-len 21 --logprobs-mode raw_logprobs")
+    message = cli.error(f"{server.line} {options}")
+    fixes = ["--max-model-len 22", "--max-lora-rank 32", "--logprobs-mode processed_logprobs", "--return-sampling-mask"]
+    assert all(fix in message for fix in fixes)
+    assert not server.started and not (cli.path / "failed").exists()
+    assert is_on_policy(cli.run(f"{serve(' '.join(['--enable-lora', *fixes])).line} {options}"))
+    assert is_on_policy(cli.run(f"{serve('--max-model-len 21').line} --max-length 21 --steps 1", output="short"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "options", "fix"),
     [
-        ({}, "", "VLLM_SERVER_DEV_MODE=1"),
-        ({}, "--lora-rank 17", "--max-lora-rank"),
-        ({"enable_lora": False}, "--lora-rank 2", "with --enable-lora"),
-        ({"VLLM_ALLOW_RUNTIME_LORA_UPDATING": False}, "--lora-rank 2", "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"),
-        ({}, f"--lora-rank 2 {FIVE_STOPS}", "VLLM_MAX_STOP_STRINGS"),
-        ({"VLLM_MAX_STOP_TOKEN_IDS": 3}, "--lora-rank 2", "VLLM_MAX_STOP_TOKEN_IDS"),
-        ({"logprobs_mode": "raw_logprobs"}, "--lora-rank 2", "--logprobs-mode processed_logprobs"),
-        ({"override_generation_config": {"max_new_tokens": 2}}, "--lora-rank 2", "--override-generation-config"),
+        ("", "", "VLLM_SERVER_DEV_MODE=1"),
+        ("", "--lora-rank 2", "with --enable-lora"),
+        ("--enable-lora --logprobs-mode raw_logprobs", "--lora-rank 2", "--logprobs-mode processed_logprobs"),
+        ("--enable-lora", "--lora-rank 2 --top-k 3", "--return-sampling-mask"),
     ],
 )
 def test_without_its_development_routes_a_limit_is_found_at_the_first_rollout(cli, serve, flags, options, fix):
-    message = cli.error(f"{serve(VLLM_SERVER_DEV_MODE=False, **flags).line} {options}")
-    assert "does not say how it was started" in message
-    assert fix in message.splitlines()[-1]
+    server = serve(flags)
+    routes = ("/server_info", "/collective_rpc", "/update_weight_version", "/weight_info")
+    server.before_request = failing(404, "Not Found", *routes)
+    message = cli.error(f"{server.line} {options}")
+    assert "does not say how it was started" in message and fix in message.splitlines()[-1]
     assert not (cli.path / "failed" / "metrics.jsonl").exists()
 
 
 @pytest.mark.slow
-def test_a_vllm_without_weight_versions_works_with_a_notice(cli, serve):
-    server = serve()
-    server.missing_routes = ("/update_weight_version", "/weight_info")
-    assert is_on_policy(cli.run(server.line))
-    assert cli.stderr.count("does not say which weights") == 1
-
-
-@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("served", "targets", "fix"),
+    ("status", "routes", "notice"),
     [
-        (None, "embed_tokens v_proj", "--lora-target-modules embed_tokens v_proj"),
-        (["qkv_proj"], "o_proj v_proj", "--lora-target-modules o_proj v_proj"),
-        (None, "lm_head", "remove it from --lora-targets"),
+        (404, ["/update_weight_version", "/weight_info"], "does not say which weights"),
+        (500, ["/server_info"], "status 500"),
     ],
 )
-def test_an_adapter_that_vllm_would_apply_in_part_is_refused(cli, serve, served, targets, fix):
-    assert fix in cli.error(f"{serve(lora_target_modules=served).line} --lora-rank 2 --lora-targets {targets}")
+def test_a_vllm_that_says_less_works_with_a_notice(cli, serve, status, routes, notice):
+    server = serve()
+    server.before_request = failing(status, "no", *routes)
+    assert is_on_policy(cli.run(server.line))
+    assert cli.stderr.count(notice) == 1 and "VLLM_SERVER_DEV_MODE" not in cli.stderr
+
+
+def test_a_vllm_without_the_route_for_tokens_is_told_so(cli, serve):
+    server = serve()
+    server.before_request = failing(404, "Not Found", GENERATE)
+    assert "vLLM 0.36 or later" in cli.error(server.line)
 
 
 @pytest.mark.slow
-def test_an_adapter_on_experts_needs_the_flag_for_fused_weights(cli, serve, tmp_path):
+def test_an_adapter_that_vllm_would_apply_in_part_or_not_at_all_is_refused(cli, serve, tmp_path):
+    line = f"{serve().line} --lora-rank 2 --lora-targets embed_tokens v_proj"
+    assert "--lora-target-modules embed_tokens v_proj" in cli.error(line)
     cli.model = tiny.save(tmp_path / "moe", "mixtral")
     assert "with --enable-mixed-moe-lora-format" in cli.error(f"{serve().line} --lora-rank 2")
-    assert is_on_policy(cli.run(f"{serve(enable_mixed_moe_lora_format=True).line} --lora-rank 2 --steps 2"))
 
 
 # What is written for the server
 
 
-def test_weights_are_written_once_and_each_server_is_reloaded_and_verified(cli, serve, tmp_path, monkeypatch):
-    model = LanguageModel(tiny.model(seed=1))
-    engine = Engine(model, torch.optim.SGD(model.parameters(), lr=0.1))
-    policy = Policy(engine, dict(model.named_parameters()), False, Pretrained(str(cli.model)))
-    exports, export = [], policy.export
-    monkeypatch.setattr(policy, "export", lambda *args: exports.append(export(*args)))
-
-    clients = [VLLMSampler(serve().url, 30) for _ in range(2)]
-    publish_weights(policy, tiny.tokenizer(), tmp_path / "sampler", clients, PROMPT)
-    assert len(exports) == 1
-    for client in clients:
-        assert gap(tiny.model(seed=1), sample(client, max_new_tokens=4)) < 1e-5
-
-    stale = serve()
-    stale.ignores_reloads = True
-    with pytest.raises(InputError, match="does not hold the trainer's weights"):
-        publish_weights(policy, tiny.tokenizer(), tmp_path / "sampler", [*clients, VLLMSampler(stale.url, 30)], PROMPT)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 def test_weights_are_written_in_the_type_that_is_served(cli, serve, dtype):
-    rows = cli.run(f"{serve(dtype=dtype).line} --steps 2")
+    rows = cli.run(f"{serve(f'--dtype {dtype}').line} --steps 2")
     assert all(row["mismatch_abs"] < 0.05 for row in rows)
-    for folder, expected in (("sampler", dtype), ("model", torch.float32)):
+    for folder, expected in (("sampler", getattr(torch, dtype)), ("model", torch.float32)):
         assert {x.dtype for x in load_file(cli.path / "run" / folder / "model.safetensors").values()} == {expected}
 
 
@@ -413,3 +354,65 @@ def test_weights_are_written_in_the_type_that_is_served(cli, serve, dtype):
 def test_the_value_head_stays_with_the_trainer(cli, serve):
     assert is_on_policy(cli.run(serve().line.replace("grpo", "ppo", 1)))
     assert (cli.path / "run" / "model" / "value_head.safetensors").exists()
+
+
+# --start-vllm
+
+
+def is_gone(log):
+    pid = int(next(line for line in log.read_text().splitlines() if line.startswith("pid ")).split()[1])
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+def test_a_server_that_cannot_start_shows_its_error(cli):
+    write_files(cli)
+    assert "is no program" in cli.error(f"{GRPO} --start-vllm nowhere/vllm")
+    cli.write("vllm", "#!/bin/sh\necho 'ValueError: no kernel for this GPU'\nseq 100\nexit 3\n")
+    os.chmod("vllm", 0o755)
+    message = cli.error(f"{GRPO} --start-vllm ./vllm")
+    assert "exit code 3" in message and "no kernel for this GPU" in message and "vllm.log" in message
+
+
+@pytest.mark.slow
+def test_on_a_shared_gpu_the_server_sleeps_whenever_the_trainer_works(cli, monkeypatch):
+    write_files(cli)
+    monkeypatch.setattr(launch, "place_beside", lambda *_: launch.Placement(None, memory_share=0.4))
+    log, step, last_routes = cli.path / "run/vllm.log", Policy.step, []
+    monkeypatch.setattr(Policy, "step", lambda *args: last_routes.append(log.read_text().split()[-1]) or step(*args))
+    line = f"{GRPO} --steps 3 --lag 1 --eval-data prompts.jsonl --start-vllm {stand_in_executable(cli.path)}"
+    assert is_on_policy(cli.run(line)[:1]) and is_gone(log)
+
+    assert last_routes == ["/sleep"] * 3 and "--enable-sleep-mode --gpu-memory-utilization 0.4" in log.read_text()
+    letters = {"/wake_up": "W", "/collective_rpc": "L", GENERATE: "g", "/sleep": "S"}
+    order = "".join(letters.get(word, "") for word in log.read_text().split())
+    assert re.fullmatch(r"Lg+S(WL?g+S)+", order)
+
+
+@pytest.mark.parametrize(
+    ("visible", "local_ranks", "index", "right"),
+    [("4,6", 1, 0, ("6", None)), ("4,6", 1, 1, ("4", None)), ("4,6,7", 2, 0, ("7", None)), ("4,6", 2, 0, ("4", 0.45))],
+)
+def test_the_server_takes_a_spare_gpu_or_what_the_trainer_will_leave(monkeypatch, visible, local_ranks, index, right):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(local_ranks))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(visible.split(",")))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70, 100))
+    assert launch.place_beside(torch.device("cuda", index), bytes_to_come=20) == right
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", ["trainer", "server"])
+def test_neither_the_server_nor_the_run_outlives_the_other(cli, victim):
+    write_files(cli)
+    line = f"{GRPO} --model {cli.model} --steps 1000 --output run --start-vllm {stand_in_executable(cli.path)}"
+    run = subprocess.Popen(
+        [sys.executable, "-m", "isograd", *with_overrides(line.split())], stderr=subprocess.PIPE, text=True
+    )
+    wait_for_steps(cli, "run", 1)
+    (supervisor,) = psutil.Process(run.pid).children()
+    (run if victim == "trainer" else supervisor.children()[0]).send_signal(signal.SIGKILL)
+    _, said = run.communicate(timeout=60)
+    psutil.wait_procs([supervisor], timeout=3)
+    assert is_gone(cli.path / "run/vllm.log")
+    if victim == "server":
+        assert run.returncode == 2 and "exit code 137" in said and "Continue with --resume" in said

@@ -98,7 +98,7 @@ def test_the_samplers_password_goes_to_the_sampler_alone(cli, password):
         said = cli.error(f"grpo {RL} --output run --sampler-url http://me:{password}@{address}")
         proxy.shutdown()
     assert set(logins) == {"me:" + password.replace("%40", "@")}
-    assert yaml.safe_load(Path("run/config.yaml").read_text())["sampler_url"] == f"http://{address}"
+    assert yaml.safe_load(Path("run/config.yaml").read_text())["sampler_url"] == [f"http://{address}"]
     assert "hun" not in said and not any(password.encode() in content for content in tree(Path("run")).values())
 
 

@@ -147,7 +147,7 @@ _ADVICE = {
     "importance_sampling_level": "To train on {reward} with ratios of whole sequences, use {objective} gspo",
     "mask_truncated_completions": "Switch {train_on_truncated} off",
     "max_tool_calling_iterations": "Use {max_turns}, which counts the first reply too",
-    "use_vllm vllm_mode vllm_server_host vllm_server_port": "Give the server's address to {sampler_url}",
+    "use_vllm vllm_mode vllm_server_host vllm_server_port": "Use {start_vllm} or {sampler_url}",
     "vllm_importance_sampling_correction vllm_importance_sampling_mode": "Use {correction} and {correction_clip}",
 }
 ADVICE = {name: advice for names, advice in _ADVICE.items() for name in names.split()}

@@ -19,7 +19,7 @@ from isograd.runs.migrate import rules_of_run
 
 T = TypeVar("T", bound=Options)
 
-_LENGTH_OPTIONS = ("steps", "epochs")  # either one sets the length of a run
+_ALTERNATIVES = [("steps", "epochs"), ("sampler_url", "start_vllm")]  # each pair is two ways to say one thing
 
 
 def resolve(
@@ -96,6 +96,6 @@ def _cause(error: ErrorDetails) -> str:
 
 
 def _unless_overridden(entries: Mapping[str, Entry], stated: Collection[str]) -> dict[str, Entry]:
-    """Return the entries, leaving out both steps and epochs if either of the two is `stated` elsewhere."""
-    overridden = _LENGTH_OPTIONS if any(name in stated for name in _LENGTH_OPTIONS) else ()
+    """Drop the entries for which an alternative has been stated, such as a file's epochs for the flag --steps."""
+    overridden = [name for names in _ALTERNATIVES if any(name in stated for name in names) for name in names]
     return {name: entry for name, entry in entries.items() if name not in overridden}

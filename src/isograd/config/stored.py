@@ -22,12 +22,12 @@ FREE_ON_RESUME = {
     *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
     *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
-    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward"),
+    *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward", "start_vllm"),
 }
 # A resumed run may have moved to other machines, and only the caller can decide to trust a model's code.
 _NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
 # These name code to run, or an address that is sent the sampler's key.
-NEED_TRUST = (*CODE_OPTIONS, "sampler_url")
+NEED_TRUST = (*CODE_OPTIONS, "start_vllm", "sampler_url")
 # A new run takes these from the model that it starts from. A run that did not store them ran without them.
 TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 
@@ -66,7 +66,8 @@ def resumed_options(
     entries = dict.fromkeys(TAKEN_FROM_THE_MODEL, Entry(None, str(file))) | file_options(file, kind, command, mistakes)
     entries = {name: entry for name, entry in entries.items() if name not in (*_NEVER_RESUMED, *given)}
     # A built-in reward, which needs no trust, has no colon.
-    risky = [flag(name) for name in NEED_TRUST if name in entries and ":" in str(entries[name].value)]
+    stored = [name for name in NEED_TRUST if name in entries]
+    risky = [flag(name) for name in stored if name == "start_vllm" or ":" in str(entries[name].value)]
     if risky and _others_can_write(file):
         mistakes.append(f"another user can write {file}, so it is not trusted. Give {' and '.join(risky)} yourself")
     return entries

@@ -7,7 +7,7 @@ TOPICS = {
     "Rewards": "reward reward_weights missing_reward reward_timeout overlong_buffer overlong_penalty",
     "Tools, environments and agents": "tools env agent max_turns episode_timeout response_template",
     "Sampling": """group_size samples max_new_tokens temperature top_k top_p stop stop_tokens system
-        sampler_url sampler_timeout sampler_int8""",
+        start_vllm sampler_url sampler_timeout sampler_int8""",
     "Rollouts": """steps_per_rollout rollout_epochs on_policy lag train_on_truncated
         dynamic_sampling dynamic_sampling_tries""",
     "Advantages": "advantage baseline scale scale_eps scale_ddof skip_zero_std singleton whiten gamma lam lam_returns",
@@ -22,7 +22,7 @@ TOPICS = {
         kl_input_clamp kl_output_clamp track_kl""",
     "Mismatch between sampler and trainer": """correction correction_clip correction_keep correction_keep_level
         correction_normalize correction_numerator reject_bounds reject_stat reject_pool
-        negative_drift_limit track_mismatch""",
+        negative_drift_limit track_mismatch replay_support replay_routes""",
     "Optimiser": "lr value_lr warmup_steps lr_decay optimizer weight_decay adam_betas adam_eps momentum max_grad_norm",
     "LoRA and quantisation": """lora_rank lora_alpha lora_targets lora_tokens lora_dropout merge_lora
         quantize quantize_others""",

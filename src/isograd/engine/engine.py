@@ -141,10 +141,10 @@ class Engine:
         """Return each example's per-token `logprobs`, `logsumexp`, `entropies` or `values`, on the CPU."""
         known = SOFTMAX_OUTPUTS if self.model.value_head is None else (*SOFTMAX_OUTPUTS, "values")
         for name in outputs:
-            require_known("output", name, known)
+            require_known("output", name, (*known, "route_flips"))
         names = tuple(name for name in SOFTMAX_OUTPUTS if name in outputs or name == "logprobs")
         options = replace(self._head_options(temperature), names=names)
-        scorer = Scorer(self.model, options, self.share_prefixes)
+        scorer = Scorer(self.model, options, self.share_prefixes, replays_routes="route_flips" in outputs)
 
         # With no loss, pairs need not stay together, and a sequence of weight 0 is scored like any other.
         examples = examples_of(self._checked_units(batch))

@@ -95,14 +95,14 @@ class Episode:
         return bool(self.outcome and self.outcome.lost_reward)
 
     def as_example(self, train_on_truncated: bool) -> Example:
-        """Return an example of exactly the sampled ids, with their `sampler_logprobs`. A failed episode has no ids."""
+        """Return an example of exactly the sampled ids, as `Sample.as_example` does. A failed episode has no ids."""
         is_cut_off = self.is_truncated and not train_on_truncated
         is_unrewarded = self.is_judged and self.reward is None
         weight = 0.0 if is_cut_off or is_unrewarded else self.prompt.weight
         calls = [] if self.failure else self.calls
-        example = Example.from_calls([(call.prompt_ids, call.sample.tokens) for call in calls], weight, self.group)
-        logprobs = [logprob for call in calls for logprob in call.sample.logprobs]
-        return replace(example, group_weight=self.prompt.weight).with_inputs(sampler_logprobs=logprobs)
+        example = Example.join([call.sample.as_example(call.prompt_ids) for call in calls], weight, self.group)
+        example = replace(example, group_weight=self.prompt.weight)
+        return example if calls else example.with_inputs(sampler_logprobs=[])
 
     def as_row(self) -> dict[str, Any]:
         """Return the episode's row for samples.jsonl."""

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -28,6 +29,7 @@ from isograd.rollout.metrics import (
     reward_metrics,
 )
 from isograd.rollout.players.tools import ToolPlayer
+from isograd.rollout.replay import settle_shared_prefixes, support_metrics, with_supports_recorded
 from isograd.rollout.rewards.scoring import Rewards
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.samplers import Rollout, RolloutSampler
@@ -83,10 +85,11 @@ class RolloutSource(BatchSource):
         self._settings = Sampling(
             config.max_new_tokens, config.temperature, config.top_k, config.top_p, stop_tokens, stop_strings
         )
+        if config.data and config.replays_support:
+            self._settings = with_supports_recorded(self._settings, encoder.config.vocab_size)
         self._started: dict[int, Rollout] = {}  # those not yet collected, by the number of their first batch
         self._seconds_starting = 0.0  # the time that `start` took in this step
         self._failed_batches = 0  # how many in a row had only failed episodes
-        _warn_of_uncorrected_mismatch(config)
 
     def check(self) -> None:
         """Check that the sampler accepts the settings, and the longest prompt with the longest reply."""
@@ -154,7 +157,9 @@ class RolloutSource(BatchSource):
 
     def play_held_out(self, policy: Policy, state: TrainerState, temperature: float, samples: int) -> Batch:
         """Play `samples` episodes for each prompt of `eval_data`, and return them as one batch."""
-        config, settings = self._config, replace(self._settings, temperature=temperature)
+        config = self._config
+        is_scored = self._settings.record_supports and not self._rewards  # a reward needs no log-probabilities
+        settings = replace(self._settings, temperature=temperature, record_supports=is_scored)
         specs = [
             EpisodeSpec(prompt, 0, group, (config.seed, _HELD_OUT, 0, group, member), settings)
             for group, prompt in enumerate(self.eval_data)
@@ -171,7 +176,8 @@ class RolloutSource(BatchSource):
 
     @override
     def close(self) -> None:
-        self._runner.close()
+        with closing(self._sampler):
+            self._runner.close()
         cancel_user_tasks(spared=self._earlier_tasks)
 
     def _check_prompt(self, prompt: Prompt) -> None:
@@ -238,9 +244,10 @@ class RolloutSource(BatchSource):
     ) -> Batch:
         """Return a batch that trains on the `kept` episodes, with metrics over all the `episodes`."""
         _notify_of_failure(episodes)
+        replay_metrics = settle_shared_prefixes(kept) | support_metrics(episodes)
         examples = [episode.as_example(self._config.train_on_truncated) for episode in kept]
         metrics = reward_metrics(episodes) | episode_metrics(episodes, self._runner.has_player, count_failed=False)
-        metrics |= entropy_metric(episodes) | {"sample_time": sample_time}
+        metrics |= entropy_metric(episodes) | replay_metrics | {"sample_time": sample_time}
         if self._rewards and self._config.group_size > 1:
             metrics |= no_signal_metric(episodes)
         if self._config.spare_batches:
@@ -262,14 +269,4 @@ def _notify_of_failure(episodes: Sequence[Episode]) -> None:
         notify(
             f"an episode has failed: {failures[0]}. Such episodes are not trained on, and an evaluation counts them as "
             "having no reward. failed_frac counts them, and a run's samples.jsonl has each one's cause"
-        )
-
-
-def _warn_of_uncorrected_mismatch(config: SamplingConfig) -> None:
-    mismatch = config.top_k or config.top_p < 1 or config.sampler_int8 or config.sampler_url
-    if config.data and mismatch and not config.correction_parameters():
-        notify(
-            "with top_k, top_p, int8 or vLLM, samples come from another distribution than the one that is "
-            "trained, and no correction is on. Add --correction token --correction-clip null 2, or see the gap "
-            "with --track-mismatch"
         )

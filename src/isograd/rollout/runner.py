@@ -38,6 +38,9 @@ class EpisodeSpec(NamedTuple):
     settings: Sampling
 
 
+GeneratorFor = Callable[[EpisodeSpec], Generator]
+
+
 class EpisodeRunner:
     """Plays episodes. Call it from the model's thread. With no `player`, an episode is a single reply."""
 
@@ -54,13 +57,13 @@ class EpisodeRunner:
         """Return whether there is a player. Without one, episodes wait for nothing but the model."""
         return self.player is not None
 
-    def start(self, specs: Sequence[EpisodeSpec], generator: Generator, version: int) -> Future[list[Episode]]:
+    def start(self, specs: Sequence[EpisodeSpec], generator_for: GeneratorFor, version: int) -> Future[list[Episode]]:
         """Start the episodes in order, and return once each has made its first model call or a player is slow to.
 
-        The future fails only if the generator does. That is not an episode's fault, and it ends the run.
+        The future fails only if a generator does. That is not an episode's fault, and it ends the run.
         """
         first_calls = threading.Semaphore(0)
-        future = self._running_loop().submit(self._play_all(specs, generator, version, first_calls.release))
+        future = self._running_loop().submit(self._play_all(specs, generator_for, version, first_calls.release))
         deadline = time.monotonic() + (_FIRST_CALL_SECONDS if self.has_player else math.inf)
         missing = len(specs)
         while missing and not future.done() and time.monotonic() < deadline:
@@ -92,10 +95,10 @@ class EpisodeRunner:
         return self._loop
 
     async def _play_all(
-        self, specs: Sequence[EpisodeSpec], generator: Generator, version: int, on_first_call: Callable[[], None]
+        self, specs: Sequence[EpisodeSpec], generator_for: GeneratorFor, version: int, on_first_call: Callable[[], None]
     ) -> list[Episode]:
         async def play(spec: EpisodeSpec) -> Episode:
-            return await self._play(spec, _EpisodeGenerator(generator, on_first_call), version)
+            return await self._play(spec, _EpisodeGenerator(generator_for(spec), on_first_call), version)
 
         try:
             async with asyncio.TaskGroup() as group:

@@ -1,34 +1,29 @@
-"""Answer the model calls of a rollout, with the built-in sampler on the run's own ranks or with a vLLM server."""
+"""Define what answers the model calls of a rollout, and do that with the built-in sampler on the run's own ranks."""
 
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext
+from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Protocol
-
-from typing_extensions import override
 
 from isograd.config.options.online import SamplingConfig
 from isograd.core.ranks import Ranks
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
-from isograd.engine.weights import copied_in, swapped_in
+from isograd.engine.weights import swapped_in
 from isograd.parallel.placement import gathered, whole
-from isograd.parallel.together import failing_together, on_first_rank
+from isograd.parallel.together import failing_together
 from isograd.rollout.episode import Episode
+from isograd.rollout.replay import should_replay_routes
 from isograd.rollout.runner import EpisodeRunner, EpisodeSpec
 from isograd.rollout.source import PolicyVersion
 from isograd.sampling.generator import LocalGenerator
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
-from isograd.sampling.vllm import VLLMSampler
-from isograd.sampling.vllm.publisher import publish_weights
 
-_PROBE_TOKENS = 64
-_TICK_SECONDS = 0.1  # how often a wait checks for a signal
+TICK_SECONDS = 0.1  # how often a wait checks for a signal
 
 
 @dataclass(eq=False)
@@ -59,6 +54,9 @@ class RolloutSampler(Protocol):
     def finish(self, rollout: Rollout, policy: Policy) -> list[Episode]:
         """Wait for this rank's share of the episodes, however long it takes, and return it."""
 
+    def close(self) -> None:
+        """Release what the sampler holds outside this process. It involves no other rank."""
+
 
 class LocalSampler(RolloutSampler):
     """Samples with the built-in sampler, only within `start` and `finish`. Each rank takes a share of the groups."""
@@ -80,7 +78,7 @@ class LocalSampler(RolloutSampler):
         self._open[name] = rollout
         with self._whole_weights(policy) as weights:
             for part in self._own_parts(specs):
-                rollout.parts.append(self._runner.start(part, LocalGenerator(scheduler, name), version.step))
+                rollout.parts.append(self._runner.start(part, lambda _: LocalGenerator(scheduler, name), version.step))
                 rollout.parts[-1].add_done_callback(lambda _: self._has_news.set())
                 self._serve(policy, weights, until=lambda: self._runner.has_player or rollout.is_done())
         return rollout
@@ -96,12 +94,14 @@ class LocalSampler(RolloutSampler):
 
     def _new_scheduler(self, policy: Policy) -> Scheduler:
         config = self._config
+        obstacle = None if policy.model.abilities.packed_sampling else "the model cannot sample in packed passes"
         return Scheduler(
             policy.model,
             self._encoder.tokenizer,
             max_rows=config.group_size if config.bitwise else config.sampler_rows,
             cache_bytes=int(config.sampler_cache_gib * 2**30) + 1 if config.sampler_cache_gib else None,
             int8=config.sampler_int8,
+            record_routes=should_replay_routes(config, policy.model, config.sampler_int8, obstacle),
             on_submit=self._has_news.set,
         )
 
@@ -139,57 +139,7 @@ class LocalSampler(RolloutSampler):
             elif until():
                 break
             else:
-                self._has_news.wait(_TICK_SECONDS)
+                self._has_news.wait(TICK_SECONDS)
         # Free the cache, so that training gets the memory and no sample's rounding depends on an earlier rollout.
         if all(rollout.is_done() for rollout in self._open.values()):
             scheduler.clear()
-
-
-class RemoteSampler(RolloutSampler):
-    """Samples with a vLLM server, which reads each version of the weights from the run folder.
-
-    The first rank plays all the episodes. The server holds one version at a time, so a rollout starts only when those
-    of other versions have ended.
-    """
-
-    def __init__(
-        self, config: SamplingConfig, encoder: Encoder, ranks: Ranks, runner: EpisodeRunner, folder: Path
-    ) -> None:
-        assert config.sampler_url is not None and config.sampler_timeout is not None
-        self._server, self._runner = VLLMSampler(config.sampler_url, config.sampler_timeout), runner
-        self._encoder, self._ranks, self._lora_rank = encoder, ranks, config.lora_rank
-        self._folder = folder.absolute()
-        self._sent_step: int | None = None
-        self._playing: list[Future[list[Episode]]] = []  # the rollouts that use the weights last sent
-        self._probe: list[int] = []  # tokens on which the server's weights are compared with the policy's
-
-    @override
-    def check(self, settings: Sampling, longest_sequence: int) -> None:
-        on_first_rank(self._ranks, lambda: self._server.check(settings, longest_sequence, self._lora_rank))
-
-    @override
-    def start(self, specs: Sequence[EpisodeSpec], version: PolicyVersion, policy: Policy) -> Rollout:
-        if not self._probe:
-            prompt = specs[0].prompt.ids or list(self._encoder.stops.ids)  # an agent's record may have none
-            self._probe = prompt[-_PROBE_TOKENS:] if len(prompt) > 1 else prompt * 2  # the first token is not scored
-        if self._sent_step != version.step:
-            on_first_rank(self._ranks, lambda: self._wait_for(self._playing))
-            with copied_in(policy, version.weights) if version.is_past and version.weights else nullcontext():
-                publish_weights(policy, self._encoder.tokenizer, self._folder, [self._server], self._probe)
-            self._sent_step, self._playing = version.step, []
-        parts = [self._runner.start(specs, self._server, version.step)] if self._ranks.rank == 0 else []
-        self._playing += parts
-        return Rollout(version, parts)
-
-    @override
-    def finish(self, rollout: Rollout, policy: Policy) -> list[Episode]:
-        on_first_rank(self._ranks, lambda: self._wait_for(rollout.parts))
-        return rollout.episodes()
-
-    def _wait_for(self, parts: Sequence[Future[list[Episode]]]) -> None:
-        is_playing = True
-        while is_playing:
-            is_playing = bool(wait(parts, _TICK_SECONDS).not_done)
-            self._runner.raise_if_interrupted()
-        for part in parts:
-            part.result()  # raises the server's error

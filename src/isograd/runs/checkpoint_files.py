@@ -12,7 +12,7 @@ from isograd.runs.migrate import upgraded_checkpoint_state
 from isograd.runs.reader import run_checkpoints
 from isograd.runtime.files import ABSENT, discard, draft_of, read_errors, remove
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 DRAFT = draft_of(Path("step")).name
 STATE = "state.json"
 ROUND = "round.pt"

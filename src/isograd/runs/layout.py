@@ -8,6 +8,7 @@ MANIFEST = ".isograd.json"
 CONFIG = "config.yaml"
 CURVES = "curves.svg"
 CHECKPOINTS = "checkpoints"
+VLLM_LOG = "vllm.log"
 METRICS, SAMPLES, SPEED = "metrics.jsonl", "samples.jsonl", "speed.jsonl"
 LOGS = (METRICS, SAMPLES, SPEED)
 # An export is a folder that holds a model or an adapter, in the form that transformers or PEFT loads.
@@ -30,8 +31,10 @@ def names_written(options: Mapping[str, Any], method: str) -> set[str]:
         names.add("merged")
     if options.get("keep_best"):
         names.add("best")
-    if options.get("sampler_url"):
+    if options.get("sampler_url") or options.get("start_vllm"):
         names.add("sampler")
+    if options.get("start_vllm"):
+        names.add(VLLM_LOG)
     if "tensorboard" in (options.get("trackers") or ()):
         names.add("tensorboard")
     return names

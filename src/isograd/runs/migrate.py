@@ -32,6 +32,7 @@ class RunRules:
     fills_in_missing_rewards: train on an episode that has no reward, even without --missing-reward.
     reads_result_records: load a model as its isograd.json says.
     tells_norms_by_name: give a norm or a bias no weight decay, even if it has several dimensions.
+    follows_the_sampler: replay the sampler's supports and routes, and correct for vLLM or int8, by default.
     """
 
     format_version: int = RUN_FORMAT
@@ -42,6 +43,7 @@ class RunRules:
     fills_in_missing_rewards: bool = True
     reads_result_records: bool = True
     tells_norms_by_name: bool = True
+    follows_the_sampler: bool = True
 
 
 FORMAT_1_RULES = RunRules(1, *(False for _ in fields(RunRules)[1:]))
@@ -76,6 +78,7 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
         "max_turns": None,
         "overlong_buffer": None,
         "quantize": None,
+        "replay_routes": None,
         "template_options": None,
     }
     return keys_added_since | recipe | {"settings": options_added_since | recipe["settings"]}

@@ -112,8 +112,8 @@ class PolicyParameters(TokenParameters):
 class CorrectionOptions(Options):
     """Holds the corrections for the mismatch between the sampler's and the trainer's probabilities."""
 
-    correction: Level | None = None
-    """Weight each token by the ratio of trainer to sampler probability, taken at this level."""
+    correction: Literal[Level, "none"] | None = None
+    """Weight tokens by trainer over sampler probability. Default with --lag, vLLM or int8: token, clipped at 2."""
     correction_clip: Bounds | None = None
     """Clamp the correction weights to these bounds. Either may be null."""
     correction_keep: Bounds | None = None
@@ -134,17 +134,21 @@ class CorrectionOptions(Options):
     @override
     def mistakes(self) -> Iterator[str]:
         yield from super().mistakes()
-        yield from self.only_with(self.correction, "correction", *_names_with("correction_"))
+        yield from self.only_with(self._has_correction, "correction", *_names_with("correction_"))
         yield from self.only_with(self.reject_bounds, "reject_bounds", *_names_with("reject_"))
 
     def correction_parameters(self) -> dict[str, Any]:
         """Return the keywords `correction` and `reject` of `losses.named`, each only if it is switched on."""
         parameters: dict[str, Any] = {}
-        if self.correction:
+        if self._has_correction:
             parameters["correction"] = {"level": self.correction} | self._nested("correction_")
         if self.reject_bounds:
             parameters["reject"] = self._nested("reject_")
         return parameters
+
+    @property
+    def _has_correction(self) -> bool:
+        return self.correction not in (None, "none")
 
     def _nested(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in self.stated(*_names_with(prefix)).items()}

@@ -1,7 +1,7 @@
 """Declare the options of the methods that train on the policy's own samples: GRPO, PPO and distillation."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import override
@@ -16,7 +16,7 @@ from isograd.config.options.objectives import (
 from isograd.config.options.rewards import RewardOptions
 from isograd.runtime.redaction import without_login
 
-_LAG_WEIGHT_LIMIT = 2.0
+_CORRECTION_LIMIT = 2.0  # on a token's weight, in the default correction
 _PLANNED_TURNS = 4  # for the memory plan, if max_turns sets no limit
 
 
@@ -32,19 +32,25 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
     temperature: PositiveFloat = 1.0
     """The temperature of sampling, and of the policy that is trained."""
     top_k: PositiveInt | None = None
-    """Sample only from the N likeliest tokens. Training uses the whole softmax."""
+    """Sample only from the N likeliest tokens."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample only from the likeliest tokens whose probabilities sum to X. Training uses the whole softmax."""
+    """Sample only from the likeliest tokens whose probabilities sum to X, of at most --top-k or 1024 tokens."""
+    replay_support: bool = True
+    """With --top-k or --top-p, normalise log-probabilities over the tokens that the sampler kept, not over all."""
+    replay_routes: bool | None = None
+    """In a mixture of experts, train with the experts that the sampler chose. Default: if either is below float32."""
     stop: Names | None = None
     """Strings that end a reply."""
     stop_tokens: list[NonNegativeInt] | None = None
     """Token ids that end a reply, besides the model's own."""
     sampler_int8: bool = False
     """Sample with int8 weights, quantised afresh for each rollout."""
-    sampler_url: str | None = Field(None, repr=False)  # it may hold a password
-    """Sample from the vLLM server at this address. It must see --output under the same path."""
+    sampler_url: Annotated[Names, Field(min_length=1)] | None = Field(None, repr=False)  # it may hold a password
+    """Sample from the vLLM servers at these addresses. Each must see --output under the same path."""
+    start_vllm: str | None = None
+    """Start this vllm executable with the flags that the run needs, sample from it, and end it with the run."""
     sampler_timeout: PositiveFloat | None = None
-    """Seconds that the vLLM server may stay silent while it loads weights or samples. Default: 600."""
+    """Seconds that vLLM may stay silent or paused, or take to come back after a restart. Default: 600."""
     sampler_rows: PositiveInt = 128
     """Replies that are decoded at once."""
     sampler_cache_gib: PositiveFloat | None = None
@@ -63,13 +69,18 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
     @override
     def mistakes(self) -> Iterator[str]:
         yield from super().mistakes()
-        yield from self.only_with(self.sampler_url, "sampler_url", "sampler_timeout")
+        yield from self.only_with(self.uses_vllm, "sampler_url or start_vllm", "sampler_timeout")
         builtin = ("sampler_int8", "sampler_cache_gib", "bitwise")
-        yield from self.only_with(not self.sampler_url, "the built-in sampler", *builtin)
-        if self.sampler_url and not self.sampler_url.startswith(("http://", "https://")):
+        yield from self.only_with(not self.uses_vllm, "the built-in sampler", *builtin)
+        if self.sampler_url and self.start_vllm:
+            yield "start_vllm starts a server of its own: remove either that or sampler_url"
+        addresses = [without_login(url).rstrip("/").removesuffix("/v1") for url in self.sampler_url or ()]
+        if not all(address.startswith(("http://", "https://")) for address in addresses):
             yield "sampler_url must start with http:// or https://"
-        if self.sampler_url and "?" in without_login(self.sampler_url):
+        if any("?" in address for address in addresses):
             yield "sampler_url cannot have a query. Put the server's key in the variable VLLM_API_KEY"
+        if len(set(addresses)) < len(addresses):
+            yield "sampler_url names a server twice: remove one"
         if self.sampler_int8 and self.quantize:
             yield "with quantize the sampler runs on quantised weights already: remove sampler_int8"
 
@@ -87,6 +98,27 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
     @override
     def steps_behind(self) -> int:
         return self.lag
+
+    @property
+    def uses_vllm(self) -> bool:
+        """Return whether samples come from vLLM, and not from the built-in sampler."""
+        return bool(self.sampler_url or self.start_vllm)
+
+    @property
+    def samples_with_other_numbers(self) -> bool:
+        """Return whether the sampler rounds in another way than the trainer, even where both hold the same weights."""
+        return self.uses_vllm or self.sampler_int8
+
+    @property
+    def scores_drawn_tokens(self) -> bool:
+        """Return whether the loss depends on which token was drawn. Comparing whole distributions does not."""
+        return bool(self.loss) or self.objective_name != "distill_full"
+
+    @property
+    def replays_support(self) -> bool:
+        """Return whether training normalises over the tokens that top-k and top-p kept."""
+        truncates = self.top_k is not None or self.top_p < 1
+        return truncates and self.replay_support and self.scores_drawn_tokens and self.rules.follows_the_sampler
 
     @property
     def ratio_is_one(self) -> bool:
@@ -108,10 +140,11 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
         return self.stated(*PolicyParameters.model_fields) | self.correction_parameters()
 
     def correction_parameters(self) -> dict[str, Any]:
-        """Add a default correction for a lag, unless the loss is the user's or ignores which token was drawn."""
+        """Add a default correction for a lag, vLLM or int8, unless the user has stated another, or none, or a loss."""
         parameters = super().correction_parameters()
-        if self.lag and not self.loss and self.objective_name != "distill_full":
-            parameters.setdefault("correction", {"level": "token", "clip": (None, _LAG_WEIGHT_LIMIT)})
+        has_mismatch = self.lag or (self.samples_with_other_numbers and self.rules.follows_the_sampler)
+        if has_mismatch and self.correction != "none" and not self.loss and self.scores_drawn_tokens:
+            parameters.setdefault("correction", {"level": "token", "clip": (None, _CORRECTION_LIMIT)})
         return parameters
 
     @override

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from isograd.core.errors import InputError, notify, require
 from isograd.data.read.in_memory import InMemory
 from isograd.data.rules import DataRules
-from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS
+from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS, VLLM_LOG
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _PLAIN_TEXT = ".txt"
@@ -154,7 +154,7 @@ def _may_hide_records(path: str) -> bool:
 def _without_runs(folder: str, names: list[str]) -> list[str]:
     """Leave out what runs wrote inside a data folder. Otherwise their data would change and they could not resume."""
     runs = [Path(file).parent for file in glob.glob(f"**/{MANIFEST}", root_dir=folder, recursive=True)]
-    written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS)}
+    written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS, VLLM_LOG)}
     return [name for name in names if written.isdisjoint((Path(name), *Path(name).parents))]
 
 

@@ -2,30 +2,31 @@
 
 import math
 import uuid
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from typing_extensions import override
 
-from isograd.core.errors import notify, require
+from isograd.core.errors import InputError, notify, require
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
-from isograd.sampling.vllm.connection import Connection, HTTPError, Json
-from isograd.sampling.vllm.limits import AdapterShape, Limits
+from isograd.sampling.vllm.connection import GENERATE, Connection, HTTPError, Json, ServerLostError
+from isograd.sampling.vllm.limits import AdapterShape, Limits, Needs
+from isograd.sampling.vllm.publisher import PublishedWeights
+from isograd.sampling.vllm.replies import read_routes, read_sample
 
 # The mean gap over the probe's tokens, in nats. bfloat16 kernels differ from the trainer's by a few hundredths.
 _MAX_GAP = 0.25
 # If the trainer's log-probabilities have moved by this much and the server's not at all, its weights are old.
 _MAX_UNSEEN_CHANGE = 0.01
 _TOKENS_PER_EVENT = 8  # streaming an event for each token would keep both sides busy with JSON
+_MAX_ABORTS = 10  # of one request
 _LABEL_PREFIX = "isograd-"
 _UNLABELLED = "this vLLM does not say which weights wrote a reply: let no other run use it, or upgrade it"
-# If a request left one of these out, the server would fill it in from generation_config.json or from its own flags.
+# Every request states these, so that no default of the server can reach a sample.
 _NEUTRAL_SETTINGS = {
     "temperature": 1.0,
     "top_k": -1,
@@ -46,107 +47,112 @@ class _ProbeLogprobs(NamedTuple):
     server: np.ndarray
 
 
-class VLLMSampler(Generator):
-    """Samples from a vLLM server that can read the trainer's files. `Connection` explains `timeout`.
+class VLLMClient(Generator):
+    """Samples from one vLLM server that can read the trainer's files.
 
-    Each reload gets a random label, which salts the server's prefix cache. So a request never reuses keys and values
+    Each load gets a random label, which salts the server's prefix cache. So a request never reuses keys and values
     that other weights computed, whether in this run, an earlier attempt or another run. A server has only one set of
     full weights, so in full training the label is also set as its weight version, which it reports for every token.
+
+    limits: what the server said of its flags at the last `check`.
+    probe_routes: the experts that it chose for the probe at the last `load`, if samples carry routes.
     """
 
-    def __init__(self, url: str, timeout: float) -> None:
-        self._connection = Connection(url, timeout)
-        self._limits = Limits()
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.limits = Limits()
+        self.probe_routes: np.ndarray | None = None
         self._adapter_name = _new_label()
         self._model_name: str | None = None  # None selects the server's default model
-        self._cache_salt = _new_label()
+        self._route_layers: Sequence[int] = ()
+        self._labels = [_new_label()]  # of all loads so far
         self._weight_version: str | None = None  # every reply must carry it, if the server reports versions
         self._at_last_change: _ProbeLogprobs | None = None  # from when the server's log-probabilities last changed
 
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """Return the dtype in which the server holds its weights, if `check` has found it out."""
-        return self._limits.dtype
-
-    def check(self, settings: Sampling, longest_sequence: int, lora_rank: int = 0) -> None:
+    async def check(self, needs: Needs) -> None:
         """Raise an error if the server's flags do not suit the run. This changes nothing on the server."""
-        models = self._connection.call("/v1/models").get("data", [])
-        require(models, f"{self._connection.url} lists no model, so it is not a vLLM server: check --sampler-url")
-        self._model_name = models[0]["id"]
-        info = self._server_info()
-        self._limits = Limits(models[0].get("max_model_len"), info.get("vllm_config", {}), info.get("vllm_env", {}))
-        self._weight_version = self._call_if_present("/weight_info").get("weight_version")
+        models = (await self.connection.call("/v1/models")).get("data", [])
+        require(models, f"{self.connection.url} lists no model, so it is not a vLLM server: check --sampler-url")
+        info = await self._server_info()
+        self.limits = Limits(models[0].get("max_model_len"), info.get("vllm_config", {}), info.get("vllm_env", {}))
+        self._weight_version = (await self._call_if_present("/weight_info")).get("weight_version")
 
-        problems = list(self._limits.sampling_problems(settings, longest_sequence))
-        if lora_rank:
-            problems += self._adapter_problems(AdapterShape(lora_rank))
+        problems = list(self.limits.sampling_problems(needs))
+        if needs.lora_rank:
+            problems += self._adapter_problems(AdapterShape(needs.lora_rank))
         self._require_no_problems(problems)
 
-    def _server_info(self) -> Json:
-        with suppress(HTTPError):
-            info = self._connection.call("/server_info?config_format=json")
-            if isinstance(info.get("vllm_config"), dict):
-                return info
-        notify(
-            "vLLM does not say how it was started, so a missing flag will show only at the first rollout, if at all. "
-            "Start it with VLLM_SERVER_DEV_MODE=1"
-        )
+    async def _server_info(self) -> Json:
+        fix = "Start it with VLLM_SERVER_DEV_MODE=1"
+        try:
+            info = await self._call_if_present("/server_info?config_format=json")
+        except HTTPError as error:
+            info = {}
+            fix = f"Its /server_info fails with status {error.status}, as it does in an environment without pip"
+        if isinstance(info.get("vllm_config"), dict):
+            return info
+        notify(f"vLLM does not say how it was started, so a missing flag will show only at the first rollout. {fix}")
         return {}
 
-    def reload(self, folder: Path, lora: bool) -> None:
-        """Make the server load the weights, or the LoRA adapter, in `folder`. No `generate` may be under way."""
-        self._cache_salt = _new_label()
-        if lora:
-            self._load_adapter(folder)
+    async def load(self, weights: PublishedWeights) -> None:
+        """Make the server load these weights, and verify that it holds them."""
+        self._labels.append(_new_label())
+        self._route_layers = weights.route_layers
+        if weights.is_adapter:
+            await self._load_adapter(weights.folder)
         else:
-            self._load_weights(folder, label=self._cache_salt)
+            await self._load_weights(weights.folder, label=self._labels[-1])
+        await self._verify(weights)
 
-    def _load_adapter(self, folder: Path) -> None:
+    async def unload(self) -> None:
+        """Make the server drop this run's adapter, if it has loaded one."""
+        if self._model_name == self._adapter_name:
+            self._model_name = None
+            await self._call_if_present("/v1/unload_lora_adapter", {"lora_name": self._adapter_name})
+
+    async def _load_adapter(self, folder: Path) -> None:
         adapter = AdapterShape.read(folder)
         self._require_no_problems(self._adapter_problems(adapter))
         self._model_name = self._adapter_name
         request = {"lora_name": self._model_name, "lora_path": str(folder), "load_inplace": True}
-        # PEFT stores the adapters of all a layer's experts as one tensor.
-        self._connection.call("/v1/load_lora_adapter", request | {"is_3d_lora_weight": "experts" in adapter.modules})
+        request["is_3d_lora_weight"] = "experts" in adapter.modules  # PEFT stores all a layer's experts as one tensor
+        await self.connection.call("/v1/load_lora_adapter", request)
 
     def _adapter_problems(self, adapter: AdapterShape) -> list[str]:
-        problems = list(self._limits.adapter_problems(adapter))
+        problems = list(self.limits.adapter_problems(adapter))
         if (self._weight_version or "").startswith(_LABEL_PREFIX):
             problems.append("a run of full training has replaced the weights that the adapter belongs on: restart it")
         return problems
 
-    def _load_weights(self, folder: Path, label: str) -> None:
+    async def _load_weights(self, folder: Path, label: str) -> None:
         """Set the label and then load the weights, so that another run notices before any weight changes under it."""
-        self._weight_version = self._set_weight_version(label)
+        self._weight_version = await self._set_weight_version(label)
         if self._weight_version is None:
             notify(_UNLABELLED)
-        self._connection.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
+        await self.connection.call("/collective_rpc", reload)
         if self._weight_version:
-            found = self._connection.call("/weight_info").get("weight_version")
-            if found != label:
-                # Another run reloaded at the same time. Our weights may have come last, so its label is void too.
-                self._set_weight_version(_new_label())
-            self._require_own_weights([found])
+            found = (await self.connection.call("/weight_info")).get("weight_version")
+            if self._is_another_runs(found):
+                # That run reloaded at the same time. Our weights may have come last, so its label is void too.
+                await self._set_weight_version(_new_label())
+            self._require_version(label, [found])
 
-    def _set_weight_version(self, label: str) -> str | None:
-        return self._call_if_present("/update_weight_version", {"new_version": label}).get("new_version")
+    async def _set_weight_version(self, label: str) -> str | None:
+        return (await self._call_if_present("/update_weight_version", {"new_version": label})).get("new_version")
 
-    def verify(self, probe: list[int], expected: np.ndarray) -> None:
-        """Check that the server holds the trainer's weights, and that it reports the distribution that it draws from.
-
-        expected: the trainer's log-probability of each token of `probe` after the first.
-        """
-        request = self._request(probe, max_tokens=1, top_k=1, prompt_logprobs=0)
-        (choice,) = self._connection.call("/v1/completions", request)["choices"]
-        self._check_weight_versions(choice)
+    async def _verify(self, weights: PublishedWeights) -> None:
+        """Check that the server holds the trainer's weights, and reports the distribution that it draws from."""
+        probe, expected = weights.probe, weights.logprobs
+        events, (choice,) = await self._generate(probe, stream=False, max_tokens=1, top_k=1, prompt_logprobs=0)
         # With top_k=1, the token is drawn from one candidate, or from several that tie. So if the server reports the
         # distribution that it draws from, the inverse of the token's probability is a whole number.
-        logprob = choice["logprobs"]["token_logprobs"][0]
+        logprob = choice["logprobs"]["content"][0]["logprob"]
         candidates = math.exp(min(-logprob, 20))
         is_processed = candidates > 0.5 and abs(candidates - round(candidates)) < 1e-5
         require(is_processed, "vLLM reports raw log-probabilities: start it with --logprobs-mode processed_logprobs")
 
-        per_position = zip(probe[1:], choice["prompt_logprobs"][1:], strict=True)
+        per_position = zip(probe[1:], events[0]["prompt_logprobs"][1:], strict=True)
         reported = np.array([logprobs[str(token)]["logprob"] for token, logprobs in per_position])
         gap = np.abs(reported - expected).mean()
         require(
@@ -161,69 +167,78 @@ class VLLMSampler(Generator):
             f"vLLM still holds old weights: the trainer's log-probabilities have moved by {moved:.3f}, and its own not "
             "at all",
         )
+        if self._route_layers:
+            self.probe_routes = read_routes([choice], len(probe) + 1, self._route_layers)[:-1]
 
     @override
     async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
-        request = self._request(
+        temperature, top_k = settings.temperature, settings.top_k or -1
+        if temperature == 0 and self.limits.returns_supports:  # such a server refuses a greedy request
+            temperature, top_k = 1.0, 1
+        _, parts = await self._generate(
             prompt,
+            stream=True,
+            stream_interval=_TOKENS_PER_EVENT,
             max_tokens=settings.max_new_tokens,
-            temperature=settings.temperature,
-            top_k=settings.top_k or -1,
+            temperature=temperature,
+            top_k=top_k,
             top_p=settings.top_p,
             seed=int(np.random.default_rng(seed).integers(2**63)),
             stop=list(settings.stop_strings),
             stop_token_ids=list(settings.stop_tokens or ()),
             ignore_eos=settings.stop_tokens is not None,  # or vLLM adds the stop tokens of generation_config.json
             include_stop_str_in_output=True,
-            stream=True,
-            stream_interval=_TOKENS_PER_EVENT,
         )
-        events = await self._connection.stream("/v1/completions", request)
-        return self._read_sample(events, settings)
+        return read_sample(parts, len(prompt), settings, self._route_layers)
 
-    def _request(self, prompt: Sequence[int], **options: Any) -> Json:
-        weights = {"model": self._model_name, "cache_salt": self._cache_salt, "return_weight_versions": True}
-        return _NEUTRAL_SETTINGS | weights | {"prompt": list(prompt), "return_token_ids": True, "logprobs": 0} | options
-
-    def _read_sample(self, events: list[Json], settings: Sampling) -> Sample:
-        parts = [choice for event in events for choice in event.get("choices", ())]
-        reason = parts[-1].get("finish_reason") if parts else None
-        require(reason in ("stop", "length"), f"vLLM broke off a reply, with the reason {reason!r}: see its log")
-        self._check_weight_versions(parts[-1])
-        tokens = [token for part in parts for token in part.get("token_ids") or ()]
-        logprobs = [logprob for part in parts for logprob in part["logprobs"]["token_logprobs"]]
-        require(tokens and len(tokens) == len(logprobs), "vLLM did not return token ids with one log-probability each")
-        require(
-            reason == "stop" or len(tokens) == settings.max_new_tokens,
-            f"vLLM cut a reply at {len(tokens)} tokens, where {settings.max_new_tokens} were asked for: start it with "
-            "--generation-config vllm, and without max_new_tokens in --override-generation-config",
-        )
-        return Sample(tokens, logprobs, reason == "stop")
-
-    def _check_weight_versions(self, last_choice: Json) -> None:
-        if self._weight_version is None:
-            return
-        spans = last_choice.get("weight_versions")
-        if spans:
-            self._require_own_weights(span["version"] for span in spans)
+    async def _generate(self, prompt: Sequence[int], stream: bool, **settings: Any) -> tuple[list[Json], list[Json]]:
+        """Return the events of a reply and the parts in them. If someone else aborts the request, it is sent again."""
+        request = {
+            "token_ids": list(prompt),
+            "model": self._model_name,
+            "cache_salt": self._labels[-1],
+            "stream": stream,
+        }
+        request["sampling_params"] = _NEUTRAL_SETTINGS | {"logprobs": 0} | settings
+        version = self._weight_version  # a restarted server may be loaded again while this request is open
+        for _ in range(_MAX_ABORTS):
+            events = await self.connection.stream(GENERATE, request)
+            parts = [choice for event in events for choice in event.get("choices", ())]
+            if not parts or not parts[-1].get("finish_reason"):
+                raise ServerLostError(f"vLLM at {self.connection.url} broke off a reply: see its log")
+            if parts[-1]["finish_reason"] != "abort":
+                break
         else:
-            notify(_UNLABELLED)
+            raise InputError(f"vLLM at {self.connection.url} has aborted a request {_MAX_ABORTS} times: see its log")
 
-    def _require_own_weights(self, versions: Iterable[str | None]) -> None:
+        spans = [span for part in parts for span in part.get("weight_versions") or ()]
+        if version is not None and spans:
+            self._require_version(version, [span["version"] for span in spans])
+        elif version is not None:
+            notify(_UNLABELLED)
+        return events, parts
+
+    def _require_version(self, expected: str, found: list[str | None]) -> None:
+        url = self.connection.url
         require(
-            all(version == self._weight_version for version in versions),
-            f"the weights of vLLM at {self._connection.url} have changed under this run: another run has loaded its "
-            "own, or it was restarted. Full training needs a server to itself. Continue with --resume",
+            not any(version != expected and self._is_another_runs(version) for version in found),
+            f"the weights of vLLM at {url} have changed under this run, because another run has loaded its own. Full "
+            "training needs a server to itself. Continue with --resume",
         )
+        if any(version != expected for version in found):
+            raise ServerLostError(f"vLLM at {url} has lost this run's weights, as it does in a restart")
+
+    def _is_another_runs(self, version: str | None) -> bool:
+        return version is not None and version.startswith(_LABEL_PREFIX) and version not in self._labels
 
     def _require_no_problems(self, problems: list[str]) -> None:
         lines = "".join(f"\n  - {problem}" for problem in problems)
-        require(not problems, f"vLLM at {self._connection.url} does not suit this run:{lines}")
+        require(not problems, f"vLLM at {self.connection.url} does not suit this run:{lines}")
 
-    def _call_if_present(self, route: str, body: Json | None = None) -> Json:
-        """Call a route, or return {} if it is missing, as in an old vLLM or one without its development routes."""
+    async def _call_if_present(self, route: str, body: Json | None = None) -> Json:
+        """Call a route, or return {} if it is missing, as in a vLLM without its development routes."""
         try:
-            return self._connection.call(route, body)
+            return await self.connection.call(route, body)
         except HTTPError as error:
             if error.status != 404:
                 raise

@@ -19,11 +19,25 @@ _FUSED_NAMES |= dict.fromkeys(("gate_proj", "up_proj"), "gate_up_proj")
 
 
 @dataclass(frozen=True)
+class Needs:
+    """Says what a run will ask of a server. `longest_sequence` is the most tokens of a prompt and its reply."""
+
+    settings: Sampling
+    longest_sequence: int
+    lora_rank: int = 0
+
+
+@dataclass(frozen=True)
 class AdapterShape:
     """Holds a LoRA adapter's largest rank and, if they are known, the short names of the modules that it adapts."""
 
     rank: int
     modules: Collection[str] = ()
+
+    @property
+    def max_lora_rank(self) -> int | None:
+        """Return the smallest value of vLLM's --max-lora-rank that takes this adapter, or None if none does."""
+        return next((rank for rank in _MAX_LORA_RANKS if rank >= self.rank), None)
 
     @classmethod
     def read(cls, folder: Path) -> Self:
@@ -56,11 +70,22 @@ class Limits:
         return getattr(torch, name, None)
 
     @property
+    def returns_supports(self) -> bool:
+        """Return whether the server reports the tokens that top-k and top-p kept. It then needs a top-k every time."""
+        return bool(self._model_config.get("return_sampling_mask"))
+
+    @property
+    def returns_routes(self) -> bool:
+        """Return whether the server reports the experts of each token."""
+        return bool((self.config.get("aux_output_config") or {}).get("enable_return_routed_experts"))
+
+    @property
     def _model_config(self) -> dict[str, Any]:
         return self.config.get("model_config") or {}
 
-    def sampling_problems(self, settings: Sampling, longest_sequence: int) -> Iterator[str]:
+    def sampling_problems(self, needs: Needs) -> Iterator[str]:
         """Yield the reasons why the server would reject these settings, or sample from another distribution."""
+        settings, longest_sequence = needs.settings, needs.longest_sequence
         if self.max_length and longest_sequence > self.max_length:
             yield (
                 f"a prompt and its reply take up to {longest_sequence} tokens, and it allows {self.max_length}: start "
@@ -82,10 +107,12 @@ class Limits:
         if settings.stop_strings and model.get("skip_tokenizer_init"):
             yield "stop strings need a tokenizer: start it without --skip-tokenizer-init"
 
-        # A request cannot override any of the next three settings.
-        cap = (model.get("override_generation_config") or {}).get("max_new_tokens")
-        if cap and cap < settings.max_new_tokens:
-            yield f"it cuts replies at {cap} tokens: remove max_new_tokens from its --override-generation-config"
+        if self.config and settings.record_supports and not self.returns_supports:
+            yield "with --top-k or --top-p, it must say which tokens it kept: start it with --return-sampling-mask"
+        if self.returns_supports and not settings.top_k:
+            yield "it takes only requests with a top-k: start it without --return-sampling-mask, or add --top-k"
+
+        # A request cannot override either of the next two settings.
         if model.get("logits_processors"):
             yield "it changes the logits: start it without --logits-processors"
         if (self.config.get("watermark_config") or {}).get("enforce"):
@@ -101,10 +128,16 @@ class Limits:
         """Yield the reasons why the server would reject this adapter, or ignore a part of it."""
         if not self.config:
             return
-        if not self.environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
+        replicas = (self.config.get("parallel_config") or {}).get("data_parallel_size", 1)
+        if replicas > 1 and not self.environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
+            yield (
+                "it cannot be sent an adapter, which vLLM limits under --data-parallel-size: start one server for each "
+                "replica, with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and give all their addresses to --sampler-url"
+            )
+        elif not self.environment.get("VLLM_ALLOW_RUNTIME_LORA_UPDATING", True):
             yield "it cannot be sent an adapter: start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         lora = self.config.get("lora_config") or {}
-        needed_rank = next((rank for rank in _MAX_LORA_RANKS if rank >= adapter.rank), None)
+        needed_rank = adapter.max_lora_rank
         if needed_rank is None:
             yield f"it takes no LoRA rank above {_MAX_LORA_RANKS[-1]}: lower --lora-rank"
         elif not lora:

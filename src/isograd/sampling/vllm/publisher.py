@@ -1,39 +1,57 @@
-"""Send a policy's current weights to vLLM servers, through a folder that they can all read."""
+"""Write a policy's weights, once, to a folder from which all vLLM servers load them."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from isograd.engine.policy import Policy
 from isograd.loading.scalar_head import VALUE_HEAD_FILE
 from isograd.parallel.together import on_first_rank
 from isograd.runtime.files import atomic_write, draft_of, write_errors
-from isograd.sampling.vllm.client import VLLMSampler
 from isograd.sequences.example import Example
+
+# Ordinary text, since rounding moves the log-probability of a very unlikely token by more than a check can allow.
+_PROBE_TEXT = (
+    "The river runs through the middle of the town, and on warm days people sit on its banks to eat their lunch. In "
+    "the winter the water rises, and the path along it is closed until the spring. There are two bridges, an old one "
+    "and a new one."
+)
+PROBE_TOKENS = 48
+
+
+class PublishedWeights(NamedTuple):
+    """Describes the weights in a folder, and how a server can show that it holds them.
+
+    probe, logprobs: some tokens, and the trainer's log-probability of each one after the first.
+    route_layers: if samples must carry routes, the indices of the model's layers that have experts.
+    """
+
+    folder: Path
+    is_adapter: bool
+    probe: list[int]
+    logprobs: np.ndarray
+    route_layers: Sequence[int] = ()
 
 
 def publish_weights(
-    policy: Policy, tokenizer: Any, folder: Path, servers: Sequence[VLLMSampler], probe: list[int]
-) -> None:
-    """Write the weights to `folder` once, then reload and verify each server. Every rank must call this.
+    policy: Policy, tokenizer: Any, folder: Path, dtype: torch.dtype | None, max_length: int
+) -> PublishedWeights:
+    """Write the policy's weights or its adapter to `folder`, and score the probe. Every rank must call this.
 
-    probe: two or more tokens, on which each server's log-probabilities are compared with the policy's.
+    dtype: for whole weights, the type to which the servers would round them anyway.
+    max_length: the most tokens that every server takes.
     """
-    # vLLM rounds whole weights to its own dtype, so they are written in that dtype if all servers agree on it.
-    # Only the first rank knows the servers' dtypes, and only that rank keeps a snapshot.
-    served = {server.dtype or policy.model.dtype for server in servers}
-    snapshot = policy.snapshot(served.pop() if len(served) == 1 and not policy.is_adapter else None)
-    ids = np.array(probe)
-    (expected,) = policy.engine.forward([Example.from_labels(ids, ids)])
+    snapshot = policy.snapshot(None if policy.is_adapter else dtype)
+    probe = tokenizer.encode(_PROBE_TEXT)[: min(PROBE_TOKENS, max_length - 1)]
+    (scored,) = policy.engine.forward([Example.from_labels(probe, probe)])
 
-    def write_and_reload() -> None:
+    def write() -> None:
         with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
             policy.export(draft, snapshot, tokenizer)
             (draft / VALUE_HEAD_FILE).unlink(missing_ok=True)  # vLLM reads every safetensors file as the model's
-        for server in servers:
-            server.reload(folder, lora=policy.is_adapter)
-            server.verify(probe, expected["logprobs"].numpy())
 
-    on_first_rank(policy.model.ranks, write_and_reload)
+    on_first_rank(policy.model.ranks, write)
+    return PublishedWeights(folder, policy.is_adapter, probe, scored["logprobs"].numpy())

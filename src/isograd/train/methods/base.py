@@ -11,6 +11,7 @@ from isograd.loading.pretrained import Pretrained
 from isograd.losses.base import Loss
 from isograd.models.language_model import LanguageModel
 from isograd.rollout.source import Batch, BatchSource, Metrics
+from isograd.sequences.example import without_routes
 from isograd.train.inputs import Inputs
 from isograd.train.schedule import Schedule
 
@@ -69,6 +70,12 @@ def add_outputs(batch: Batch, engine: Engine, **outputs: str) -> Batch:
     results = engine.forward(batch.examples, list(outputs.values()), temperature=batch.temperature)
     inputs = {name: [result[output] for result in results] for name, output in outputs.items()}
     return add_inputs(batch, **inputs)
+
+
+def add_outputs_of_other_model(batch: Batch, engine: Engine, **outputs: str) -> Batch:
+    """Add a reference's or a teacher's outputs. It is scored on the sampler's supports, but chooses its own experts."""
+    results = engine.forward(without_routes(batch.examples), list(outputs.values()), temperature=batch.temperature)
+    return add_inputs(batch, **{name: [result[output] for result in results] for name, output in outputs.items()})
 
 
 def add_inputs(batch: Batch, **inputs: Sequence[Any]) -> Batch:

@@ -4,7 +4,7 @@ from isograd.config.options.online import DistillConfig
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch
 from isograd.train.inputs import Inputs
-from isograd.train.methods.base import add_outputs
+from isograd.train.methods.base import add_outputs_of_other_model
 from isograd.train.methods.sampled import SampledMethod
 from isograd.train.schedule import Schedule
 
@@ -30,4 +30,8 @@ class Distill(SampledMethod):
         """Add `teacher_logprobs`, unless the loss compares whole distributions."""
         batch = self.add_old_logprobs(batch, policy)
         batch = self.add_ref_logprobs(batch, policy)
-        return batch if self.teacher else add_outputs(batch, self._teacher_engine, teacher_logprobs="logprobs")
+        return (
+            batch
+            if self.teacher
+            else add_outputs_of_other_model(batch, self._teacher_engine, teacher_logprobs="logprobs")
+        )

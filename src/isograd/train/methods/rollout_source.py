@@ -8,7 +8,8 @@ from isograd.rollout.rewards.model import RewardModel, names_model
 from isograd.rollout.rewards.scoring import Reward, Rewards
 from isograd.rollout.rollouts import RolloutSource
 from isograd.rollout.runner import EpisodeRunner
-from isograd.rollout.samplers import LocalSampler, RemoteSampler, RolloutSampler
+from isograd.rollout.samplers import LocalSampler, RolloutSampler
+from isograd.rollout.vllm_sampler import VLLMSampler
 from isograd.train.inputs import Inputs
 
 
@@ -21,8 +22,8 @@ def build_rollouts(config: SamplingConfig, inputs: Inputs) -> RolloutSource:
         player = _player(config, inputs)
     runner = EpisodeRunner(config, encoder, inputs.stop, player)
     sampler: RolloutSampler
-    if config.sampler_url:
-        sampler = RemoteSampler(config, encoder, ranks, runner, inputs.output / "sampler")
+    if config.uses_vllm:
+        sampler = VLLMSampler(config, encoder.tokenizer, ranks, runner, inputs.output, inputs.stop)
     else:
         sampler = LocalSampler(config, encoder, ranks, runner)
     return RolloutSource(config, encoder, inputs.in_memory, ranks, runner, sampler, rewards)

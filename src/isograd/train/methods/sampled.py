@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from isograd.config.options.online import RLConfig, SamplingConfig
-from isograd.core.errors import require
+from isograd.core.errors import notify, require
 from isograd.engine.policy import Policy
+from isograd.models.moe.routing import router_shape
 from isograd.rollout.source import Batch, Metrics
 from isograd.sequences.packing import BITWISE_BUDGET, STRETCH
 from isograd.train.inputs import Inputs
-from isograd.train.methods.base import Method, UnitSizes, add_outputs
+from isograd.train.methods.base import Method, UnitSizes, add_outputs, add_outputs_of_other_model
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference
 from isograd.train.methods.rollout_source import build_rollouts
@@ -35,13 +36,17 @@ class SampledMethod(Method):
                 f"{config.loss} does not read sampler_logprobs, so nothing corrects for the older weights of --lag. "
                 "Weigh its tokens by them, or add --on-policy to train as if the samples were fresh",
             )
+        if config.samples_with_other_numbers and config.loss and "sampler_logprobs" not in objective.reads:
+            notify(f"{config.loss} does not read sampler_logprobs, so it does not correct for the sampler's rounding")
+        has_no_experts = config.replay_routes and not router_shape(inputs.encoder.config)
+        require(not has_no_experts, "replay_routes applies only to a mixture-of-experts model: remove it")
         # With a ratio of 1, the training pass supplies its own old log-probabilities.
         loss_reads_old = "old_logprobs" in objective.reads and not config.ratio_is_one
         self._needs_old_logprobs = loss_reads_old or "old_logprobs" in reads
         self._reference = Reference(config, inputs, needed="ref_logprobs" in {*objective.reads, *reads})
         self.measures_from_start = self._reference.is_starting_model
         self.frozen_models = self._reference.frozen_models
-        self.uses_builtin_sampler = not config.sampler_url
+        self.uses_builtin_sampler = not config.uses_vllm
         self._sampling, self._max_length = config, inputs.encoder.max_length
         self.source = build_rollouts(config, inputs)
 
@@ -70,7 +75,7 @@ class SampledMethod(Method):
         if not self._reference.needed:
             return batch
         with self._reference.running(policy) as engine:
-            return add_outputs(batch, engine, ref_logprobs="logprobs")
+            return add_outputs_of_other_model(batch, engine, ref_logprobs="logprobs")
 
 
 class RewardMethod(SampledMethod):

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Mapping
 from statistics import fmean, median
 
 _WINDOW = 3
+_LARGE_MISMATCH = 1e-2  # of k3. Rounding to bfloat16 gives about 1e-4 on a CPU
 _QUIET_STEPS = 100  # an alarm is not repeated for this many steps
 
 
 class Alarms:
     """Looks for signs of trouble in the last few steps, comparing them with the first few."""
 
-    def __init__(self) -> None:
+    def __init__(self, samples_are_stale: bool = False) -> None:
+        self._samples_are_stale = samples_are_stale  # older weights drew them, which explains a large mismatch
         self._recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
         self._first: dict[str, list[float]] = {"grad_norm": [], "mismatch_k3": []}
         self._quiet_until: dict[str, float] = {}
@@ -22,7 +24,7 @@ class Alarms:
         for name, values in self._first.items():
             if len(values) < _WINDOW and row.get(name, 0) > 0:
                 values.append(row[name])
-        for check in (self._no_signal, self._collapse, self._truncation, self._mismatch):
+        for check in (self._no_signal, self._collapse, self._truncation, self._mismatch, self._large_mismatch):
             text = check()
             if text and row["step"] >= self._quiet_until.get(check.__name__, 0):
                 self._quiet_until[check.__name__] = row["step"] + _QUIET_STEPS
@@ -72,4 +74,13 @@ class Alarms:
         return (
             f"the sampler mismatch is growing: mismatch_k3 is {now:.1e}, from {first:.1e} at the start. The samples "
             "come less and less from the policy that is trained. Lower --lr, or use a --correction or --reject-bounds"
+        )
+
+    def _large_mismatch(self) -> str | None:
+        smallest = min(self._values("mismatch_k3"))
+        if self._samples_are_stale or len(self._recent) < _WINDOW or not smallest > _LARGE_MISMATCH:
+            return None
+        return (
+            f"mismatch_k3 stays above {smallest:.1e}, which is more than rounding explains. Check that the sampler has "
+            "the trainer's dtype and quantisation, and that neither --no-replay-support nor --no-replay-routes is set"
         )

@@ -23,7 +23,8 @@ class Reporter:
     def __init__(
         self, config: TrainConfig, options: dict[str, Any], folder: RunFolder | None, display: Display, steps_done: int
     ) -> None:
-        self._folder, self._display, self._alarms = folder, display, Alarms()
+        is_stale = config.steps_behind > 0 or config.batches_per_round * config.passes_per_round > 1
+        self._folder, self._display, self._alarms = folder, display, Alarms(is_stale)
         self._trackers = Trackers(config.trackers or (), options, folder.path, steps_done) if folder else None
         self._drawn = time.monotonic()
 

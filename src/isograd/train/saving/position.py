@@ -10,6 +10,7 @@ from isograd.engine.policy import Weights
 from isograd.rollout.source import Batch
 from isograd.runs.logs import LogEnds
 from isograd.sequences.example import Example
+from isograd.sequences.replay import Supports
 
 # These are an example's keys in round.pt. They are part of the checkpoint format, so adding one needs a new version.
 _STORED_ARRAYS = ("input_ids", "positions", "targets")
@@ -59,11 +60,25 @@ def batches_from_bytes(data: bytes) -> list[Batch]:
     """Load the batches that `batches_to_bytes` serialised."""
     batches = []
     for stored in torch.load(io.BytesIO(data), weights_only=True):
-        examples = [Example(**fields) for fields in stored.pop("examples")]
+        examples = [_example_from_dict(fields) for fields in stored.pop("examples")]
         batches.append(Batch(examples, **stored))
     return batches
 
 
 def _example_to_dict(example: Example) -> dict[str, Any]:
     arrays = {name: torch.tensor(getattr(example, name)) for name in _STORED_ARRAYS}
-    return arrays | {name: getattr(example, name) for name in _STORED_VALUES}
+    stored = arrays | {name: getattr(example, name) for name in _STORED_VALUES}
+    if example.supports is not None:
+        stored["supports"] = torch.tensor(example.supports.ids), torch.tensor(example.supports.sizes)
+    if example.routes is not None:
+        stored["routes"] = torch.tensor(example.routes)
+    return stored
+
+
+def _example_from_dict(stored: dict[str, Any]) -> Example:
+    if "supports" in stored:
+        ids, sizes = stored["supports"]
+        stored["supports"] = Supports(ids.numpy(), sizes.numpy())
+    if "routes" in stored:
+        stored["routes"] = stored["routes"].numpy()
+    return Example(**stored)

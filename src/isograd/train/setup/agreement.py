@@ -18,7 +18,7 @@ _MAY_DIFFER = ("device", "threads", "rank_timeout")
 # These may lie elsewhere on another host, so their contents are compared instead of their names.
 _PATHS = (
     *("model", "reference", "teacher", "tokenizer", "chat_template", "response_template"),
-    *("data", "eval_data", "output", *CODE_OPTIONS),
+    *("data", "eval_data", "output", "start_vllm", *CODE_OPTIONS),
 )
 
 

@@ -24,7 +24,7 @@ def check_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder)
             has_row = vocabulary[token] < (rows or encoder.config.vocab_size)
             require(has_row, f"lora_tokens holds {token!r}, which has no row in the model and is not in the data")
     if (config.adapter or {}).get("trainable_token_indices"):
-        require(not getattr(config, "sampler_url", None), _NOT_IN_VLLM)
+        require(not getattr(config, "uses_vllm", False), _NOT_IN_VLLM)
     elif config.lora_rank and (config.lora_tokens or model.embedding_rows):
         obstacle = _obstacle(config, model.skeleton())
         require(not obstacle, obstacle)
@@ -57,7 +57,7 @@ def choose_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder
 
 def _obstacle(config: MethodConfig, stock: Any) -> str:
     """Return a message that says why this run cannot train single tokens, or an empty one if it can."""
-    if getattr(config, "sampler_url", None):
+    if getattr(config, "uses_vllm", False):
         return _NOT_IN_VLLM
     with_rows = {name_of(stock, layer) for layer in (stock.get_input_embeddings(), stock.get_output_embeddings())}
     if adapted := with_rows.intersection(LoraTargets(stock).matching(config.lora_targets or ())):

@@ -30,7 +30,7 @@ def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> 
     stated = config.without_defaults().keys() | {*_ALWAYS_STATED, "output", "dtype"}
     options = with_absolute_paths(config.model_dump(mode="json", exclude=_NEVER_STORED))
     if options.get("sampler_url"):
-        options["sampler_url"] = without_login(options["sampler_url"])
+        options["sampler_url"] = [without_login(url) for url in options["sampler_url"]]
     options |= {"output": config.output or os.path.relpath(output), "dtype": dtype_name(dtype)}
     if config.adapter and not config.quantize and record_of(config.model).quantize:
         options["quantize"], stated = "none", stated | {"quantize"}  # or a repeat would inherit the adapter's
@@ -70,6 +70,8 @@ def _is_path(option: str, value: Any) -> bool:
         return False
     if option in ("data", "eval_data"):
         return not on_hub(value)
+    if option == "start_vllm":
+        return "/" in value  # a bare name is looked up in PATH
     if option in CODE_OPTIONS:
         return ".py:" in value or (names_model(value) and Path(value).expanduser().exists())
     return option in _MAY_BE_PATHS and Path(value).expanduser().exists()

@@ -1,0 +1,149 @@
+"""Spread a run's requests over several vLLM servers, and carry on when one of them dies or is restarted."""
+
+import asyncio
+import time
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from typing_extensions import override
+
+from isograd.core.errors import InputError, notify
+from isograd.sampling.generator import Generator
+from isograd.sampling.request import Seed
+from isograd.sampling.settings import Sample, Sampling
+from isograd.sampling.vllm.client import VLLMClient
+from isograd.sampling.vllm.connection import ServerLostError, SilenceError
+from isograd.sampling.vllm.limits import Needs
+from isograd.sampling.vllm.publisher import PublishedWeights
+
+_POLL_SECONDS = 0.5
+_UNLOAD_SECONDS = 5.0
+
+
+class ServerPool:
+    """Holds the servers of a run. Only those that have loaded and verified the current weights get requests.
+
+    A request that a server loses is sent to another with the same seed, so its episode goes on where it was. A lost
+    server is tried again at each `load`. If none is left, requests wait `timeout` seconds for one to come back.
+
+    raise_if_hopeless: is called during that wait, to end it early.
+    """
+
+    def __init__(
+        self,
+        clients: Sequence[VLLMClient],
+        timeout: float,
+        raise_if_hopeless: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.clients = clients
+        self._timeout, self._raise_if_hopeless = timeout, raise_if_hopeless
+        self._weights: PublishedWeights | None = None
+        self._ready: dict[VLLMClient, object] = {}  # each with a mark that is new whenever it joins
+        self._lost: dict[VLLMClient, ServerLostError] = {}
+        self._client_of_group: dict[Hashable, VLLMClient] = {}
+        self._waiting: asyncio.Future[None] | None = None
+
+    async def check(self, needs: Needs) -> None:
+        """Raise an error unless every server answers, and has flags that suit the run."""
+        self._needs = needs
+        await _all(client.check(needs) for client in self.clients)
+
+    async def load(self, weights: PublishedWeights) -> None:
+        """Make all servers load these weights. No request may be open."""
+        self._weights, self._ready, self._client_of_group = weights, {}, {}
+        await _all(map(self._try_to_load, self.clients))
+        await self._wait_for_a_server()
+
+    async def unload(self) -> None:
+        """Make the servers drop this run's adapter, as far as they answer quickly."""
+        with suppress(InputError, TimeoutError):
+            await asyncio.wait_for(_all(client.unload() for client in self._ready), _UNLOAD_SECONDS)
+
+    def generator_for(self, group: Hashable) -> Generator:
+        """Return the generator of one group, whose requests share a prompt and so keep to one server's cache."""
+        return _GroupGenerator(self, group)
+
+    async def generate(self, group: Hashable, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+        """Sample one reply from this group's server or, if that is lost, from another."""
+        losses = 0
+        while True:
+            await self._wait_for_a_server()
+            client = self._client_for(group)
+            mark = self._ready[client]
+            try:
+                return await client.generate(prompt, settings, seed)
+            except ServerLostError as error:
+                losses += 1
+                if losses > len(self.clients) + 1:  # it must be this request that makes them fail
+                    raise
+                if self._ready.get(client) is mark:
+                    self._note_loss(client, error)
+
+    def _client_for(self, group: Hashable) -> VLLMClient:
+        if self._client_of_group.get(group) not in self._ready:
+            assigned = list(self._client_of_group.values())
+            self._client_of_group[group] = min((c for c in self.clients if c in self._ready), key=assigned.count)
+        return self._client_of_group[group]
+
+    async def _try_to_load(self, client: VLLMClient) -> None:
+        assert self._weights is not None
+        try:
+            if client in self._lost:
+                if not await client.connection.answers():
+                    return
+                await client.check(self._needs)  # it may have come back with other flags
+            await client.load(self._weights)
+        except ServerLostError as error:
+            self._note_loss(client, error)
+            return
+        self._ready[client] = object()
+        if self._lost.pop(client, None):
+            notify(f"vLLM at {client.connection.url} is back, and holds the current weights")
+
+    def _note_loss(self, client: VLLMClient, error: ServerLostError) -> None:
+        self._raise_if_hopeless()
+        self._ready.pop(client, None)
+        self._lost[client] = error
+        if len(self._lost) < len(self.clients):
+            notify(f"{error}. The other servers take over its requests")
+
+    async def _wait_for_a_server(self) -> None:
+        """Return once a server is ready. All requests share one wait, so that a server that is back loads only once."""
+        while not self._ready:
+            if self._waiting is None or self._waiting.done():
+                self._waiting = asyncio.ensure_future(self._bring_one_back())
+            await asyncio.shield(self._waiting)
+
+    async def _bring_one_back(self) -> None:
+        error = list(self._lost.values())[-1]
+        if isinstance(error, SilenceError):  # the time-out has passed once already
+            raise InputError(str(error))
+        notify(f"{error}. The run waits up to {self._timeout:g} s (--sampler-timeout) for a server to come back")
+        deadline = time.monotonic() + self._timeout
+        while True:
+            self._raise_if_hopeless()
+            await _all(map(self._try_to_load, self.clients))
+            if self._ready:
+                return
+            if time.monotonic() > deadline:
+                raise InputError(f"{error}. No server came back within {self._timeout:g} s. Continue with --resume")
+            await asyncio.sleep(_POLL_SECONDS)
+
+
+@dataclass(frozen=True)
+class _GroupGenerator(Generator):
+    pool: ServerPool
+    group: Hashable
+
+    @override
+    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+        return await self.pool.generate(self.group, prompt, settings, seed)
+
+
+async def _all(calls: Iterable[Coroutine[Any, Any, None]]) -> None:
+    """Make these calls at once, and raise the first one's error only after all have ended."""
+    for result in await asyncio.gather(*calls, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
