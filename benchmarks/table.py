@@ -17,6 +17,7 @@ OTHERS = [
     "mixed.py --memory {device}",
     "ranks.py {device} {data}",
     "lag.py {device}",
+    "replay.py {device}",
     "batch.py {device} {data}",
     "packing.py",
     "head.py --scaling {device}",

@@ -67,7 +67,7 @@ def child(args: Any, name: str, workload: str, options: Row) -> None:
 def compare(args: Any, workload: str) -> Row:
     contenders = {"isograd": {"flags": args.flags}} | {f"isograd {x}": {"flags": x} for x in args.also}
     if args.int8 and workload == "grpo":
-        contenders["isograd-int8"] = {"flags": "--sampler-int8 --correction token --correction-clip null 2"}
+        contenders["isograd-int8"] = {"flags": "--sampler-int8"}
     environments = {}
     if args.checkout:
         contenders["isograd-other"] = {"flags": ""}
