@@ -47,7 +47,7 @@ def without_record(job, run):
     for file in (job.path / run).glob("*/isograd.json"):
         file.unlink()
     file = job.path / run / "config.yaml"
-    file.write_text(file.read_text().replace("format_version: 2", "format_version: 1"))
+    file.write_text(file.read_text().replace("format_version: 3", "format_version: 1"))
     return run
 
 

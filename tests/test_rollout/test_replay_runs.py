@@ -114,3 +114,17 @@ def test_a_checkpoint_in_the_middle_of_a_rollout_keeps_supports_and_routes(cli):
     resumed = cli.run(f"{line} --resume")
     assert resumed[-1]["routing_flip_frac"] == whole[-1]["routing_flip_frac"] > 0
     assert torch.equal(saved(cli, "run"), saved(cli, "whole"))
+
+
+def test_a_run_that_began_without_replay_resumes_without_it(cli):
+    write_files(cli)
+    line = f"grpo {RL} --top-k 3 --max-new-tokens 4 --group-size 3 --lr 1e-2 --save-every 1"
+    whole = cli.run(f"{line} --no-replay-support --steps 3", "whole")
+    cli.run(f"{line} --no-replay-support --steps 1")
+    file = cli.path / "run/config.yaml"
+    as_in_format_2 = file.read_text().replace("format_version: 3", "format_version: 2")
+    file.write_text(as_in_format_2.replace("replay_support: false\n", ""))
+    state = cli.path / "run/checkpoints/step-1/state.json"
+    state.write_text(state.read_text().replace('"replay_support": false,', ""))
+    cli.run("grpo --resume --steps 2")
+    assert [row["grad_norm"] for row in cli.run("grpo --resume --steps 3")] == [row["grad_norm"] for row in whole]

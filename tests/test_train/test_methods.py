@@ -86,7 +86,7 @@ def test_flags_win_over_yaml(cli):
     cli.write("c.yaml", "data: d.jsonl\nlr: 1e-3\nbatch-size: 2\nno_shuffle: true\nepochs: 5\n")
     assert len(cli.run("sft --config c.yaml --batch-size 3 --steps 2")) == 2
     stored = yaml.safe_load((cli.path / "run/config.yaml").read_text())
-    assert [stored[key] for key in ("lr", "batch_size", "shuffle", "format_version")] == [1e-3, 3, False, 2]
+    assert [stored[key] for key in ("lr", "batch_size", "shuffle", "format_version")] == [1e-3, 3, False, 3]
 
 
 @pytest.mark.parametrize(

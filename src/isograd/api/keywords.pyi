@@ -100,7 +100,7 @@ class _Sampling(_Training, total=False):
     ratio_keep: tuple[float | None, float | None] | None
     negative_drift_limit: float | None
     track_mismatch: bool
-    correction: Literal['token', 'seq_sum', 'seq_mean'] | None
+    correction: Literal['token', 'seq_sum', 'seq_mean', 'none'] | None
     correction_clip: tuple[float | None, float | None] | None
     correction_keep: tuple[float | None, float | None] | None
     correction_keep_level: Literal['token', 'seq_sum', 'seq_mean'] | None
@@ -114,10 +114,13 @@ class _Sampling(_Training, total=False):
     temperature: float
     top_k: int | None
     top_p: float
+    replay_support: bool
+    replay_routes: bool | None
     stop: str | Sequence[str] | None
     stop_tokens: Sequence[int] | None
     sampler_int8: bool
-    sampler_url: str | None
+    sampler_url: str | Sequence[str] | None
+    start_vllm: str | None
     sampler_timeout: float | None
     sampler_rows: int
     sampler_cache_gib: float | None

@@ -16,7 +16,7 @@ from typing import Any
 from isograd.runs.layout import ADAPTER_CONFIG, CONFIG, EXPORTS, MANIFEST, METRICS, SAMPLES, SPEED, names_written
 from isograd.runs.reader import options_behind, run_options
 
-RUN_FORMAT = 2
+RUN_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class RunRules:
     fills_in_missing_rewards: train on an episode that has no reward, even without --missing-reward.
     reads_result_records: load a model as its isograd.json says.
     tells_norms_by_name: give a norm or a bias no weight decay, even if it has several dimensions.
+
+    This one is off in format 2 too:
+
     follows_the_sampler: replay the sampler's supports and routes, and correct for vLLM or int8, by default.
     """
 
@@ -47,12 +50,13 @@ class RunRules:
 
 
 FORMAT_1_RULES = RunRules(1, *(False for _ in fields(RunRules)[1:]))
+_EARLIER_RULES = {1: FORMAT_1_RULES, 2: RunRules(2, follows_the_sampler=False)}
 
 
 def rules_of_run(run: Path) -> RunRules:
     """Return the rules by which the run in this folder began."""
     options = run_options(run) or {}
-    return FORMAT_1_RULES if options.get("format_version") == 1 else RunRules()
+    return _EARLIER_RULES.get(options.get("format_version", RUN_FORMAT), RunRules())
 
 
 def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:

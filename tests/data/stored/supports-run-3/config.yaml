@@ -1,4 +1,4 @@
-format_version: 2
+format_version: 3
 isograd_version: 0.1.0
 method: grpo
 model: HERE/base
