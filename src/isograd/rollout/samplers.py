@@ -92,6 +92,9 @@ class LocalSampler(RolloutSampler):
         with failing_together(self._ranks):
             return rollout.episodes()
 
+    def close(self) -> None:
+        """Do nothing, since the built-in sampler holds nothing outside this process."""
+
     def _new_scheduler(self, policy: Policy) -> Scheduler:
         config = self._config
         obstacle = None if policy.model.abilities.packed_sampling else "the model cannot sample in packed passes"

@@ -193,7 +193,7 @@ class VLLMClient(Generator):
 
     async def _generate(self, prompt: Sequence[int], stream: bool, **settings: Any) -> tuple[list[Json], list[Json]]:
         """Return the events of a reply and the parts in them. If someone else aborts the request, it is sent again."""
-        request = {
+        request: Json = {
             "token_ids": list(prompt),
             "model": self._model_name,
             "cache_salt": self._labels[-1],

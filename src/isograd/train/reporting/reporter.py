@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from isograd.config.options.training import TrainConfig
+from isograd.config.options.method import MethodConfig
 from isograd.core.errors import InputError, notify
 from isograd.runs.folder import RunFolder
 from isograd.runs.layout import CURVES, METRICS
@@ -21,7 +21,7 @@ class Reporter:
     """Reports each step. Create it once the run folder is started. On other ranks than the first, `folder` is None."""
 
     def __init__(
-        self, config: TrainConfig, options: dict[str, Any], folder: RunFolder | None, display: Display, steps_done: int
+        self, config: MethodConfig, options: dict[str, Any], folder: RunFolder | None, display: Display, steps_done: int
     ) -> None:
         is_stale = config.steps_behind > 0 or config.batches_per_round * config.passes_per_round > 1
         self._folder, self._display, self._alarms = folder, display, Alarms(is_stale)
