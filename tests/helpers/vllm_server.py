@@ -24,6 +24,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 GENERATE = "/inference/v1/generate"
+LOADING = threading.Lock()  # transformers patches torch while it loads, and two loads at once leave it patched
 DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "max_tokens": 16, "seed": 0, "stop": [], "stop_token_ids": []}
 DEFAULTS |= {"ignore_eos": False, "prompt_logprobs": None, "stream_interval": 1}
 
@@ -86,7 +87,8 @@ class StandIn(ThreadingHTTPServer):
         self.server_close()
 
     def load(self, folder):
-        return AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, self.flags.dtype))
+        with LOADING:
+            return AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, self.flags.dtype))
 
     def answer(self, route, body):
         """A JSON value, or a generator of events."""
@@ -149,7 +151,7 @@ class StandIn(ThreadingHTTPServer):
         takes_fused = is_3d and self.flags.enable_mixed_moe_lora_format
         refuse_if(is_fused and not takes_fused, 500, "LoRA adapter 1 contains fused 3D MoE weights")
         if not (self.ignores_reloads and name in self.adapters):
-            with self.gpu:
+            with self.gpu, LOADING:
                 self.adapters[name] = PeftModel.from_pretrained(copy.deepcopy(self.base), folder)
 
     def generate(self, body, settings):

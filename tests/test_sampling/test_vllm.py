@@ -104,7 +104,7 @@ def test_if_two_loads_cross_neither_run_samples(serve, weights):
     [
         ("--lr 1e-3", "still holds old weights"),
         ("--lr 1e-1", "does not hold the trainer's weights"),
-        ("--lora-rank 2", "still holds old weights"),
+        ("--lora-rank 2 --lr 1e-3", "still holds old weights"),
     ],
 )
 def test_a_server_that_does_not_load_the_weights_is_caught(cli, serve, options, message):

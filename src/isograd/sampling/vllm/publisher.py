@@ -44,9 +44,10 @@ def publish_weights(
     dtype: for whole weights, the type to which the servers would round them anyway.
     max_length: the most tokens that every server takes.
     """
-    snapshot = policy.snapshot(None if policy.is_adapter else dtype)
     probe = tokenizer.encode(_PROBE_TEXT)[: min(PROBE_TOKENS, max_length - 1)]
     (scored,) = policy.engine.forward([Example.from_labels(probe, probe)])
+    # This comes second, since it also reshards on every rank what the probe has left gathered.
+    snapshot = policy.snapshot(None if policy.is_adapter else dtype)
 
     def write() -> None:
         with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
