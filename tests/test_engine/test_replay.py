@@ -170,7 +170,7 @@ def test_a_shared_prefix_takes_the_routes_of_its_first_sequence_and_is_computed_
     examples, computed = sampled(model), []
     for batch in (examples, with_random_routes(model, examples, settled=True)):
         step(model, [batch], REINFORCE)
-        computed.append(Engine(model).take_row_counts())
+        computed.append(Engine(model).take_token_counts())
     assert computed[0] == computed[1] and computed[0][1] < computed[0][0]
 
 
