@@ -65,6 +65,17 @@ def test_the_whole_softmax_is_an_option_and_stays_with_a_run_of_format_1(cli, mo
     assert "correction_mean" not in cli.run(f"{GRPO} --sampler-int8", "int8")[0]
 
 
+def test_a_top_k_of_one_is_refused(cli):
+    assert "no gradient" in cli.error(f"{GRPO} --top-k 1")
+
+
+def test_distillation_hears_of_tokens_outside_the_students_support(cli):
+    teacher = tiny.save(cli.path / "teacher", seed=1)
+    line = f"distill --data prompts.jsonl --teacher {teacher} --objective distill_sampled --max-new-tokens 4 --steps 1"
+    (row,) = cli.run(f"{line} --top-p 0.001")
+    assert row["grad_norm"] > 0.01 and "support_size" not in row
+
+
 def test_top_p_alone_has_a_limit_on_its_support(cli, monkeypatch):
     monkeypatch.setattr("isograd.rollout.replay._LARGEST_SUPPORT", 7)
     (row,) = cli.run(f"{GRPO} --top-p 0.99 --track-mismatch")
@@ -77,6 +88,8 @@ def test_a_quantised_sampler_is_corrected_unless_the_user_says_otherwise(cli):
     assert default[0]["mismatch_k3"] == stated[0]["mismatch_k3"] > 1e-7
     assert torch.equal(saved(cli, "default"), saved(cli, "stated"))
     assert "correction_mean" not in cli.run(f"{GRPO} --sampler-int8 --correction none", "none")[0]
+    (tuned,) = cli.run(f"{GRPO} --sampler-int8 --correction-clip null 0.5", "tuned")
+    assert tuned["correction_mean"] == pytest.approx(0.5)
     assert "applies only with correction" in cli.error(f"{GRPO} --correction none --correction-clip null 2")
 
 

@@ -200,7 +200,9 @@ def test_the_logs_are_valid_json(cli):
 def test_weight_two_equals_the_record_given_twice(cli, method):
     one, other = {"prompt": "Go:", "score": 1.0}, {"prompt": "Go on, say more:", "score": 0.25}
     body = "return [value + value * (index % 2) * (len(score) > 3) for index, value in enumerate(score)]"
-    line = f"{method} {reward(cli, body, 'completions, score')} --top-k 1 --no-replay-support --max-new-tokens 7 {EXACT}"
+    line = (
+        f"{method} {reward(cli, body, 'completions, score')} --top-k 1 --no-replay-support --max-new-tokens 7 {EXACT}"
+    )
     (weighted,) = untimed(cli.run(f"{line} --data {cli.write('w.jsonl', [one | {'weight': 2}, other])}", "weighted"))
     (twice,) = untimed(cli.run(f"{line} --data {cli.write('t.jsonl', [one, one, other])}", "twice"))
     assert weighted["reward"] == approx(0.75 if "size 1" in method else 1.125) and weighted["grad_norm"] > 0

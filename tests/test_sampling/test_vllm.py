@@ -145,7 +145,7 @@ def test_a_tie_for_the_likeliest_token_is_not_taken_for_raw_logprobs(serve, tmp_
 def test_routes_that_are_not_the_models_are_refused_and_missing_ones_are_named(cli, serve, monkeypatch):
     cli.model = tiny.save(cli.path / "moe", "qwen3_moe")
     assert "routing_flip_frac" not in cli.run(f"{serve('--dtype bfloat16').line} --steps 1")[0]
-    assert "Start it with --enable-return-routed-experts" in cli.stderr
+    assert "It needs --enable-return-routed-experts" in cli.stderr
     assert "--enable-return-routed-experts" in cli.error(f"{serve().line} --replay-routes")
     monkeypatch.setattr("numpy.copyto", lambda *_: None)  # so the stand-in reports expert 0 throughout
     assert "choices of experts differ" in cli.error(serve("--dtype bfloat16 --enable-return-routed-experts").line)
@@ -298,6 +298,7 @@ def test_all_that_a_server_lacks_is_said_at_once_before_the_weights_load_and_the
         ("", "--lora-rank 2", "with --enable-lora"),
         ("--enable-lora --logprobs-mode raw_logprobs", "--lora-rank 2", "--logprobs-mode processed_logprobs"),
         ("--enable-lora", "--lora-rank 2 --top-k 3", "--return-sampling-mask"),
+        ("--enable-lora --return-sampling-mask", "--lora-rank 2", "or add --top-k"),
     ],
 )
 def test_without_its_development_routes_a_limit_is_found_at_the_first_rollout(cli, serve, flags, options, fix):
@@ -416,3 +417,14 @@ def test_neither_the_server_nor_the_run_outlives_the_other(cli, victim):
     assert is_gone(cli.path / "run/vllm.log")
     if victim == "server":
         assert run.returncode == 2 and "exit code 137" in said and "Continue with --resume" in said
+
+
+@pytest.mark.slow
+def test_a_signal_to_all_of_a_jobs_processes_ends_the_run_as_a_signal_does(cli):
+    write_files(cli)
+    line = f"{GRPO} --model {cli.model} --steps 1000 --output run --start-vllm {stand_in_executable(cli.path)}"
+    run = psutil.Popen([sys.executable, "-m", "isograd", *with_overrides(line.split())])
+    wait_for_steps(cli, "run", 1)
+    for process in [run, *run.children(recursive=True)]:
+        process.terminate()
+    assert run.wait(60) == 128 + signal.SIGTERM and list((cli.path / "run/checkpoints").glob("step-*"))

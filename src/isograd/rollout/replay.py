@@ -24,6 +24,7 @@ _LARGEST_SUPPORT = 1024
 
 def with_supports_recorded(settings: Sampling, vocabulary: int) -> Sampling:
     """Return settings that record each token's support, and that limit its size if no top-k does."""
+    require(settings.top_k != 1, "a policy with --top-k 1 has no choice, and so no gradient. Raise it, or remove it")
     if settings.top_k is None and vocabulary > _LARGEST_SUPPORT:
         notify(f"--top-p chooses among the {_LARGEST_SUPPORT:,} likeliest tokens. For another limit, add --top-k")
     return replace(settings, top_k=settings.top_k or min(_LARGEST_SUPPORT, vocabulary), record_supports=True)

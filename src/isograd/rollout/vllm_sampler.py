@@ -39,7 +39,7 @@ from isograd.sequences.example import Example
 
 # Rounding changes up to a third of the choices of a random model. Routes that are misread change almost all.
 _MAX_PROBE_FLIPS = 0.7
-_NO_ROUTES = "vLLM does not report its own. Start it with --enable-return-routed-experts"
+_NO_ROUTES = "vLLM does not report its own. It needs --enable-return-routed-experts and VLLM_SERVER_DEV_MODE=1"
 
 
 class VLLMSampler(RolloutSampler):
@@ -166,9 +166,9 @@ class VLLMSampler(RolloutSampler):
             self._is_asleep = False
 
     def _raise_if_hopeless(self) -> None:
+        require(not self._stop.number, "a signal has stopped the run while it was waiting for vLLM")
         if self._process:
             self._process.raise_if_dead()
-        require(not self._stop.is_overdue, "a signal has stopped the run while it was waiting for vLLM")
 
     def _wait_for(self, parts: Sequence[Future[list[Episode]]]) -> None:
         is_playing = True

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from isograd.core.errors import InputError, notify
+from isograd.core.errors import InputError, Interrupted, notify
 from isograd.parallel.together import LostRankError, is_on_every_rank
 from isograd.train.loop import Run
 from isograd.train.reporting.progress import Display
@@ -17,7 +17,9 @@ def saving_on_early_end(run: Run, position: Position, display: Display) -> Itera
     try:
         yield
     except BaseException as error:
-        is_signal = isinstance(error, KeyboardInterrupt)
+        # A scheduler signals all of a job's processes, so an error after a signal is taken for its consequence.
+        follows_signal = isinstance(error, InputError) and bool(run.stop.number)
+        is_signal = follows_signal or isinstance(error, KeyboardInterrupt)
         if not is_signal and run.writer.folder is not None:
             run.writer.folder.note_failure(position.step)
         if _prepare_ranks_to_save(run, position, error):
@@ -27,6 +29,9 @@ def saving_on_early_end(run: Run, position: Position, display: Display) -> Itera
                 display.say(f"The earlier run in {run.writer.path} is untouched. To try again, repeat --overwrite.")
         if isinstance(error, LostRankError):
             raise LostRankError(f"{error}. {_advice_after_lost_rank(run)}") from error.__cause__
+        if follows_signal:
+            notify(str(error))
+            raise Interrupted(run.stop.number) from error
         raise
 
 

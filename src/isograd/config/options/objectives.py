@@ -141,14 +141,20 @@ class CorrectionOptions(Options):
         """Return the keywords `correction` and `reject` of `losses.named`, each only if it is switched on."""
         parameters: dict[str, Any] = {}
         if self._has_correction:
-            parameters["correction"] = {"level": self.correction} | self._nested("correction_")
+            chosen = {"level": self.correction} if self.correction else self.default_correction
+            parameters["correction"] = chosen | self._nested("correction_")
         if self.reject_bounds:
             parameters["reject"] = self._nested("reject_")
         return parameters
 
     @property
+    def default_correction(self) -> dict[str, Any]:
+        """Return the correction that applies if the user names none. There is one for a lag, vLLM or int8."""
+        return {}
+
+    @property
     def _has_correction(self) -> bool:
-        return self.correction not in (None, "none")
+        return self.correction != "none" and bool(self.correction or self.default_correction)
 
     def _nested(self, prefix: str) -> dict[str, Any]:
         return {name.removeprefix(prefix): value for name, value in self.stated(*_names_with(prefix)).items()}

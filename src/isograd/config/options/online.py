@@ -116,9 +116,12 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
 
     @property
     def replays_support(self) -> bool:
-        """Return whether training normalises over the tokens that top-k and top-p kept."""
+        """Return whether training normalises over the tokens that top-k and top-p kept.
+
+        Distillation never does. A student must hear that the teacher prefers a token outside the student's support.
+        """
         truncates = self.top_k is not None or self.top_p < 1
-        return truncates and self.replay_support and self.scores_drawn_tokens and self.rules.follows_the_sampler
+        return truncates and self.replay_support and self.method != "distill" and self.rules.follows_the_sampler
 
     @property
     def ratio_is_one(self) -> bool:
@@ -139,13 +142,12 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
     def loss_parameters(self) -> dict[str, Any]:
         return self.stated(*PolicyParameters.model_fields) | self.correction_parameters()
 
-    def correction_parameters(self) -> dict[str, Any]:
-        """Add a default correction for a lag, vLLM or int8, unless the user has stated another, or none, or a loss."""
-        parameters = super().correction_parameters()
+    @property
+    @override
+    def default_correction(self) -> dict[str, Any]:
         has_mismatch = self.lag or (self.samples_with_other_numbers and self.rules.follows_the_sampler)
-        if has_mismatch and self.correction != "none" and not self.loss and self.scores_drawn_tokens:
-            parameters.setdefault("correction", {"level": "token", "clip": (None, _CORRECTION_LIMIT)})
-        return parameters
+        applies = has_mismatch and not self.loss and self.scores_drawn_tokens
+        return {"level": "token", "clip": (None, _CORRECTION_LIMIT)} if applies else {}
 
     @override
     def defaults(self) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import math
 import uuid
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -62,6 +63,7 @@ class VLLMClient(Generator):
         self.connection = connection
         self.limits = Limits()
         self.probe_routes: np.ndarray | None = None
+        self._needs: Needs | None = None
         self._adapter_name = _new_label()
         self._model_name: str | None = None  # None selects the server's default model
         self._route_layers: Sequence[int] = ()
@@ -77,6 +79,7 @@ class VLLMClient(Generator):
         self.limits = Limits(models[0].get("max_model_len"), info.get("vllm_config", {}), info.get("vllm_env", {}))
         self._weight_version = (await self._call_if_present("/weight_info")).get("weight_version")
 
+        self._needs = needs
         problems = list(self.limits.sampling_problems(needs))
         if needs.lora_rank:
             problems += self._adapter_problems(AdapterShape(needs.lora_rank))
@@ -145,6 +148,9 @@ class VLLMClient(Generator):
         """Check that the server holds the trainer's weights, and reports the distribution that it draws from."""
         probe, expected = weights.probe, weights.logprobs
         events, (choice,) = await self._generate(probe, stream=False, max_tokens=1, top_k=1, prompt_logprobs=0)
+        self.limits = replace(self.limits, has_sent_support=bool(choice.get("sampling_mask")))
+        if self._needs:
+            self._require_no_problems(list(self.limits.sampling_problems(self._needs)))
         # With top_k=1, the token is drawn from one candidate, or from several that tie. So if the server reports the
         # distribution that it draws from, the inverse of the token's probability is a whole number.
         logprob = choice["logprobs"]["content"][0]["logprob"]

@@ -118,12 +118,15 @@ class VLLMProcess:
         self._key, self._port = secrets.token_urlsafe(32), _free_port()
         self.connection = Connection(f"http://127.0.0.1:{self._port}", timeout, self._key)
         self._supervisor: subprocess.Popen[bytes] | None = None
+        self._log_start = 0  # what comes before is from earlier attempts
 
     def start(self, arguments: list[str], needs: Needs, gpu: str | None) -> None:
         """Start `vllm serve` with these arguments. It has a session of its own, so Ctrl-C lets it finish the step."""
         address = ["--host", "127.0.0.1", "--port", str(self._port), "--middleware", "isograd_key.RequireKey"]
         supervisor = [sys.executable, "-I", str(_LAUNCHED / "supervisor.py"), str(os.getpid())]
-        with write_errors(self._log), self._log.open("wb") as log:
+        with write_errors(self._log), self._log.open("ab") as log:
+            self._log_start = log.tell()
+            self._log.touch()  # its silence counts from now
             self._supervisor = subprocess.Popen(
                 [*supervisor, self._executable, "serve", *arguments, *address],
                 stdin=subprocess.DEVNULL,
@@ -166,13 +169,14 @@ class VLLMProcess:
         if self._supervisor is None or self._supervisor.poll() is None:
             return
         with self._log.open("rb") as log:
-            log.seek(max(self._log.stat().st_size - _LOG_TAIL_BYTES, 0))
+            log.seek(max(self._log.stat().st_size - _LOG_TAIL_BYTES, self._log_start))
             lines = log.read().decode(errors="replace").splitlines()
         # The engine's own error comes long before the end, which only says that the engine has failed.
         errors = [line for line in lines if "Error:" in line or "error:" in line]
         shown = "".join(f"\n  {line[:300]}" for line in (errors or lines)[-_LINES_OF_AN_ERROR:])
         code = self._supervisor.returncode
-        raise InputError(f"vLLM has ended with the exit code {code}. {self._log} has all its output:{redact(shown)}")
+        output = f"{self._log} has all its output:{redact(shown)}" if shown else "It wrote nothing"
+        raise InputError(f"vLLM has ended with the exit code {code}. {output}")
 
     def close(self) -> None:
         """End the server and its workers, and wait until they are gone."""

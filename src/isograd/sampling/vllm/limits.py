@@ -57,11 +57,13 @@ class Limits:
 
     max_length: the most tokens of a prompt and its reply together.
     config, environment: the `vllm_config` and `vllm_env` fields of /server_info.
+    has_sent_support: a reply has come with its support, which shows that flag even without /server_info.
     """
 
     max_length: int | None = None
     config: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, Any] = field(default_factory=dict)
+    has_sent_support: bool = False
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -72,7 +74,7 @@ class Limits:
     @property
     def returns_supports(self) -> bool:
         """Return whether the server reports the tokens that top-k and top-p kept. It then needs a top-k every time."""
-        return bool(self._model_config.get("return_sampling_mask"))
+        return self.has_sent_support or bool(self._model_config.get("return_sampling_mask"))
 
     @property
     def returns_routes(self) -> bool:

@@ -98,6 +98,11 @@ class ServerPool:
         except ServerLostError as error:
             self._note_loss(client, error)
             return
+        except InputError as error:
+            if client not in self._lost or len(self._lost) == len(self.clients):
+                raise
+            notify(f"a server is back, but stays unused: {error}")
+            return
         self._ready[client] = object()
         if self._lost.pop(client, None):
             notify(f"vLLM at {client.connection.url} is back, and holds the current weights")

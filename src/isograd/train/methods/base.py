@@ -73,7 +73,7 @@ def add_outputs(batch: Batch, engine: Engine, **outputs: str) -> Batch:
 
 
 def add_outputs_of_other_model(batch: Batch, engine: Engine, **outputs: str) -> Batch:
-    """Add a reference's or a teacher's outputs. It is scored on the sampler's supports, but chooses its own experts."""
+    """Add a reference's or a teacher's outputs. It is scored on the batch's supports, but chooses its own experts."""
     results = engine.forward(without_routes(batch.examples), list(outputs.values()), temperature=batch.temperature)
     return add_inputs(batch, **{name: [result[output] for result in results] for name, output in outputs.items()})
 

@@ -69,7 +69,7 @@ def _notify_if_gathering_cannot_fit(workload: Workload, plan: Plan) -> None:
     if needed > plan.free_bytes:
         notify(
             "memory may run out: the built-in sampler gathers the whole model on every rank, which then holds at least "
-            f"{size_text(needed)} of the {size_text(plan.free_bytes)} that are free. Sample with vLLM (--sampler-url)"
+            f"{size_text(needed)} of the {size_text(plan.free_bytes)} that are free. Sample with vLLM (--start-vllm)"
         )
 
 
