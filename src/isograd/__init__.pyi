@@ -13,7 +13,7 @@ from .api.calls import (
 )
 from .commands.chat import Chat as Chat
 from .core.aggregation import Aggregation as Aggregation
-from .core.errors import InputError as InputError, Notice as Notice
+from .core.errors import EpisodeFailed as EpisodeFailed, InputError as InputError, Notice as Notice
 from .core.ledger import Ledger as Ledger
 from .core.metrics import Derived as Derived, Max as Max, Mean as Mean, Min as Min, Sum as Sum
 from .core.terms import Term as Term
@@ -22,6 +22,7 @@ from .engine.engine import Engine as Engine
 from .engine.padded import score as score
 from .head.rows import from_logits as from_logits
 from .models.language_model import LanguageModel as LanguageModel
+from .runtime.tool import Tool as Tool
 from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import Sample as Sample, Sampling as Sampling
 from .sequences.example import Example as Example

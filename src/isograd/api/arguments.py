@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -15,7 +15,7 @@ from isograd.train.inputs import placeholder
 
 Path = str | os.PathLike[str]
 Model = Path | torch.nn.Module
-Tokenizer = Path | PreTrainedTokenizerBase
+Tokenizer: TypeAlias = Path | PreTrainedTokenizerBase
 Data = Path | Collection[Any]
 Function = str | Callable[..., Any]
 
@@ -66,6 +66,8 @@ def _option(name: str, value: Any, set_aside: Callable[[str, Any], str]) -> Any:
         return set_aside(name, value)
     if name in ("loss", "env", "agent") and callable(value):
         return set_aside(name_of(value), value)
+    if name == "env" and isinstance(value, Mapping):
+        return {key: set_aside(name_of(item), item) if callable(item) else item for key, item in value.items()}
     if name in ("reward", "tools"):
         return [set_aside(name_of(item), item) if callable(item) else _as_text(item) for item in _one_or_more(value)]
     if name in ("data", "eval_data"):

@@ -28,6 +28,7 @@ class _Training(TypedDict, total=False):
     rank_timeout: float
     quantize: Literal['nf4', 'int8', 'none'] | None
     quantize_others: bool
+    metrics_by: str | None
     data_weights: Sequence[float] | None
     eval_split: float | None
     eval_every: int | None
@@ -134,6 +135,19 @@ class SFT(_Training, total=False):
     entropy_coef: float | None
     entropy_aggregation: Literal['token_mean', 'token_sum', 'token_const', 'seq_mean_token_mean', 'seq_mean_token_sum', 'seq_mean_token_const', 'group_mean_token_mean', 'pair_mean'] | None
     z_coef: float | None
+    reward: Function | Path | Sequence[Function | Path] | None
+    reward_weights: Sequence[float] | None
+    reward_timeout: float | None
+    missing_reward: float | None
+    pass_reward: float | None
+    judge: str | None
+    judge_model: str | None
+    judge_prompt: Path | None
+    judge_concurrency: int | None
+    eval_samples: int | None
+    eval_temperature: float | None
+    max_new_tokens: int | None
+    stop: str | Sequence[str] | None
 
 class DPO(_Training, total=False):
     reference: Model | None
@@ -145,6 +159,19 @@ class DPO(_Training, total=False):
     length_normalize: bool
     sft_coef: float | None
     sft_length_normalize: bool
+    reward: Function | Path | Sequence[Function | Path] | None
+    reward_weights: Sequence[float] | None
+    reward_timeout: float | None
+    missing_reward: float | None
+    pass_reward: float | None
+    judge: str | None
+    judge_model: str | None
+    judge_prompt: Path | None
+    judge_concurrency: int | None
+    eval_samples: int | None
+    eval_temperature: float | None
+    max_new_tokens: int | None
+    stop: str | Sequence[str] | None
 
 class KTO(_Training, total=False):
     reference: Model | None
@@ -161,12 +188,20 @@ class GRPO(_Sampling, total=False):
     reward_weights: Sequence[float] | None
     reward_timeout: float | None
     missing_reward: float | None
+    pass_reward: float | None
+    judge: str | None
+    judge_model: str | None
+    judge_prompt: Path | None
+    judge_concurrency: int | None
     tools: Function | Sequence[Function] | None
-    env: Function | None
+    mcp: str | Sequence[str] | None
+    env: Function | Mapping[str, Function] | None
     agent: Function | None
     max_turns: int | None
     episode_timeout: float | None
     response_template: Path | None
+    eval_samples: int | None
+    eval_temperature: float | None
     objective: Literal['ppo', 'gspo', 'cispo', 'sapo', 'dro', 'gmpo', 'vespo', 'reinforce', 'importance_sampling'] | None
     kl_reward_coef: float | None
     track_kl: bool
@@ -189,12 +224,20 @@ class PPO(_Sampling, total=False):
     reward_weights: Sequence[float] | None
     reward_timeout: float | None
     missing_reward: float | None
+    pass_reward: float | None
+    judge: str | None
+    judge_model: str | None
+    judge_prompt: Path | None
+    judge_concurrency: int | None
     tools: Function | Sequence[Function] | None
-    env: Function | None
+    mcp: str | Sequence[str] | None
+    env: Function | Mapping[str, Function] | None
     agent: Function | None
     max_turns: int | None
     episode_timeout: float | None
     response_template: Path | None
+    eval_samples: int | None
+    eval_temperature: float | None
     objective: Literal['ppo', 'gspo', 'cispo', 'sapo', 'dro', 'gmpo', 'vespo', 'reinforce', 'importance_sampling'] | None
     kl_reward_coef: float | None
     track_kl: bool
@@ -244,18 +287,25 @@ class Eval(TypedDict, total=False):
     top_p: float | None
     stop: str | Sequence[str] | None
     seed: int
+    metrics_by: str | None
     reward: Function | Path | Sequence[Function | Path] | None
     reward_weights: Sequence[float] | None
     reward_timeout: float | None
     missing_reward: float | None
+    pass_reward: float | None
+    judge: str | None
+    judge_model: str | None
+    judge_prompt: Path | None
+    judge_concurrency: int | None
     tools: Function | Sequence[Function] | None
-    env: Function | None
+    mcp: str | Sequence[str] | None
+    env: Function | Mapping[str, Function] | None
     agent: Function | None
     max_turns: int | None
     episode_timeout: float | None
     response_template: Path | None
+    output: Path | None
     samples: int | None
-    pass_reward: float | None
     method: Literal['sft', 'dpo', 'kto', 'reward'] | None
     reference: Model | None
     beta: float | None

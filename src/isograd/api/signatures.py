@@ -20,8 +20,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OBJECTS: dict[str, Any] = {
     **dict.fromkeys(("model", "reference", "teacher"), Model),
     **dict.fromkeys(("data", "eval_data"), Data),
-    **dict.fromkeys(("output", "chat_template", "response_template"), Path),
-    **dict.fromkeys(("loss", "env", "agent"), Function),
+    **dict.fromkeys(("output", "chat_template", "response_template", "judge_prompt"), Path),
+    **dict.fromkeys(("loss", "agent"), Function),
+    "env": Function | Mapping[str, Function],
     "tokenizer": Tokenizer,
     "template_options": Mapping[str, Any],
     "reward": Function | Path | Sequence[Function | Path],
@@ -42,7 +43,7 @@ def with_signature(call: F) -> F:
         if field.default is None:
             annotation |= None
         if name != "json_output":  # a call returns its result, and does not print it
-            default = None if field.is_required() else field.default
+            default = None if field.is_required() or field.default == [] else field.default
             parameters.append(keyword(name, default=default, annotation=annotation))
     parameters.append(keyword("config", annotation=Path | None))
     if issubclass(kind, MethodConfig):

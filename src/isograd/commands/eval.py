@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from isograd.commands.eval_rows import check_writable, loss_rows, reward_rows, with_record_tags, write_rows
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.method import MethodConfig
 from isograd.config.options.methods import METHODS as CONFIGS
@@ -14,12 +15,10 @@ from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.engine.memory.retry import explaining_out_of_memory
-from isograd.engine.policy import Policy
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
 from isograd.parallel.together import failing_together
 from isograd.rollout.metrics import pass_metrics
-from isograd.rollout.rollouts import RolloutSource
-from isograd.rollout.source import Metrics, TrainerState
+from isograd.rollout.source import Batch, Metrics, TrainerState
 from isograd.runs.reader import adapter_options
 from isograd.runtime.json_values import to_json
 from isograd.train.inputs import Inputs, source_of
@@ -45,7 +44,7 @@ def main(config: EvalConfig) -> None:
 
 
 def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Metrics:
-    """Return a model's metrics, and write nothing. `objects` holds Python objects that options name, as in `Inputs`."""
+    """Return a model's metrics, and write only --output. `objects` holds a call's Python objects, as in `Inputs`."""
     refuse(missing_files(config.model_dump()))
     objects = objects or {}
     with ExitStack() as cleanup:
@@ -55,6 +54,10 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
         run = _run_config(config, objects)
         cleanup.enter_context(failing_together(ranks))
         check_same_options(run, ranks)
+        output = Path(config.output).expanduser() if config.output and ranks.rank == 0 else None
+        with failing_together(ranks):
+            if output:
+                check_writable(output)
         inputs = Inputs(run, objects, ranks, Path())
         try:
             method = METHODS[run.method](run, inputs)
@@ -72,11 +75,16 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
 
         policy = inputs.loader.frozen_policy(inputs.model)
         seed_generators(config.seed, 0, ranks.rank, policy.model.device)
-        if isinstance(source, RolloutSource):
-            metrics = _reward_metrics(config, source, policy)
+        if config.has_reward:
+            batch = source.held_out(policy, _BEFORE_TRAINING)
+            metrics, rows = _reward_metrics(config, batch), reward_rows(batch, source.eval_data, config.pass_reward)
         else:
             method.before_training(policy, schedule)
-            metrics = method.evaluate(source.held_out(policy, _BEFORE_TRAINING), policy)
+            batch = source.held_out(policy, _BEFORE_TRAINING)
+            metrics = method.evaluate(with_record_tags(batch) if config.output else batch, policy)
+            metrics, rows = loss_rows(metrics, source.eval_data)
+        if output:
+            write_rows(output, rows)
         if run.method == "sft":
             metrics["perplexity"] = math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf
         return metrics | {"records": len(source.eval_data)}
@@ -85,9 +93,11 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
 def _run_config(config: EvalConfig, objects: Mapping[str, Any]) -> MethodConfig:
     """Return the config of a run that has nothing to train on, and holds out all the data."""
     kind = CONFIGS[_choose_method(config, objects)]
-    shared = config.model_dump(include=kind.model_fields.keys() - {"temperature"}, exclude_none=True)
+    shared = config.model_dump(include=kind.model_fields.keys() - {"temperature", "output"}, exclude_none=True)
     adapter = adapter_options(config.model) or {}
     own = {"data": [], "eval_data": config.data, "lora_rank": adapter.get("r", 0), "lora_dropout": 0.0}
+    if config.has_reward:
+        own |= {"eval_samples": config.samples, "eval_temperature": config.temperature}
     # `config` has been validated. A run's own validation is skipped, since it would demand training data.
     return kind.model_construct(**shared | own).resolved()
 
@@ -106,9 +116,8 @@ def _choose_method(config: EvalConfig, objects: Mapping[str, Any]) -> str:
     return "reward"
 
 
-def _reward_metrics(config: EvalConfig, source: RolloutSource, policy: Policy) -> Metrics:
-    assert config.samples is not None and config.temperature is not None and config.pass_reward is not None
-    batch = source.play_held_out(policy, _BEFORE_TRAINING, config.temperature, config.samples)
+def _reward_metrics(config: EvalConfig, batch: Batch) -> Metrics:
+    assert config.samples is not None and config.pass_reward is not None
     if all(episode.failure for episode in batch.episodes):
         raise InputError(f"every episode has failed: {batch.episodes[0].failure}")
     require(

@@ -107,7 +107,7 @@ def metavar(field: FieldInfo, repeated: bool = False) -> str:
     if container in (list, tuple):
         value_type = plain_type(get_args(value_type)[0])
     is_choice = get_origin(value_type) is Literal
-    one = "|".join(get_args(value_type)) if is_choice else _PLACEHOLDERS.get(value_type, "TEXT")
+    one = "|".join(get_args(value_type)) if is_choice else field.title or _PLACEHOLDERS.get(value_type, "TEXT")
     if repeated and container in (list, dict):
         return f"{one} ..."
     if repeated and container is tuple:
@@ -120,6 +120,6 @@ def describe(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split())
     if field.is_required():
         return f"{text} Required."
-    if field.default is None or field.default is False or "Default: " in text:
+    if field.default in (None, []) or field.default is False or "Default: " in text:
         return text
     return f"{text} Default: {'on' if field.default is True else field.default}."

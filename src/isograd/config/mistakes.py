@@ -29,7 +29,7 @@ def missing_files(options: Mapping[str, Any]) -> list[str]:
             mistakes.append(f"cannot read {name}: no file has that name or matches it. Check the path")
     for spec in _texts(options, *CODE_OPTIONS):
         file = spec.rpartition(":")[0]
-        if ".py:" in spec and not _exists(file):
+        if ".py:" in spec and not _exists(file) and not _exists(file.partition("=")[2]):  # after an environment's name
             mistakes.append(f"cannot read {file}: no such file. Check the path")
     return list(dict.fromkeys(mistakes))
 
@@ -38,7 +38,12 @@ def _exists(name: str) -> bool:
     return os.path.exists(os.path.expanduser(name))  # pathlib would raise for a name that cannot be looked up
 
 
+def code_specs(value: Any) -> list[Any]:
+    """Return the value of one of the `CODE_OPTIONS` as a list: it may be unset, one text, a list, or a dict by name."""
+    if isinstance(value, dict):
+        return list(value.values())
+    return value if isinstance(value, list) else [value] if value else []
+
+
 def _texts(options: Mapping[str, Any], *names: str) -> Iterator[str]:
-    for value in map(options.get, names):
-        items = value if isinstance(value, list) else [value]
-        yield from (item for item in items if isinstance(item, str))
+    return (item for name in names for item in code_specs(options.get(name)) if isinstance(item, str))

@@ -23,11 +23,13 @@ FREE_ON_RESUME = {
     *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
     *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward", "start_vllm"),
+    *("metrics_by", "eval_samples", "eval_temperature", "pass_reward", "mcp"),
+    *("judge", "judge_model", "judge_prompt", "judge_concurrency"),  # like any reward, it may be corrected
 }
 # A resumed run may have moved to other machines, and only the caller can decide to trust a model's code.
 _NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
-# These name code to run, or an address that is sent the sampler's key.
-NEED_TRUST = (*CODE_OPTIONS, "start_vllm", "sampler_url")
+# These name code to run, or an address that is sent a key.
+NEED_TRUST = (*CODE_OPTIONS, "start_vllm", "sampler_url", "mcp", "judge")
 # A new run takes these from the model that it starts from. A run that did not store them ran without them.
 TAKEN_FROM_THE_MODEL = ("quantize", "template_options")
 
@@ -67,7 +69,7 @@ def resumed_options(
     entries = {name: entry for name, entry in entries.items() if name not in (*_NEVER_RESUMED, *given)}
     # A built-in reward, which needs no trust, has no colon.
     stored = [name for name in NEED_TRUST if name in entries]
-    risky = [flag(name) for name in stored if name == "start_vllm" or ":" in str(entries[name].value)]
+    risky = [flag(name) for name in stored if name in ("start_vllm", "mcp") or ":" in str(entries[name].value)]
     if risky and _others_can_write(file):
         mistakes.append(f"another user can write {file}, so it is not trusted. Give {' and '.join(risky)} yourself")
     return entries

@@ -2,10 +2,11 @@
 
 TOPICS = {
     "Model and tokenizer": "model tokenizer chat_template template_options trust_remote_code device dtype",
-    "Data": "data columns ignore_keys max_length data_weights shuffle data_encoding method examples whole",
+    "Data": "data columns ignore_keys max_length data_weights shuffle metrics_by data_encoding method examples whole",
     "The run": "task output overwrite steps epochs batch_size seed dry_run trackers bitwise",
     "Rewards": "reward reward_weights missing_reward reward_timeout overlong_buffer overlong_penalty",
-    "Tools, environments and agents": "tools env agent max_turns episode_timeout response_template",
+    "A model as the judge": "judge judge_model judge_prompt judge_concurrency",
+    "Tools, environments and agents": "tools mcp env agent max_turns episode_timeout response_template",
     "Sampling": """group_size samples max_new_tokens temperature top_k top_p stop stop_tokens system
         start_vllm sampler_url sampler_timeout sampler_int8""",
     "Rollouts": """steps_per_rollout rollout_epochs on_policy lag train_on_truncated
@@ -26,7 +27,7 @@ TOPICS = {
     "Optimiser": "lr value_lr warmup_steps lr_decay optimizer weight_decay adam_betas adam_eps momentum max_grad_norm",
     "LoRA and quantisation": """lora_rank lora_alpha lora_targets lora_tokens lora_dropout merge_lora
         quantize quantize_others""",
-    "Evaluation": "eval_data eval_split eval_every keep_best pass_reward",
+    "Evaluation": "eval_data eval_split eval_every keep_best eval_samples eval_temperature pass_reward",
     "Checkpoints and resuming": "resume save_every keep_checkpoints save_dtype",
     "Speed and memory (results change only by rounding)": """micro_batch_tokens activation_checkpointing
         share_prefixes compile threads sampler_rows sampler_cache_gib""",

@@ -99,6 +99,22 @@ def local_count(unit: str, tokens: Tokens) -> dict[int, Tensor]:
     return {}
 
 
+def counts_by_sequence(unit: str, tokens: Tokens, group_sums: dict[int, Tensor]) -> Tensor:
+    """Return each sequence's share of a denominator. Under a plain sum, which has none, return its weight."""
+    weights = tokens.seq_weights
+    match unit:
+        case "tokens":
+            return weights * tokens.lengths
+        case "non-empty sequences":
+            return weights * (tokens.lengths > 0)
+        case "pairs":
+            return weights / 2
+        case "groups":
+            totals = [float(group_sums.get(group, [0, 0, 0])[2]) for group in _group_ids(tokens).tolist()]
+            return quotient(weights * tokens.group_weights, weights.new_tensor(totals))
+    return weights
+
+
 def global_count(unit: str, counts: dict[int, Tensor]) -> Tensor | float:
     """Return the denominator, given the counts of the whole step."""
     if unit == "groups":

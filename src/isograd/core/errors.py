@@ -17,6 +17,13 @@ class InputError(ValueError):
         return printable(super().__str__())
 
 
+class EpisodeFailed(Exception):
+    """Fails one episode for a reason that is not the policy's, such as an outage of its sandbox.
+
+    Raise it from a tool, an environment, an agent or a reward. The episode is left out of training and of every mean.
+    """
+
+
 class Interrupted(KeyboardInterrupt):
     """Reports that a signal has stopped the run. Like Ctrl-C it passes `except Exception`, so a loop of runs stops.
 

@@ -13,6 +13,7 @@ from isograd.core.errors import require
 from isograd.core.gradients import FixedPointGradients, Gradients
 from isograd.core.metrics import Mean, Metric
 from isograd.core.ranks import Ranks
+from isograd.core.tagged import tagged_sums
 from isograd.core.terms import Entries, Term, split_terms_and_metrics
 from isograd.core.totals import StepTotals
 
@@ -96,7 +97,7 @@ class Ledger:
     def output_grad(self, entries: Entries, outputs: Tensor) -> Tensor:
         """Return the gradient that `backward` would send to these model outputs, and add nothing to the step."""
         terms, _ = split_terms_and_metrics(entries)
-        objective = self._objective(terms, self._numerators(terms))
+        objective = self._objective(terms, _sums(self._weighted_values(terms)))
         if not objective.requires_grad:
             return torch.zeros_like(outputs)
         return torch.autograd.grad(objective, outputs, materialize_grads=True)[0]
@@ -161,16 +162,19 @@ class Ledger:
     def _add_terms(self, terms: dict[str, Term], metrics: dict[str, Metric]) -> Tensor:
         """Add one micro-batch to the step's totals, and return the scalar to differentiate."""
         self._require_open()
-        numerators = self._numerators(terms)
-        self._accumulate(self._per_micro_batch, StepTotals.of(terms, numerators, metrics))
+        weighted = self._weighted_values(terms)
+        numerators = _sums(weighted)
+        totals = StepTotals.of(terms, numerators, metrics)
+        totals.tagged = tagged_sums(terms, weighted, self._counted.counts if self._counted else {})
+        self._accumulate(self._per_micro_batch, totals)
         self._denominators |= {term.denominator for term in terms.values()}
         return self._objective(terms, numerators)
 
-    def _numerators(self, terms: dict[str, Term]) -> dict[str, Tensor]:
-        """Return each term's weighted sum over one micro-batch."""
+    def _weighted_values(self, terms: dict[str, Term]) -> dict[str, Tensor]:
+        """Return each term's values in one micro-batch, multiplied by their weights."""
         self._require_counted_if_needed(terms)
         counted = self._counted or StepTotals()
-        numerators = {}
+        weighted = {}
         for name, term in terms.items():
             values = term.values
             if callable(values):
@@ -181,8 +185,8 @@ class Ledger:
             weights = value_weights(term.aggregation, term.over, counted.counts.get(term.denominator, {}))
             if not weights.requires_grad:
                 values = torch.where(weights == 0, 0, values)  # 0 * inf would be NaN
-            numerators[name] = (weights * values).sum()
-        return numerators
+            weighted[name] = weights * values
+        return weighted
 
     def _require_counted_if_needed(self, terms: dict[str, Term]) -> None:
         if self._counted is None:
@@ -246,6 +250,10 @@ def reason_to_count(terms: dict[str, Term], earlier: Iterable[Denominator] = ())
     if any(term.given is not None for term in terms.values()):
         return "a term is given a statistic of the whole batch"
     return None
+
+
+def _sums(weighted: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: values.sum() for name, values in weighted.items()}
 
 
 def _check_counts(counted: StepTotals, seen: StepTotals) -> None:

@@ -2,9 +2,10 @@
 
 import re
 
-# Control characters but tab and line feed, which could move the cursor or retitle the window; marks that reverse the
-# direction of writing; and halves of surrogate pairs, which cannot be written at all.
-_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+# Control characters but tab and line feed, which could move the cursor or retitle the window; separators at which
+# `splitlines` would cut a row of JSON; marks that reverse the direction of writing; and halves of surrogate pairs,
+# which cannot be written at all.
+_UNSAFE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: object) -> str:

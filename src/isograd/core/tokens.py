@@ -55,6 +55,7 @@ class Tokens:
     group_weights: per sequence, and equal within a group: how many groups it counts as there. By default 1.
     paired: sequences 2j and 2j + 1 are the chosen and the rejected side of one example.
     routing: every token of the same sequences, prompts too, with `router_logits` [tokens, layers, experts].
+    tags: per sequence, any names under which the ledger also reports the loss of those sequences alone, as `TAG/loss`.
     inputs: one value per token each. They keep their gradient, as `token_weights` do, except for the constants of a
         step: `advantages`, `returns`, `old_values`, and the old, ref, sampler and teacher `_logprobs`.
     """
@@ -69,6 +70,7 @@ class Tokens:
         group_weights: Sequence[float] | Tensor | None = None,
         paired: bool = False,
         routing: "Tokens | None" = None,
+        tags: Sequence[Sequence[str]] = (),
         **inputs: Tensor,
     ) -> None:
         device = _accelerator_of(*inputs.values(), token_weights, lengths)
@@ -78,6 +80,8 @@ class Tokens:
         self.seq_weights = self._sequence_weights("seq_weights", seq_weights)
         self.group_weights = self._sequence_weights("group_weights", group_weights)
         self.group_ids = None if group_ids is None else self._per_sequence("group_ids", group_ids)
+        require(not tags or len(tags) == len(self.lengths), "tags needs a list of names for each sequence")
+        self.tags = tags if any(tags) else ()
         self.paired = paired
         if paired:
             same = torch.equal(self.seq_weights[0::2], self.seq_weights[1::2])
@@ -97,7 +101,7 @@ class Tokens:
         self.reads: set[str] = set()  # the inputs read so far, which tells the engine which outputs to compute
         self._routing: Tokens | None = None
         if routing is not None:
-            self._routing = routing.beside(self.lengths)._view(name="routed", scored=self.scored)
+            self._routing = routing.beside(self.lengths)._view(name="routed", scored=self.scored, tags=self.tags)
 
     def _sequence_weights(self, name: str, weights: Sequence[float] | Tensor | None) -> Tensor:
         if weights is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from isograd.core.aggregation import Denominator, global_count, local_count, quotient
 from isograd.core.errors import require
 from isograd.core.metrics import Metric
+from isograd.core.tagged import TaggedSums, tagged_losses
 from isograd.core.terms import Term
 from isograd.core.tokens import Tokens
 
@@ -20,12 +21,14 @@ class StepTotals:
 
     counts: for each denominator, its count by group id, or under the single key 0.
     sums: the numerator of each (term name, denominator). Those named "loss" add up all terms, with coefficients.
+    tagged: the sums behind the loss of each tag.
     tokens: the number of scored tokens.
     """
 
     counts: dict[Denominator, dict[int, Tensor]] = field(default_factory=dict)
     sums: dict[tuple[str, Denominator], Tensor] = field(default_factory=dict)
     metrics: dict[str, Metric] = field(default_factory=dict)
+    tagged: TaggedSums = field(default_factory=dict)
     tokens: Tensor = field(default_factory=lambda: torch.zeros((), dtype=torch.long))
 
     @classmethod
@@ -59,6 +62,8 @@ class StepTotals:
                 _add_to(own_counts, group, count)
         for key, numerator in other.sums.items():
             _add_to(self.sums, key, numerator)
+        for key, sums in other.tagged.items():
+            _add_to(self.tagged, key, sums)
         for name, metric in other.metrics.items():
             self.metrics[name] = self.metrics[name].merge(metric) if name in self.metrics else metric
         self.tokens = self.tokens + other.tokens
@@ -69,20 +74,22 @@ class StepTotals:
             counts={denominator: _on_cpu(counts) for denominator, counts in self.counts.items()},
             sums=_on_cpu(self.sums),
             metrics={name: metric.on_cpu() for name, metric in self.metrics.items()},
+            tagged=_on_cpu(self.tagged),
             tokens=self.tokens.cpu(),
         )
 
     def sort_key(self) -> bytes:
         """Return a key that gives an order of addition which does not depend on which rank had which micro-batch."""
         counts = [count for by_group in self.counts.values() for count in by_group.values()]
-        return self._with_metric_states([*counts, *self.sums.values()]).cpu().numpy().tobytes()
+        numbers = self._with_metric_states([*counts, *self.sums.values()]).cpu().numpy().tobytes()
+        return numbers + repr(tagged_losses(self.tagged)).encode()
 
     def count(self, denominator: Denominator) -> Tensor | float:
         """Return the value of a denominator. These totals must cover the whole step."""
         return global_count(denominator.unit, self.counts[denominator])
 
     def read(self, **extra: Tensor) -> dict[str, float]:
-        """Return the divided sums, the `extra` scalars and the metrics. They reach the host in one transfer."""
+        """Return the divided sums, the `extra` scalars and the metrics, in one transfer, and then each tag's loss."""
         scalars = {"loss": torch.zeros((), dtype=torch.float64)}
         for (name, denominator), numerator in self.sums.items():
             _add_to(scalars, name, quotient(numerator, self.count(denominator)))
@@ -95,7 +102,7 @@ class StepTotals:
             value = metric.read([next(numbers) for _ in metric.state])
             if value is not None:
                 result[name] = value
-        return result
+        return result | tagged_losses(self.tagged)
 
     def _with_metric_states(self, scalars: list[Tensor]) -> Tensor:
         """Join the scalars, each metric's state and the token count into one float64 vector."""

@@ -20,6 +20,7 @@ from isograd.config.options.data import DataOptions
 from isograd.core.errors import InputError, located, notify, require
 from isograd.data.held_out import prompt_hash
 from isograd.data.limits import checked_size
+from isograd.data.metrics_by import Sources
 from isograd.data.raw_record import Fields, Record
 from isograd.data.read.arrow import unread_hub_files
 from isograd.data.read.files import read
@@ -48,6 +49,7 @@ class DataSet(Generic[T]):
     Creating a data set checks every record and reports unused keys. Call `prepare` before indexing it. Either step
     rejects a record that would not be trained on as it is meant.
 
+    keeps_records: whether to keep each tokenised record as it was recognised too, for `recognised`.
     formats: how many records have each format. sizes: how many records each entry of --data has.
     digest: a hash of all records in order, whichever files hold them.
     lengths: the length of each tokenised record's longest sequence, before truncation.
@@ -65,6 +67,7 @@ class DataSet(Generic[T]):
         in_memory: Mapping[str, InMemory] | None = None,
         reads_margin: bool = False,
         is_passed_on: Callable[[str], bool] | None = None,
+        keeps_records: bool = False,
     ) -> None:
         entries = (options.eval_data or []) if held_out else options.data
         in_memory = in_memory or {}
@@ -84,8 +87,12 @@ class DataSet(Generic[T]):
         self._notices: set[str] = set()
         self._prompt_hashes = array("q")  # each record's `prompt_hash`, if the run has both training and held-out data
         self._needs_hashes = bool(options.data and (options.eval_data or getattr(options, "eval_split", None)))
+        self._kept_records = _Cache[Recognised]() if keeps_records else None
+        self._record_offsets: dict[int, int] = {}
+        self._record_sources = Sources(getattr(options, "metrics_by", None), self._sources)
         self._check_hub_sets()
         self.digest, self._offsets = self._first_pass()
+        self._record_sources.finish(self.name, needs_column=not (held_out and options.data))
         if not held_out and (unmatched := self._formats.ignored.unmatched):
             notify(f"--ignore-keys names {', '.join(sorted(unmatched))}, which no record of {self.name} has")
         self._numbers = np.arange(len(self._offsets))  # its records' positions in the files, less any held out
@@ -138,7 +145,7 @@ class DataSet(Generic[T]):
             return
         notify(f"{self.name}: tokenising {missing.sum():,} more of its {len(self):,} records")
         last_missing = np.flatnonzero(missing)[-1]
-        for index, (_, (place, fields)) in enumerate(islice(self._records(), last_missing + 1)):
+        for index, (_, _, (place, fields)) in enumerate(islice(self._records(), last_missing + 1)):
             if missing[index]:
                 with located(place):
                     self._offsets[index] = self._tokenise(index, place, self._recognise(fields))
@@ -151,6 +158,19 @@ class DataSet(Generic[T]):
     def files(self) -> list[str]:
         """Return the paths of the files that the data set is read from."""
         return [source for source in self._sources if isinstance(source, str)]
+
+    def number_of(self, index: int) -> int:
+        """Return a record's position among all the records of the files, counted from 0."""
+        return int(self._numbers[index])
+
+    def source_of(self, index: int) -> str | None:
+        """Return the name under which a record's figures are also reported, if it has one."""
+        return self._record_sources[self.number_of(index)]
+
+    def recognised(self, index: int) -> Recognised:
+        """Return a tokenised record as it was before that. It needs `keeps_records`."""
+        assert self._kept_records is not None
+        return self._kept_records.get(self._record_offsets[self.number_of(index)])
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -183,15 +203,16 @@ class DataSet(Generic[T]):
         digest = hashlib.sha256()
         offsets = array("q")
         characters = 0
-        unused = UnusedReport(self._formats.use)
+        unused = UnusedReport(self._formats.use, self._record_sources.columns)
         only_pass = any(map(is_pipe, self._sources))
-        for index, (entry, (place, fields)) in enumerate(self._records()):
+        for index, (entry, file, (place, fields)) in enumerate(self._records()):
             tokenise_now = only_pass or characters < _EAGER_CHARACTERS
             with located(place):
                 characters += checked_size(fields)
                 record = self._recognise(fields)
                 for fault in record.faults:
                     self._rules.refuse(fault)
+                self._record_sources.add(record.fields, file)
                 offsets.append(self._tokenise(index, place, record) if tokenise_now else _NOT_TOKENISED)
             self.formats[record.format] += 1
             self.sizes[entry] += 1
@@ -202,12 +223,12 @@ class DataSet(Generic[T]):
         unused.notify(self.name)
         return digest.hexdigest(), np.asarray(offsets)
 
-    def _records(self) -> Iterator[tuple[int, Record]]:
-        """Yield each record without its ignored keys, after the index of the entry of --data that it belongs to."""
-        for entry, sources in enumerate(self._by_entry):
-            for source in sources:
-                for place, fields in read(source, self._encoding, self._formats.known_columns):
-                    yield entry, Record(place, self._formats.without_ignored(fields))
+    def _records(self) -> Iterator[tuple[int, int, Record]]:
+        """Yield each record without its ignored keys, after the indices of its entry of --data and of its file."""
+        files = [(entry, source) for entry, sources in enumerate(self._by_entry) for source in sources]
+        for file, (entry, source) in enumerate(files):
+            for place, fields in read(source, self._encoding, self._formats.known_columns):
+                yield entry, file, Record(place, self._formats.without_ignored(fields))
 
     def _recognise(self, fields: Fields) -> Recognised:
         return self._formats.recognise(fields)
@@ -223,6 +244,8 @@ class DataSet(Generic[T]):
                 self._notices.add(notice)
                 notify(f"{notice} (first at {place})")
 
+        if self._kept_records:
+            self._record_offsets[index] = self._kept_records.add(record)
         return self._cache.add(self._encode(index, record, FaultHandler(notify_once, self._rules.refuse)))
 
     def _encode(self, index: int, record: Recognised, report: FaultHandler) -> T:
@@ -241,7 +264,8 @@ class _HeldOut(DataSet[T]):
 
     def __init__(self, whole: DataSet[T], numbers: np.ndarray) -> None:
         self._whole, self._numbers = whole, numbers
-        self._cache, self._offsets = whole._cache, whole._offsets
+        self._cache, self._offsets, self._record_sources = whole._cache, whole._offsets, whole._record_sources
+        self._kept_records, self._record_offsets = whole._kept_records, whole._record_offsets
         self.name, self.lengths, self._sources = whole.name, whole.lengths, []
         self.digest = hashlib.sha256(whole.digest.encode() + numbers.tobytes()).hexdigest()
 

@@ -41,6 +41,11 @@ def task_hash(fields: Fields) -> int:
     return _hash(list(_task_texts(task)) or [f"{key} {task[key]}" for key in sorted(task) if task[key] is not None])
 
 
+def is_bookkeeping(key: str) -> bool:
+    """Return whether a key says where a record comes from or how it is counted, and so is no part of its task."""
+    return bool(_BOOKKEEPING.fullmatch(normal_name(key)))
+
+
 def whole_prompts(prompts: np.ndarray, count: int) -> np.ndarray:
     """Return a mask of at most `count` records that takes all or none of the records of each prompt.
 
@@ -62,7 +67,7 @@ def _task_texts(value: Any, path: str = "") -> Iterator[str]:
     """Yield each value with its path, and leave out bookkeeping keys at any depth."""
     if isinstance(value, dict):
         for key in sorted(value, key=normal_name):
-            if not _BOOKKEEPING.fullmatch(normal_name(key)):
+            if not is_bookkeeping(key):
                 yield from _task_texts(value[key], f"{path}.{normal_name(key)}")
     elif isinstance(value, list):
         for index, item in enumerate(value):

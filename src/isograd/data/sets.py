@@ -39,6 +39,7 @@ class ExampleSet(DataSet[list[Example]]):
         held_out: bool = False,
         in_memory: Mapping[str, InMemory] | None = None,
         reads_margin: bool = False,
+        keeps_records: bool = False,
     ) -> None:
         self.scored = array("q")
         self.cut = 0
@@ -47,7 +48,7 @@ class ExampleSet(DataSet[list[Example]]):
         self._has_gradient = False  # some record has both a scored token and a weight
         self._left_out = 0
         self._reads_margin = reads_margin
-        super().__init__(options, encoder, use, held_out, in_memory, reads_margin)
+        super().__init__(options, encoder, use, held_out, in_memory, reads_margin, keeps_records=keeps_records)
 
     def report(self) -> None:
         """Reject data that has nothing to learn from, and tell the user what truncation costs."""

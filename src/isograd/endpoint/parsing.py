@@ -65,7 +65,7 @@ class ReplyParser:
         is_malformed = False
         if tools and sample.stopped:
             try:
-                if message := self._with_calls(self._format, prompt_ids, sample.tokens, tools, in_reasoning):
+                if message := self._with_real_calls(prompt_ids, sample.tokens, tools, in_reasoning):
                     self._check_calls(message, tools)
                     return Parsed(message)
             except Exception:  # the parser and the template may raise any error on what the model wrote
@@ -77,6 +77,31 @@ class ReplyParser:
         if not self._has_reasoning_key or (reply.answer == reply.text and not in_reasoning):
             return _message(reply.text)
         return _message(reply.answer.lstrip("\n"), self._reader.reasoning(reply))
+
+    def _with_real_calls(
+        self, prompt_ids: list[int], ids: list[int], tools: Tools, in_reasoning: bool
+    ) -> Message | None:
+        """Parse a reply's calls, but none that its reasoning only drafts.
+
+        If the chat template has a key for reasoning, the parser knows the markers. Otherwise they are looked for here.
+        """
+        text, markers = self._tokenizer.decode(ids), self._dialect.markers
+        before, opening, _ = text.partition(markers.start)
+        if self._has_reasoning_key or not (in_reasoning or opening):
+            return self._with_calls(self._format, prompt_ids, ids, tools, in_reasoning)
+        if not in_reasoning and self._starts_a_call(prompt_ids, before, tools):  # the marker is within or after it
+            return self._with_calls(self._format, prompt_ids, ids, tools, in_reasoning)
+
+        reasoning, closing, rest = text.partition(markers.end)
+        message = self._with_real_calls(prompt_ids, encode(self._tokenizer, rest), tools, False) if rest else None
+        return message and message | {"content": reasoning + closing + message["content"]}
+
+    def _starts_a_call(self, prompt_ids: list[int], text: str, tools: Tools) -> bool:
+        try:
+            ids = encode(self._tokenizer, text)
+            return bool(ids and self._with_calls(self._format, prompt_ids, ids, tools, False))
+        except Exception:  # the text ends within the call
+            return True
 
     def _with_calls(
         self, form: _Format, prompt_ids: list[int], ids: list[int], tools: Tools, in_reasoning: bool

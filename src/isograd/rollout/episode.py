@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation, ModelCall
+from isograd.rollout.score import Score
 from isograd.sequences.example import Example
 
 
@@ -15,6 +16,8 @@ class Outcome:
 
     messages: the assistant's and the tools' messages that followed the prompt, in transformers' chat form.
     reward: the environment's or the agent's own reward, if it gives one.
+    details: the rest of the dict that held that reward.
+    observation: what the environment's `reset` returned, and `seed` is the one that it got.
     environment: the environment as the episode left it, for the reward functions.
     tool_calls: the number of tool calls that the model made.
     tool_errors: the number of those that raised an error or were malformed.
@@ -26,6 +29,9 @@ class Outcome:
 
     messages: list[dict[str, Any]]
     reward: float | None = None
+    details: dict[str, Any] = field(default_factory=dict)
+    observation: str = ""
+    seed: int | None = None
     environment: object | None = None
     tool_calls: int = 0
     tool_errors: int = 0
@@ -37,11 +43,15 @@ class Outcome:
 class Player(Protocol):
     """Plays the other side of an episode: the user's tools, environment or agent. It is created before weights load.
 
-    Both methods run on one event loop, in a thread other than the model's. Many episodes play at once, so nothing may
+    Its methods run on one event loop, in a thread other than the model's. Many episodes play at once, so nothing may
     block that loop. Run blocking code on a daemon thread, which does not hold up the exit if it hangs.
     """
 
-    async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
+    async def open(self) -> None:
+        """Acquire and check what the episodes need, before any data is read. `close` follows even if this raises."""
+        return
+
+    async def play(self, prompt: Prompt, conversation: Conversation, task_seed: int) -> Outcome:
         """Play one episode, which fails if this raises. It is cancelled when it times out, or when the run ends."""
 
     async def close(self) -> None:
@@ -57,8 +67,10 @@ class Episode:
     version: the number of steps that the weights which played it had taken.
     text: the last reply as a user would see it, with any reasoning between its markers.
     answer: that text without the reasoning.
+    transcript: with tools, all the text after the prompt: the replies and the tools' results.
     outcome: what its player reported. It is None for a single reply, and for an episode that failed during play.
     failure: why it failed, if it did. It then has no reward.
+    is_excused: whether it failed by `EpisodeFailed`, so that even an evaluation does not hold it against the policy.
     is_judged: whether the method has rewards and they have scored this episode's batch.
     reward: its total reward, or None if no reward function applied to it.
     scores: each reward function's own score, and the metrics that they logged.
@@ -72,12 +84,20 @@ class Episode:
     calls: list[ModelCall]
     text: str = ""
     answer: str = ""
+    transcript: str = ""
     outcome: Outcome | None = None
     failure: str | None = None
+    is_excused: bool = False
     is_judged: bool = False
     reward: float | None = None
     scores: dict[str, float] = field(default_factory=dict)
     notes: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def opening(self) -> Prompt:
+        """Return the prompt as the model first read it, with what its environment's `reset` returned."""
+        observation = self.outcome and self.outcome.observation
+        return with_observation(self.prompt, observation) if observation else self.prompt
 
     @property
     def completion_ids(self) -> list[int]:
@@ -94,6 +114,19 @@ class Episode:
         """Return whether a limit stopped the episode's agent before it could return a reward."""
         return bool(self.outcome and self.outcome.lost_reward)
 
+    def add_score(self, name: str, score: Score, weight: float) -> None:
+        """Add one part of the reward. Its details become notes, and the numbers among them become metrics too."""
+        if score.reward is not None:
+            self.scores[name] = score.reward
+            self.reward = (self.reward or 0.0) + weight * score.reward
+        self.notes |= {f"{name}/{key}" if key in self.notes else key: x for key, x in score.details.items()}
+        self.scores |= {f"{name}/{key}": float(x) for key, x in score.details.items() if isinstance(x, int | float)}
+
+    def excuse(self, cause: str) -> None:
+        """Fail the episode through no fault of the policy, and drop any scores that it has."""
+        self.failure, self.is_excused = self.failure or cause, True
+        self.reward, self.scores = None, {}
+
     def as_example(self, train_on_truncated: bool) -> Example:
         """Return an example of exactly the sampled ids, as `Sample.as_example` does. A failed episode has no ids."""
         is_cut_off = self.is_truncated and not train_on_truncated
@@ -107,8 +140,14 @@ class Episode:
     def as_row(self) -> dict[str, Any]:
         """Return the episode's row for samples.jsonl."""
         row = {"group": self.group, "prompt": self.prompt.shown, "completion": self.text}
+        if self.prompt.source:
+            row["source"] = self.prompt.source
         if self.outcome:
             row["messages"] = self.outcome.messages
+            if self.outcome.observation:
+                row["observation"] = self.outcome.observation
+            if self.outcome.seed is not None:
+                row["seed"] = self.outcome.seed
         if self.is_judged:
             row |= {"reward": self.reward, "scores": self.scores, "notes": self.notes}
         if self.failure:
@@ -116,3 +155,12 @@ class Episode:
         calls = [{"prompt_ids": call.prompt_ids, "completion_ids": call.sample.tokens} for call in self.calls]
         row |= {"version": self.version, "stopped": not self.is_truncated}
         return row | {"completion_ids": self.completion_ids, "calls": calls}
+
+
+def with_observation(prompt: Prompt, observation: str) -> Prompt:
+    """Return a prompt with an environment's first observation after its text, or after that of its last message."""
+    if prompt.chat is None:
+        return replace(prompt, shown=prompt.shown + observation)
+    *earlier, last = prompt.chat.messages
+    messages = [*earlier, last | {"content": last["content"] + observation}]
+    return replace(prompt, shown=messages, chat=prompt.chat._replace(messages=messages))

@@ -1,5 +1,6 @@
 """Compute the metrics of a batch's episodes. Each episode counts with its record's weight, as it does in the loss."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 from math import comb
@@ -56,18 +57,34 @@ def no_signal_metric(episodes: Sequence[Episode]) -> Metrics:
 
 
 def pass_metrics(episodes: Sequence[Episode], samples: int, pass_reward: float) -> Metrics:
-    """Return pass@k, the chance that at least one of k replies passes, for k = 1, 2, 4, ... and `samples`.
-
-    Its unbiased estimate from n samples with c passes is 1 - C(n - c, k) / C(n, k). An episode with no reward fails.
-    """
-    misses = [
-        (group[0], sum(episode.reward is None or episode.reward < pass_reward for episode in group))
-        for group in groups_of(episodes)
-    ]
+    """Return pass@k, the chance that at least one of k replies passes, for k = 1, 2, 4, ... and `samples`."""
+    groups = groups_of([episode for episode in episodes if not episode.is_excused])
     metrics: Metrics = {}
     for k in sorted({2**power for power in range(samples.bit_length())} | {samples}):
-        chances = [(first, 1 - comb(missed, k) / comb(samples, k)) for first, missed in misses]
-        metrics |= weighted_mean(f"pass@{k}", chances)
+        chances = [(group[0], pass_chance(group, k, pass_reward)) for group in groups]
+        metrics |= weighted_mean(f"pass@{k}", chances) | means_by_source(f"pass@{k}", chances)
+    return metrics
+
+
+def pass_chance(group: Sequence[Episode], k: int, pass_reward: float) -> float:
+    """Estimate pass@k from n episodes with c passes, as 1 - C(n - c, k) / C(n, k). One with no reward does not pass.
+
+    The estimate is unbiased. If excused episodes have left fewer than k, it is that for those that are left.
+    """
+    k = min(k, len(group))
+    misses = sum(episode.reward is None or episode.reward < pass_reward for episode in group)
+    return 1 - comb(misses, k) / comb(len(group), k)
+
+
+def means_by_source(name: str, values: Sequence[tuple[Episode, float]]) -> Metrics:
+    """Return `by/SOURCE/name`, the mean over each source's own episodes."""
+    by_source = defaultdict(list)
+    for episode, value in values:
+        if episode.prompt.source:
+            by_source[episode.prompt.source].append((episode, value))
+    metrics: Metrics = {}
+    for source in sorted(by_source):
+        metrics |= weighted_mean(f"by/{source}/{name}", by_source[source])
     return metrics
 
 

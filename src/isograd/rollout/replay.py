@@ -40,7 +40,7 @@ def should_replay_routes(
     """
     is_rounded = sampler_rounds or model.dtype.itemsize < 4
     is_default = config.replay_routes is None and is_rounded and config.rules.follows_the_sampler
-    if not (config.data and router_shape(model.config) and (config.replay_routes or is_default)):
+    if not (config.trains and router_shape(model.config) and (config.replay_routes or is_default)):
         return False
     obstacle = _why_not_replayable(model) or sampler_obstacle
     require(not (obstacle and config.replay_routes), f"--replay-routes cannot work, since {obstacle}")

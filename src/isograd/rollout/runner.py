@@ -6,11 +6,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import NamedTuple
 
 from isograd.config.options.online import RLConfig, SamplingConfig
-from isograd.core.errors import InputError, Interrupted
+from isograd.core.errors import EpisodeFailed, InputError, Interrupted
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.rollout.episode import Episode, Player
@@ -29,12 +30,17 @@ _NO_ROOM = "its first prompt leaves no room for a reply. Shorten it or the tools
 
 
 class EpisodeSpec(NamedTuple):
-    """Describes an episode that is yet to be played. `Episode` explains `batch` and `group`."""
+    """Describes an episode that is yet to be played. `Episode` explains `batch` and `group`.
+
+    seed: seeds its sampling.
+    task_seed: seeds its environment, and is the same for its whole group.
+    """
 
     prompt: Prompt
     batch: int
     group: int
     seed: tuple[int, ...]
+    task_seed: int
     settings: Sampling
 
 
@@ -49,13 +55,21 @@ class EpisodeRunner:
         self._max_turns, self._timeout = None, math.inf
         if isinstance(config, RLConfig):
             self._max_turns, self._timeout = config.max_turns, config.episode_timeout or math.inf
+        self._writes_transcripts = config.rules.shows_whole_episodes and not getattr(config, "agent", None)
         self._loop: BackgroundLoop | None = None
+        self._signals = ExitStack()
         self._has_abandoned_code = False  # whether a cancelled episode's code may still be running
 
     @property
     def has_player(self) -> bool:
         """Return whether there is a player. Without one, episodes wait for nothing but the model."""
         return self.player is not None
+
+    def open(self) -> None:
+        """Open the player. Until `close`, a signal that would kill the process raises `Interrupted` instead."""
+        if self.player:
+            self._signals.enter_context(self._stop.listening(raise_at_once=True))
+            self._running_loop().submit(self.player.open()).result()
 
     def start(self, specs: Sequence[EpisodeSpec], generator_for: GeneratorFor, version: int) -> Future[list[Episode]]:
         """Start the episodes in order, and return once each has made its first model call or a player is slow to.
@@ -81,9 +95,10 @@ class EpisodeRunner:
             raise Interrupted(self._stop.number)
 
     def close(self) -> None:
-        """Cancel the episodes that are still playing."""
+        """Cancel the episodes that are still playing, and close the player. A signal does not interrupt that."""
         if self.player:
-            self._running_loop().close(self.player.close)
+            with self._signals, self._stop.listening():
+                self._running_loop().close(self.player.close)
         elif self._loop:
             self._loop.close()
         self._loop = None
@@ -114,21 +129,23 @@ class EpisodeRunner:
             if self.player is None:
                 await conversation.complete(spec.prompt.ids)
             else:
-                await self._let_player_play(episode, conversation, generator)
+                await self._let_player_play(episode, spec.task_seed, conversation, generator)
         finally:
             generator.close()
         episode.calls = conversation.calls
         if episode.calls:
             episode.text, episode.answer = self._read_last_reply(episode, spec.settings)
+        if len(episode.calls) > 1 and self._writes_transcripts:
+            episode.transcript = self._transcript(episode)
         return episode
 
     async def _let_player_play(
-        self, episode: Episode, conversation: Conversation, generator: "_EpisodeGenerator"
+        self, episode: Episode, task_seed: int, conversation: Conversation, generator: "_EpisodeGenerator"
     ) -> None:
         """Have the player play an episode within its time limit, and set the episode's outcome or its failure."""
         assert self.player is not None
         # The player gets a task of its own, which is left behind if it ignores being cancelled.
-        playing = asyncio.ensure_future(self.player.play(episode.prompt, conversation))
+        playing = asyncio.ensure_future(self.player.play(episode.prompt, conversation, task_seed))
         playing.add_done_callback(lambda _: playing.cancelled() or playing.exception())  # or asyncio would log it
         try:
             while not playing.done() and not generator.error and generator.idle_seconds < self._timeout:
@@ -146,6 +163,7 @@ class EpisodeRunner:
             episode.failure = repr(asyncio.CancelledError())
         elif error := playing.exception():
             episode.failure = str(error) if isinstance(error, InputError) else repr(error)
+            episode.is_excused = isinstance(error.__cause__, EpisodeFailed)
         elif not conversation.calls:
             episode.failure = _NO_ROOM if conversation.limit_reached else _NO_CALL
             if release := playing.result().release:
@@ -153,6 +171,17 @@ class EpisodeRunner:
         else:
             outcome = playing.result()
             episode.outcome = replace(outcome, truncated=outcome.truncated or conversation.limit_reached)
+
+    def _transcript(self, episode: Episode) -> str:
+        """Decode all that followed the prompt, as verl does. Where the history was rewritten, only replies count."""
+        ids: list[int] = []
+        seen = episode.calls[0].prompt_ids
+        for call in episode.calls:
+            if call.prompt_ids[: len(seen)] == seen:
+                ids += call.prompt_ids[len(seen) :]
+            ids += call.sample.tokens
+            seen = [*call.prompt_ids, *call.sample.tokens]
+        return self._encoder.tokenizer.decode(ids, skip_special_tokens=True)
 
     def _read_last_reply(self, episode: Episode, settings: Sampling) -> tuple[str, str]:
         """Return the text of an episode's last reply, with and without its reasoning."""

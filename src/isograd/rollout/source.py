@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -18,6 +19,7 @@ from isograd.data.sets import ExampleSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.policy import Policy, Weights
 from isograd.rollout.episode import Episode
+from isograd.sequences.example import Example
 
 Metrics = dict[str, float]
 
@@ -80,10 +82,16 @@ class Batch:
 
 
 class BatchSource(ABC):
-    """Supplies a method's batches. The step alone decides a batch's records, so a source has no state to save."""
+    """Supplies a method's batches. The step alone decides a batch's records, so a source has no state to save.
+
+    reward_signs: for each part of the reward that it trains on, 1 if more is better, and -1 if less is.
+    judge: the fingerprint of the model of --judge and its instructions, if there is one.
+    """
 
     data: DataSet[Any]
     eval_data: DataSet[Any]
+    reward_signs: Mapping[str, int] = MappingProxyType({})
+    judge: dict[str, str] | None = None
 
     def open_data(self, config: TrainConfig, read: Callable[..., DataSet[Any]]) -> None:
         """Set `data` and `eval_data`. `read` opens a data set, and takes the keyword `held_out`."""
@@ -136,11 +144,12 @@ class RecordSource(BatchSource):
         in_memory: Mapping[str, InMemory],
         use: Use,
         reads_margin: bool = False,
+        keeps_records: bool = False,
     ) -> None:
         self._paired = use == "preference"
         self._max_length = encoder.max_length
-        read = partial(ExampleSet, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
-        self.open_data(config, read)
+        read = partial(ExampleSet, config, encoder, use, in_memory=in_memory, keeps_records=keeps_records)
+        self.open_data(config, partial(read, reads_margin=reads_margin))
 
     @override
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
@@ -158,6 +167,11 @@ class RecordSource(BatchSource):
     def batch(self, indices: Sequence[int], held_out: bool = False) -> Batch:
         """Return the batch of these records of `data`, or of `eval_data`."""
         data = self.eval_data if held_out else self.data
-        if self._paired:
-            return Batch([tuple(data[index]) for index in indices], indices, held_out=held_out)
-        return Batch([example for index in indices for example in data[index]], indices, held_out=held_out)
+        records = [[with_source(example, data.source_of(index)) for example in data[index]] for index in indices]
+        examples = list(map(tuple, records)) if self._paired else [example for (example,) in records]
+        return Batch(examples, indices, held_out=held_out)
+
+
+def with_source(example: Example, source: str | None) -> Example:
+    """Return an example whose loss is also reported as part of `by/SOURCE/loss`, if it has a source."""
+    return replace(example, tags=(f"by/{source}",)) if source else example

@@ -25,7 +25,7 @@ MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 def names_written(options: Mapping[str, Any], method: str) -> set[str]:
     """Return the entries of the run folder that a run with these options writes."""
     names = {CONFIG, METRICS, SPEED, CURVES, CHECKPOINTS, "model"}
-    if method not in ("sft", "dpo", "kto", "reward"):
+    if method not in ("sft", "dpo", "kto", "reward") or options.get("reward") or options.get("judge"):
         names.add(SAMPLES)
     if options.get("merge_lora"):
         names.add("merged")

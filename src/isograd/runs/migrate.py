@@ -33,9 +33,10 @@ class RunRules:
     reads_result_records: load a model as its isograd.json says.
     tells_norms_by_name: give a norm or a bias no weight decay, even if it has several dimensions.
 
-    This one is off in format 2 too:
+    These are off in format 2 too:
 
     follows_the_sampler: replay the sampler's supports and routes, and correct for vLLM or int8, by default.
+    shows_whole_episodes: with tools, give a reward in verl's form all that followed the prompt, not the last reply.
     """
 
     format_version: int = RUN_FORMAT
@@ -47,10 +48,11 @@ class RunRules:
     reads_result_records: bool = True
     tells_norms_by_name: bool = True
     follows_the_sampler: bool = True
+    shows_whole_episodes: bool = True
 
 
 FORMAT_1_RULES = RunRules(1, *(False for _ in fields(RunRules)[1:]))
-_EARLIER_RULES = {1: FORMAT_1_RULES, 2: RunRules(2, follows_the_sampler=False)}
+_EARLIER_RULES = {1: FORMAT_1_RULES, 2: RunRules(2, follows_the_sampler=False, shows_whole_episodes=False)}
 
 
 def rules_of_run(run: Path) -> RunRules:

@@ -5,18 +5,20 @@ import os
 import selectors
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+from isograd.core.errors import notify
 from isograd.runtime.time_limit import Overdue, call_on_new_thread, call_until, result_until
 
 T = TypeVar("T")
 
 _CANCEL_SECONDS = 1.0
 _CLOSE_SECONDS = 5.0
+_CLEAN_UP_SECONDS = 30.0  # shutting a sandbox down may be slow
 _loops = threading.local()  # so that a thread's next run finds the same loop, and runs side by side do not
 
 
@@ -73,20 +75,20 @@ class BackgroundLoop:
 
         return asyncio.run_coroutine_threadsafe(tracked(), self._loop)
 
-    def close(self, clean_up: Callable[[], Awaitable[None]] | None = None) -> None:
+    def close(self, clean_up: Callable[[], Coroutine[Any, Any, None]] | None = None) -> None:
         """Cancel what was submitted, await `clean_up`, and stop. A loop that user code blocks is left behind."""
 
-        async def finish() -> None:
+        async def cancel() -> None:
             for task in self._tasks:
                 task.cancel()
             if self._tasks:
                 await asyncio.wait(self._tasks, timeout=_CANCEL_SECONDS)
-            if clean_up:
-                await clean_up()
 
         if self._runs_user_code:
             _loops.background = None
-        wait([asyncio.run_coroutine_threadsafe(finish(), self._loop)], _CLOSE_SECONDS)
+        is_running = wait([asyncio.run_coroutine_threadsafe(cancel(), self._loop)], _CLOSE_SECONDS).done
+        if clean_up and not (is_running and wait([self.submit(clean_up())], _CLEAN_UP_SECONDS).done):
+            notify("an environment, a server or an agent hangs, so it is left behind and may not have closed")
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(_CANCEL_SECONDS)
 

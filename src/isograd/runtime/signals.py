@@ -9,6 +9,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch.distributed as dist
 
+from isograd.core.errors import Interrupted
+
 _ALWAYS = (signal.SIGINT, signal.SIGTERM)
 # From a closed terminal or a cluster's scheduler. They are left alone if the caller ignores or handles them.
 _UNLESS_HANDLED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)
@@ -23,10 +25,13 @@ class StopRequest:
     def __init__(self) -> None:
         self.number = 0
         self._received_at = 0.0
-        self._interruptible = False
+        self._interruptible = self._raises_at_once = False
 
     def __call__(self, number: int, _frame: object) -> None:
         """Handle a signal."""
+        if self._raises_at_once and not self.number:
+            self.number, self._received_at = number, time.monotonic()
+            raise Interrupted(number)
         # torchrun passes on a Ctrl-C that its workers may also have had from the terminal.
         if self.number == number == signal.SIGINT and self._interruptible and not dist.is_initialized():
             raise KeyboardInterrupt
@@ -41,9 +46,14 @@ class StopRequest:
         return bool(self.number) and time.monotonic() - self._received_at > _GRACE_SECONDS
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Catch the signals within this block. Off the main thread it does nothing, since only that one gets them."""
+    def listening(self, raise_at_once: bool = False) -> Iterator[None]:
+        """Catch the signals within this block. Off the main thread it does nothing, since only that one gets them.
+
+        raise_at_once: there is nothing to save, but something to close. So the first signal raises `Interrupted`.
+        """
         with ExitStack() as restore:
+            restore.callback(setattr, self, "_raises_at_once", self._raises_at_once)
+            self._raises_at_once = raise_at_once
             if threading.current_thread() is threading.main_thread():
                 for number in _ALL:
                     earlier = signal.getsignal(number)

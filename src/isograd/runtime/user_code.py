@@ -17,6 +17,7 @@ from typing import Any, Self
 from isograd.core.errors import InputError, located, require, require_known
 from isograd.runtime.code_fingerprint import hash_callable, hash_file_function, underlying_function
 from isograd.runtime.redaction import redact
+from isograd.runtime.tool import Tool
 
 _user_folders: set[str] = set()  # those that were added to sys.path
 
@@ -49,7 +50,8 @@ class UserFunction:
     @classmethod
     def of(cls, function: Callable[..., Any], name: str) -> Self:
         """Wrap any callable under this name."""
-        parts = vars(function).values() if inspect.isclass(function) else [underlying_function(function)]
+        inner = function.function if isinstance(function, Tool) else function
+        parts = vars(inner).values() if inspect.isclass(inner) else [underlying_function(inner)]
         code = next((part.__code__ for part in parts if hasattr(part, "__code__")), None)
         return cls(function, name, code.co_filename if code else None, name)
 

@@ -31,6 +31,7 @@ class Example:
         end. A call (start, stop, count) ran on `input_ids[start:stop]`, and wrote the next `count` targets.
     supports, routes: what a sampler chose, as `Sample.as_example` sets them: the tokens that each target was drawn
         from, over which its `logprobs` are then normalised, and the experts of each token of `input_ids`.
+    tags: names under which the loss of the examples that have them is also reported, as the metric `TAG/loss`.
     """
 
     input_ids: np.ndarray
@@ -44,6 +45,7 @@ class Example:
     spans: Sequence[tuple[int, int, int]] = ()
     supports: Supports | None = None
     routes: np.ndarray | None = None
+    tags: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("input_ids", "positions", "targets"):
@@ -167,7 +169,7 @@ class Example:
             return self
         if self.spans:
             joined = self.join([call.truncate(length) for call in self.split()], self.weight, self.group)
-            return replace(joined, group_weight=self.group_weight)
+            return replace(joined, group_weight=self.group_weight, tags=self.tags)
         kept = self.positions < length - 1
         inputs = {name: values[torch.from_numpy(kept)] for name, values in self.inputs.items()}
         return replace(
@@ -283,5 +285,6 @@ def tokens_of(units: Sequence[Unit], device: torch.device, dtype: torch.dtype, r
         group_weights=[example.group_weight for example in examples],
         paired=len(units[0]) == 2,
         routing=routing,
+        tags=[example.tags for example in examples],
         **inputs,
     )

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.fields import flag
-from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.mistakes import CODE_OPTIONS, code_specs
 from isograd.config.options.method import MethodConfig
 from isograd.core.errors import located, notify, require
 from isograd.core.ranks import Ranks
@@ -83,7 +83,7 @@ class Inputs:
 
     def __init__(self, config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks, output: Path) -> None:
         for option, value in config:
-            for item in value if isinstance(value, list) else [value]:
+            for item in code_specs(value):
                 require(
                     not is_placeholder(item) or item in objects,
                     f"this run's {option} was a Python object, which config.yaml cannot hold: give {option} again",
@@ -172,10 +172,10 @@ class Inputs:
         named = [(role, folder) for role, source in self.models.items() for folder in source.folders()]
         named += [("reward", folder) for source in self.reward_models for folder in source.folders()]
         named += [("data", file) for data in data_sets for file in data.files]
-        for option in ("tokenizer", "chat_template", "response_template"):
+        for option in ("tokenizer", "chat_template", "response_template", "judge_prompt"):
             named.append((option, getattr(config, option, None) or ""))
         for option in CODE_OPTIONS:
-            named += [(option, spec.rpartition(":")[0]) for spec in config.code_specs(option)]
+            named += [(option, spec.rpartition(":")[0]) for spec in code_specs(getattr(config, option, None))]
 
         paths = {Path(name).expanduser(): flag(option) for option, name in named if name and not is_placeholder(name)}
         # A model's folder may consist of symbolic links to files elsewhere.

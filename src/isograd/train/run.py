@@ -223,7 +223,8 @@ def _train_and_export(run: Run, position: Position, defaults: dict[str, Any]) ->
         with run.stop.listening():
             _start_folder(run, position, to_yaml(options, defaults, config.method, config.rules.format_version))
             with saving_on_early_end(run, position, display), failing_together(run.ranks):
-                reporter = Reporter(config, options | defaults, writer.folder, display, first_step)
+                signs = run.method.source.reward_signs
+                reporter = Reporter(config, options | defaults, writer.folder, display, first_step, signs)
                 with closing(reporter), run.stop.interruptible():
                     train_loop(run, position, initial_eval, reporter)
                 run.exporter.export_model(run.policy)

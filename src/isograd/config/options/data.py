@@ -15,7 +15,7 @@ from isograd.core.errors import require
 from isograd.runs.result_record import record_of
 
 
-def _pairs(words: str | list[Any], form: str) -> dict[str, str]:
+def key_value_pairs(words: str | list[Any], form: str) -> dict[str, str]:
     """Return a dict made from the KEY=VALUE words that a flag takes."""
     pairs = [str(word).partition("=") for word in ([words] if isinstance(words, str) else words)]
     require(all(key and equals for key, equals, _ in pairs), f"expected {form}")
@@ -26,7 +26,7 @@ def _pairs(words: str | list[Any], form: str) -> dict[str, str]:
 def _column_mapping(given: Any) -> Any:
     if not isinstance(given, str | list):
         return given
-    columns = _pairs(given, "KEY=COLUMN")
+    columns = key_value_pairs(given, "KEY=COLUMN")
     require(all(columns.values()), "expected KEY=COLUMN")
     return columns
 
@@ -35,7 +35,7 @@ def _template_options(given: Any) -> Any:
     """Parse KEY=VALUE words. A mapping is returned as it is, since its values have their types already."""
     if not isinstance(given, str | list):
         return given
-    return {key: _typed(text) for key, text in _pairs(given, "KEY=VALUE").items()}
+    return {key: _typed(text) for key, text in key_value_pairs(given, "KEY=VALUE").items()}
 
 
 def _typed(text: str) -> Any:
@@ -114,6 +114,14 @@ class RecordOptions(TokenizerOptions):
     """The encoding of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The longest sequence, in tokens. Default: the model's own limit."""
+
+
+class MetricsByOptions(Options):
+    """Says how the figures are split, in training and in evaluation."""
+
+    metrics_by: Annotated[str, Field(min_length=1)] | None = Field(None, title="COLUMN")
+    """Also report the reward or the loss for each value of this column. Default: by environment, by data_source, or
+    by file if there are several."""
 
 
 class DataOptions(RecordOptions):

@@ -63,11 +63,6 @@ class MethodConfig(LossOptions, TrainConfig):
         """Return how many extra batches a step may draw, to replace records that turn out to give no gradient."""
         return 0
 
-    def code_specs(self, option: str) -> list[str]:
-        """Return the values of one of the `CODE_OPTIONS` as a list, which is empty if it is unset or absent."""
-        value = getattr(self, option, None) or []
-        return [value] if isinstance(value, str) else value
-
     def loss_parameters(self) -> dict[str, Any]:
         """Return the keywords of `losses.named` that the user set."""
         return {}

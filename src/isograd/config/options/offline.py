@@ -13,11 +13,12 @@ from isograd.config.options.objectives import (
     PreferenceParameters,
     TokenParameters,
 )
+from isograd.config.options.rewards import HeldOutReplyOptions
 
 _SUPERVISED_LR = (1e-5, 1e-4)
 
 
-class SFTConfig(TokenParameters, MethodConfig):
+class SFTConfig(HeldOutReplyOptions, TokenParameters, MethodConfig):
     """Fine-tune a model on chats, prompts with completions, text or token ids (SFT)."""
 
     method = "sft"
@@ -34,7 +35,7 @@ class SFTConfig(TokenParameters, MethodConfig):
         return self.stated(*TokenParameters.model_fields)
 
 
-class DPOConfig(PreferenceParameters, ReferenceOptions, MethodConfig):
+class DPOConfig(HeldOutReplyOptions, PreferenceParameters, ReferenceOptions, MethodConfig):
     """Train a model on pairs of a chosen and a rejected reply (DPO, IPO, SimPO)."""
 
     method = "dpo"

@@ -13,7 +13,7 @@ from isograd.config.options.objectives import (
     DistillParameters,
     PolicyParameters,
 )
-from isograd.config.options.rewards import RewardOptions
+from isograd.config.options.rewards import HeldOutSampleOptions, PlayerOptions
 from isograd.runtime.redaction import without_login
 
 _CORRECTION_LIMIT = 2.0  # on a token's weight, in the default correction
@@ -100,6 +100,16 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
         return self.lag
 
     @property
+    def trains(self) -> bool:
+        """Return false for the options that `isograd eval` makes up, in order to run only an evaluation."""
+        return bool(self.data or self.steps)
+
+    @property
+    def held_out_sampling(self) -> tuple[int, float]:
+        """Return how many episodes an evaluation plays for each prompt, and at which temperature."""
+        return 1, self.temperature
+
+    @property
     def uses_vllm(self) -> bool:
         """Return whether samples come from vLLM, and not from the built-in sampler."""
         return bool(self.sampler_url or self.start_vllm)
@@ -154,11 +164,14 @@ class SamplingConfig(CorrectionOptions, PolicyParameters, ReferenceOptions, Meth
         return super().defaults() | {"sampler_timeout": 600.0}
 
 
-class RLConfig(RewardOptions, SamplingConfig):
+class RLConfig(HeldOutSampleOptions, PlayerOptions, SamplingConfig):
     """Holds the options of the methods that learn from a reward."""
 
     default_objective = "ppo"
 
+    data: Names = Field([])
+    """JSONL, JSON, Parquet, CSV or TSV files, folders or patterns; or Hub data sets, as OWNER/NAME[:SUBSET[:SPLIT]].
+    Required, unless --env makes its own tasks."""
     objective: (
         Literal["ppo", "gspo", "cispo", "sapo", "dro", "gmpo", "vespo", "reinforce", "importance_sampling"] | None
     ) = None
@@ -181,11 +194,29 @@ class RLConfig(RewardOptions, SamplingConfig):
         yield from super().mistakes()
         if not self.has_reward:
             yield "reward is required, unless env or agent gives one: add --reward"
+        if not self.data and not self.env:
+            yield "--data is required, unless an environment makes its own tasks"
+        elif not self.data and not self.steps:
+            yield "with no data there are no epochs: add --steps"
+        if not self.data and (self.eval_split or 1) < 1:
+            yield "with no data, eval_split is the number of held-out tasks: give a whole number"
         if self.bitwise and self.has_turns:
             yield "bitwise does not cover tools, env or agent, whose timing decides which calls share a matmul"
         yield from self.only_with(self.overlong_buffer, "overlong_buffer", "overlong_penalty")
         if (self.overlong_buffer or 0) > self.max_new_tokens:
             yield "overlong_buffer cannot be longer than max_new_tokens"
+
+    @property
+    @override
+    def has_held_out(self) -> bool:
+        return super().has_held_out or bool(self.env and not self.data and (self.eval_every or self.keep_best))
+
+    @property
+    @override
+    def held_out_sampling(self) -> tuple[int, float]:
+        samples = self.eval_samples or 1
+        default = self.temperature if samples > 1 else 0.0
+        return samples, default if self.eval_temperature is None else self.eval_temperature
 
     @property
     @override

@@ -7,8 +7,8 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, Pos
 from typing_extensions import override
 
 from isograd.config.base import EXAMPLE_MODEL, Names, Options
-from isograd.config.options.data import RecordOptions, SourceOptions, TokenizerOptions
-from isograd.config.options.rewards import RewardOptions
+from isograd.config.options.data import MetricsByOptions, RecordOptions, SourceOptions, TokenizerOptions
+from isograd.config.options.rewards import PlayerOptions
 from isograd.config.options.training import (
     ModelOptions,
     Quantization,
@@ -57,19 +57,22 @@ class DrawOptions(Options):
         return super().defaults() | {"max_new_tokens": 256, "temperature": 0.0, "top_p": 1.0}
 
 
-class EvalConfig(RewardOptions, DrawOptions, QuantizeOthersOptions, InferenceOptions, RecordOptions):
+class EvalConfig(PlayerOptions, MetricsByOptions, DrawOptions, QuantizeOthersOptions, InferenceOptions, RecordOptions):
     """Measure a model's loss on held-out data or, given a reward, its mean reward and pass@k."""
 
-    common_options = "model data reward samples max_new_tokens json"
+    common_options = "model data reward samples max_new_tokens output json"
     help_example = f"""
         echo '{{"question": "What is 2 + 2? Give only the number.", "answer": "4"}}' > example.jsonl
         isograd eval --model {EXAMPLE_MODEL} --data example.jsonl --reward exact_match --max-new-tokens 16
     """
 
+    data: Names = Field([])
+    """JSONL, JSON, Parquet, CSV or TSV files, folders or patterns; or Hub data sets, as OWNER/NAME[:SUBSET[:SPLIT]].
+    Required, unless --env makes its own tasks."""
+    output: str | None = Field(None, title="FILE.jsonl")
+    """Write a row for each record to this new file: its replies, scores and pass rate, or its loss."""
     samples: PositiveInt | None = None
     """Replies sampled for each prompt. pass@k is estimated for k up to N. Default: 1."""
-    pass_reward: float | None = None
-    """A reply passes if its reward is at least X. Default: 1."""
     method: Literal["sft", "dpo", "kto", "reward"] | None = None
     """The loss to measure. Default: reward for a reward model, dpo with --reference, and otherwise sft."""
     reference: str | None = None
@@ -82,7 +85,11 @@ class EvalConfig(RewardOptions, DrawOptions, QuantizeOthersOptions, InferenceOpt
     @override
     def mistakes(self) -> Iterator[str]:
         yield from super().mistakes()
-        sampling = ("samples", "pass_reward", "max_new_tokens", "temperature", "stop", "tools", "reward_timeout")
+        sampling = ("samples", "max_new_tokens", "temperature", "stop", "tools", "mcp", "reward_timeout")
+        if not self.data and not self.env:
+            yield "--data is required, unless an environment makes its own tasks"
+        if self.output is not None and not self.output.endswith(".jsonl"):
+            yield "output must name a file that ends in .jsonl"
         yield from self.only_with(self.has_reward, "reward, env or agent", *sampling)
         if self.has_reward and (for_a_loss := self.stated("method", "reference", "beta")):
             yield f"{' and '.join(for_a_loss)} applies to a loss, not to a reward: remove it"

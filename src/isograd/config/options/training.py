@@ -15,7 +15,7 @@ from pydantic import (
 from typing_extensions import override
 
 from isograd.config.base import ONE_OR_MORE, Names, Options
-from isograd.config.options.data import DataOptions, SourceOptions
+from isograd.config.options.data import DataOptions, MetricsByOptions, SourceOptions
 from isograd.core.errors import require
 from isograd.runs.reader import adapter_options
 from isograd.runs.result_record import record_of
@@ -87,7 +87,7 @@ class QuantizeOthersOptions(QuantizeOptions):
     """Apply --quantize to a reference, teacher or reward model too. Off if --quantize came from --model."""
 
 
-class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
+class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOptions):
     """Holds the options for the run folder, the schedule, the optimiser and LoRA."""
 
     data_weights: list[PositiveFloat] | None = None
@@ -191,7 +191,8 @@ class TrainConfig(QuantizeOthersOptions, ModelOptions, DataOptions):
         name = name.removeprefix("eval_")
         if direction:
             return name, {"max": 1, "min": -1}.get(direction, 0)
-        if name.partition("/")[0] in ("reward", "accuracy", "margin"):
+        kind = name.rpartition("/")[2] if name.startswith("by/") else name.partition("/")[0]
+        if kind in ("reward", "accuracy", "margin") or kind.startswith("pass@"):
             return name, 1
         return name, -1 if name.endswith("loss") else 0
 

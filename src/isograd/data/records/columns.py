@@ -48,7 +48,7 @@ class Columns:
             if key not in _KNOWN:
                 fields[key] = value
         if self.mapping:
-            fields |= {key: _look_up(fields, column) for key, column in self.mapping.items()}
+            fields |= {key: look_up(fields, column) for key, column in self.mapping.items()}
         return fields
 
     def without_sources(self, named: Fields, keys: Collection[str]) -> Fields:
@@ -84,7 +84,7 @@ class Columns:
             yield path, value
 
 
-def _look_up(fields: Fields, column: str) -> Any:
+def look_up(fields: Fields, column: str) -> Any:
     """Return the value of a mapped column. A dot in `column` leads into an object, unless a key has that very name."""
     names = [column] if normal_name(column) in fields else column.split(".")
     value: Any = fields

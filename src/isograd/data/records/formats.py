@@ -81,7 +81,7 @@ class Formats:
         """
         present = self._columns.keys_in_header(cells)
         has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
-        return len(present) if has_format else 0
+        return len(present) if has_format or "environment" in present else 0  # an environment may make the prompt
 
     def without_ignored(self, record: Fields) -> Fields:
         """Return a record without the keys that --ignore-keys names. `recognise` drops them from its messages."""

@@ -47,7 +47,7 @@ _OPTIONAL_KEYS = (
     *("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"),
     *("labels", "attention_mask", *MASK_KEYS),
     *("weight", "group_id", "margin", *VERDICT_KEYS),
-    *("ground_truth", "reward_model", "extra_info", "data_source"),  # for rewards
+    *("ground_truth", "reward_model", "extra_info", "data_source", "environment"),  # for rewards and environments
 )
 # --columns can map any of these keys.
 KEYS = sorted({key for formats in FORMATS.values() for keys in formats for key in keys}.union(_OPTIONAL_KEYS))

@@ -1,10 +1,12 @@
 """Tell the user, once for each data set, what its records hold that training does not use."""
 
 from collections import Counter
+from collections.abc import Collection
 
 from isograd.core.errors import notify
 from isograd.data.records.formats import Recognised
 from isograd.data.records.keys import Use
+from isograd.data.spelling import normal_name
 
 _SHOWN_KEYS = 8
 _COUNTED_KEYS = 1000  # bounds the memory for records whose keys are themselves data
@@ -13,8 +15,8 @@ _COUNTED_KEYS = 1000  # bounds the memory for records whose keys are themselves 
 class UnusedReport:
     """Collects the unused keys for one short notice, and counts the records' own notices so as to give each once."""
 
-    def __init__(self, use: Use) -> None:
-        self._use = use
+    def __init__(self, use: Use, used_elsewhere: Collection[str]) -> None:
+        self._use, self._used_elsewhere = use, used_elsewhere
         self._records = 0
         self._keys: dict[str, None] = {}  # in order of appearance
         self._beside_text = False
@@ -25,8 +27,9 @@ class UnusedReport:
         """Count the unused keys and the notices of one record."""
         self._records += 1
         keys = list(record.unused_inside)
-        if record.unused and self._use != "prompt":  # a reward function may read any key of a prompt
-            keys += record.unused
+        unused = [key for key in record.unused if normal_name(key) not in self._used_elsewhere]
+        if unused and self._use != "prompt":  # a reward function may read any key of a prompt
+            keys += unused
             self._beside_text |= record.format == "text"
         if len(self._keys) < _COUNTED_KEYS:
             self._keys.update(dict.fromkeys(keys))

@@ -33,6 +33,7 @@ class Prompt:
     shown: the text or the messages, as a reward function sees them.
     in_reasoning: whether the prompt ends inside the model's reasoning, as it does after `<think>`.
     chat: the messages with their tools and template options, or None if the prompt is text or ids.
+    source: the name under which its figures are also reported, if it has one.
     """
 
     ids: list[int]
@@ -41,6 +42,7 @@ class Prompt:
     fields: Fields
     in_reasoning: bool = False
     chat: Chat | None = None
+    source: str | None = None
 
 
 class Encoder:

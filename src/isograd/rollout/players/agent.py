@@ -10,11 +10,11 @@ from typing import Any
 from typing_extensions import override
 
 from isograd.config.options.online import RLConfig
-from isograd.core.errors import InputError, needing_extra, require
+from isograd.core.errors import EpisodeFailed, InputError, needing_extra, require
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation
 from isograd.rollout.episode import Outcome, Player
-from isograd.rollout.rewards.function import finite_number
+from isograd.rollout.score import Score, read_score
 from isograd.runtime.event_loop import BackgroundLoop, own_loop
 from isograd.runtime.redaction import HIDDEN
 from isograd.runtime.threads import ThreadPerCall
@@ -39,25 +39,25 @@ class AgentPlayer(Player):
         self._endpoint: LoopbackEndpoint | None = None
 
     @override
-    async def play(self, prompt: Prompt, conversation: Conversation) -> Outcome:
+    async def play(self, prompt: Prompt, conversation: Conversation, task_seed: int) -> Outcome:
         self._endpoint = self._endpoint or LoopbackEndpoint(self._model_name)
         calls = EpisodeCalls(conversation, self._tokenizer, self._distribution)
         async with self._endpoint.key_for(calls) as key:
             arguments = copy.deepcopy(prompt.fields), self._endpoint.base_url, key
             try:
-                reward, lost_reward = await self._run_agent(arguments, conversation, calls)
+                score = await self._run_agent(arguments, conversation, calls)
             except InputError as error:
-                raise InputError(str(error).replace(key, HIDDEN)) from None
+                raise InputError(str(error).replace(key, HIDDEN)) from error.__cause__
 
         malformed = sum(answer.reply.is_malformed for answer in calls.answers)
         tool_calls = malformed + sum(len(answer.tool_calls) for answer in calls.answers)
         return Outcome(
             calls.messages,
-            reward,
+            *(score or Score(None, {})),
             tool_calls=tool_calls,
             tool_errors=malformed,
             truncated=conversation.limit_reached,
-            lost_reward=lost_reward,
+            lost_reward=score is None,
         )
 
     @override
@@ -69,17 +69,17 @@ class AgentPlayer(Player):
 
     async def _run_agent(
         self, arguments: tuple[Any, ...], conversation: Conversation, calls: EpisodeCalls
-    ) -> tuple[float | None, bool]:
-        """Run the agent, and return its reward and whether a limit stopped it before it could give one."""
+    ) -> Score | None:
+        """Run the agent and return its score, or None if a limit stopped it before it could give one."""
         try:
             returned = await self._agent(*arguments)
         except InputError as error:
-            if conversation.limit_reached or _is_about_cut_off_reply(error, calls):
-                return None, True
+            is_stopped = conversation.limit_reached or _is_about_cut_off_reply(error, calls)
+            if is_stopped and not isinstance(error.__cause__, EpisodeFailed):
+                return None
             raise
         with self._agent.code.errors():
-            reward = None if returned is None else finite_number(returned)
-        return reward, False
+            return read_score(returned)
 
 
 def _is_about_cut_off_reply(error: InputError, calls: EpisodeCalls) -> bool:

@@ -3,31 +3,39 @@
 import asyncio
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from transformers.utils import get_json_schema
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import EpisodeFailed, InputError, require
 from isograd.data.raw_record import Fields
-from isograd.rollout.rewards.function import finite_number
+from isograd.rollout.score import Score, read_score
 from isograd.runtime.redaction import redact
 from isograd.runtime.threads import Worker
+from isograd.runtime.tool import Tool
 from isograd.runtime.user_code import UserFunction
 
 _NOT_TOOLS = ("reset", "get_reward")
+_CLOSERS = ("aclose", "close")
+_CONTEXT_METHODS = (("__aenter__", "__aexit__"), ("__enter__", "__exit__"))
+_BUSY_SECONDS = 1.0  # how long closing waits for a tool that is still running
 
 
 def schema_of(tool: UserFunction) -> dict[str, Any]:
-    """Return a tool's JSON schema, built from its type hints and its docstring."""
+    """Return a tool's JSON schema: its own, or one built from its type hints and its docstring."""
+    if isinstance(tool.function, Tool):
+        return tool.function.schema
     try:
         return get_json_schema(tool.function)
     except Exception as error:  # transformers raises several kinds here
         raise InputError(
             f"{tool.label} cannot be described to the model: {str(error).rstrip('.!')}. A tool is a function with a "
-            "type hint for each argument, and a docstring that explains each under `Args:`"
+            "type hint for each argument, and a docstring that explains each under `Args:`. Or give an "
+            "isograd.Tool"
         ) from None
 
 
@@ -36,63 +44,99 @@ class Environment:
 
     Blocking code, including the constructor, runs on the environment's own thread. Async code runs on the event loop.
 
-    instance: what the factory returned, once `create` has run. It is None if there is no factory.
+    instance: what the factory returned, once `opened` has been entered. It is None if there is no factory.
     tools: the tools that the model may call, by name.
     """
 
     def __init__(self, functions: Sequence[UserFunction], factory: UserFunction | None) -> None:
         self.tools: dict[str, UserFunction] = {}
         self._add_tools(functions)
-        self._factory, self.worker = factory, Worker()
+        self._factory, self._worker = factory, Worker()
         self.instance: Any = None
 
-    def create(self) -> None:
-        """Call the factory, and add the instance's methods as tools. This blocks, so run it on `worker`."""
-        if self._factory is None:
-            return
-        with self._factory.errors():
-            self.instance = self._factory.function()
-        # Look at the class, since listing an instance's members would evaluate its properties.
-        names = [name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction)]
-        require("reset" in names, f"{self._factory.label} has no method reset. Add `def reset(self, **record)`")
-        self._add_tools([self._method(name) for name in names if name not in _NOT_TOOLS and not name.startswith("_")])
+    @asynccontextmanager
+    async def opened(self) -> AsyncIterator[None]:
+        """Create the instance and add its tools. Afterwards exit it if it is a context manager, or else close it."""
+        async with AsyncExitStack() as stack:
+            stack.callback(lambda: self._worker.close())
+            if self._factory:
+                self.instance = await self._enter(await self._call(self._factory), stack)
+                self._add_tools(self._tools_of_instance(self._factory.label))
+            yield
 
     @property
     def has_reward(self) -> bool:
         """Return whether the instance scores its own episodes."""
         return inspect.isfunction(getattr(type(self.instance), "get_reward", None))
 
+    @property
+    def reset_parameters(self) -> Mapping[str, inspect.Parameter]:
+        """Return the parameters of the instance's `reset`."""
+        return inspect.signature(self.instance.reset).parameters if self._factory else {}
+
     async def reset(self, record: Fields) -> str:
         """Start an episode, and return its first observation. `reset` gets those keys of the record that it accepts."""
         if self._factory is None:
             return ""
-        reset = self._method("reset")
-        parameters = inspect.signature(reset.function).parameters
+        reset, parameters = self._method(self.instance, "reset"), self.reset_parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         arguments = {key: value for key, value in record.items() if takes_any or key in parameters}
-        observation = await self._call(reset, copy.deepcopy(arguments))
+        observation = await self._call(reset, **copy.deepcopy(arguments))
         return "" if observation is None else _as_text(reset, observation)
 
     async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
-        """Call a tool, and return the text for the model and whether it is an error. Exceptions become such texts."""
+        """Call a tool, and return the text for the model and whether it is an error.
+
+        An exception becomes such a text, unless it is `EpisodeFailed` or one like that of `exit()`.
+        """
         if name not in self.tools:
             return _error_text(f"Tool {name} not found."), True
         try:
-            result = await self._call(self.tools[name], copy.deepcopy(arguments))
+            result = await self._call(self.tools[name], **copy.deepcopy(arguments))
         except InputError as error:
-            if not isinstance(error.__cause__, Exception):  # such as exit(), which fails the episode
+            if not isinstance(error.__cause__, Exception) or isinstance(error.__cause__, EpisodeFailed):
                 raise
             return _error_text(redact(str(error.__cause__))), True
         return _as_text(self.tools[name], result), False
 
-    async def reward(self) -> float | None:
-        """Return the instance's own reward, or None if it gives none."""
+    async def score(self) -> Score:
+        """Return the instance's own score, whose reward is None if it gives none."""
         if not self.has_reward:
-            return None
-        get_reward = self._method("get_reward")
-        reward = await self._call(get_reward, {})
+            return Score(None, {})
+        get_reward = self._method(self.instance, "get_reward")
+        result = await self._call(get_reward)
         with get_reward.errors():
-            return None if reward is None else finite_number(reward)
+            return read_score(result)
+
+    async def _enter(self, made: Any, stack: AsyncExitStack) -> Any:
+        """Have `stack` release what the factory made, and return the object to play with."""
+        for enter, leave in _CONTEXT_METHODS:
+            if hasattr(type(made), enter):
+                entered = await self._call(self._method(made, enter))
+                stack.push_async_callback(self._release, self._method(made, leave), None, None, None)
+                return entered if hasattr(entered, "reset") else made
+        for name in _closers_of(made)[:1]:
+            stack.push_async_callback(self._release, self._method(made, name))
+        return made
+
+    async def _release(self, closer: UserFunction, *arguments: None) -> None:
+        """Call `close` or `__exit__`: on the environment's own thread or, if a tool hangs there, on a new one."""
+        is_free = asyncio.wrap_future(self._worker.submit(lambda: None))
+        if not (await asyncio.wait([is_free], timeout=_BUSY_SECONDS))[0]:
+            is_free.cancel()
+            self._worker.close()
+            self._worker = Worker()
+        await self._call(closer, *arguments)
+
+    def _tools_of_instance(self, label: str) -> list[UserFunction]:
+        """Return the instance's public methods, and any public attribute that is a `Tool`."""
+        # Look at the class, since listing an instance's members would evaluate its properties.
+        members: dict[str, Any] = dict(inspect.getmembers(type(self.instance), inspect.isfunction))
+        require("reset" in members, f"{label} has no method reset. Add `def reset(self, **record)`")
+        attributes = dict(inspect.getmembers(type(self.instance))) | getattr(self.instance, "__dict__", {})
+        members |= {name: value for name, value in attributes.items() if isinstance(value, Tool)}
+        not_tools = (*_NOT_TOOLS, *_closers_of(self.instance))
+        return [self._method(self.instance, name) for name in members if name[0] != "_" and name not in not_tools]
 
     def _add_tools(self, tools: Sequence[UserFunction]) -> None:
         for tool in tools:
@@ -100,23 +144,33 @@ class Environment:
             require(name not in self.tools, f"two tools have the name {name}. Rename one")
             self.tools[name] = tool
 
-    def _method(self, name: str) -> UserFunction:
+    def _method(self, owner: Any, name: str) -> UserFunction:
         assert self._factory is not None
-        method = UserFunction.of(getattr(self.instance, name), name)
-        return replace(method, label=f"{self._factory.label}.{name}")
+        return replace(UserFunction.of(getattr(owner, name), name), label=f"{self._factory.label}.{name}")
 
-    async def _call(self, code: UserFunction, arguments: Mapping[str, Any]) -> Any:
+    async def _call(self, code: UserFunction, /, *arguments: Any, **keywords: Any) -> Any:
         """Call the user's sync or async code. Whatever it raises becomes an `InputError` with that cause."""
-        work: Callable[[], Any] = partial(code.function, **arguments)
+        function = code.function.function if isinstance(code.function, Tool) else code.function
+        work: Callable[[], Any] = partial(function, *arguments, **keywords)
         try:
-            is_async = inspect.iscoroutinefunction(code.function)
-            result = work() if is_async else await asyncio.wrap_future(self.worker.submit(work))
+            is_async = inspect.iscoroutinefunction(function)
+            result = work() if is_async else await asyncio.wrap_future(self._worker.submit(work))
             return await result if inspect.isawaitable(result) else result
         except asyncio.CancelledError:
             raise
         except BaseException:
             with code.errors():
                 raise
+
+
+def _closers_of(instance: Any) -> list[str]:
+    """Return the names of the methods that close an instance. One that needs arguments, as `close(door)`, is a tool."""
+    names = []
+    for name in _CLOSERS:
+        with suppress(AttributeError, TypeError, ValueError):
+            inspect.signature(getattr(instance, name)).bind()
+            names.append(name)
+    return names
 
 
 def _as_text(source: UserFunction, result: Any) -> str:

@@ -3,14 +3,15 @@
 import copy
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import EpisodeFailed, require
 from isograd.data.raw_record import Fields
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import ANSWER_KEYS, accepted_answers, builtin_reward, ground_truth
+from isograd.rollout.score import Verdict, finite_number, read_score
 from isograd.rollout.source import TrainerState
 from isograd.runtime.json_values import json_value
 from isograd.runtime.user_code import UserFunction
@@ -67,16 +68,23 @@ class RewardFunction:
         """Return the results, which may be awaitable, of one call for each episode (verl) or one for all (TRL)."""
         calls = map(self._verl_arguments, episodes) if self._is_verl else [self._trl_arguments(episodes, state)]
         with self.code.errors():
-            return [self.code.function(**self._accepted(arguments)) for arguments in calls]
+            return list(map(self._result_or_failure, calls))
 
-    def scores(self, results: list[Any], episodes: Sequence[Episode]) -> list[float | None]:
-        """Turn the finished calls' results into a finite number or None for each episode. Reject anything else."""
+    def verdicts(self, results: list[Any], episodes: Sequence[Episode]) -> list[Verdict]:
+        """Turn the finished calls' results into a verdict for each episode. The calls shared the episodes equally."""
         with self.code.errors():
             if self._is_verl:
-                values = [_verl_score(result, episode) for result, episode in zip(results, episodes, strict=True)]
+                values, keys = results, ("score", "reward")
             else:
-                values = _trl_scores(results[0], len(episodes))
-            return [None if value is None else finite_number(value) for value in values]
+                count, keys = len(episodes) // len(results), ("reward", "score")
+                values = [value for result in results for value in _trl_scores(result, count)]
+            return [value if isinstance(value, EpisodeFailed) else read_score(value, keys) for value in values]
+
+    def _result_or_failure(self, arguments: Fields) -> Any:
+        try:
+            return self.code.function(**self._accepted(arguments))
+        except EpisodeFailed as failure:
+            return failure
 
     def _accepted(self, arguments: Fields) -> Fields:
         """Return those of the arguments that the function accepts, and that no `partial` has bound already."""
@@ -90,7 +98,7 @@ class RewardFunction:
         if self.reads_environments:
             columns["environments"] = [episode.outcome and episode.outcome.environment for episode in episodes]
         return columns | {
-            "prompts": [copy.deepcopy(episode.prompt.shown) for episode in episodes],
+            "prompts": [copy.deepcopy(episode.opening.shown) for episode in episodes],
             "completions": [_completion(episode) for episode in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
             "trainer_state": state,
@@ -102,18 +110,10 @@ class RewardFunction:
         fields = episode.prompt.fields
         return {
             "data_source": fields.get("data_source"),
-            "solution_str": episode.answer if self._is_builtin else episode.text,
+            "solution_str": episode.answer if self._is_builtin else episode.transcript or episode.text,
             "ground_truth": ground_truth(fields),
             "extra_info": fields.get("extra_info") or {},
         }
-
-
-def _verl_score(result: Any, episode: Episode) -> Any:
-    if not isinstance(result, Mapping):
-        return result
-    require("score" in result, "a dict that it returns needs the key 'score'")
-    episode.notes |= json_value({name: value for name, value in result.items() if name != "score"})
-    return result["score"]
 
 
 def _completion(episode: Episode) -> Any:
@@ -125,6 +125,8 @@ def _completion(episode: Episode) -> Any:
 
 def _trl_scores(result: Any, count: int) -> list[Any]:
     """Return the scores as a list. Reject a dict, a set, bytes or a table, even one of the right length."""
+    if isinstance(result, EpisodeFailed):
+        return [result] * count
     values = result.tolist() if hasattr(result, "tolist") else result
     is_list = isinstance(values, Sequence) and not isinstance(values, str | bytes | bytearray)
     expected = f"it must return a list with one reward for each of the {count} completions"
@@ -145,12 +147,3 @@ def _log_metric(episodes: Sequence[Episode], name: str, value: float) -> None:
         return  # NaN is the mean of nothing, so the metric is absent from this step
     for episode in episodes:
         episode.scores[name] = finite_number(value)
-
-
-def finite_number(value: Any) -> float:
-    """Convert a number, a bool, or an array or tensor that holds one, to a finite float. Reject anything else."""
-    holds_one = hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1
-    number = value.item() if holds_one else value
-    if hasattr(number, "tolist") or not hasattr(number, "__float__") or not math.isfinite(number):
-        raise InputError(f"it returned {value!r:.200} where a finite number belongs. To leave a reply out, return None")
-    return float(number)

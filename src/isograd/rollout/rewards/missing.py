@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from isograd.core.errors import notify
 from isograd.rollout.episode import Episode
-from isograd.rollout.metrics import reward_metrics, weighted_mean
+from isograd.rollout.metrics import means_by_source, reward_metrics, weighted_mean
 from isograd.rollout.source import Metrics
 
 Scores = Sequence[float | None]  # one for each episode, and None where it is missing
@@ -48,7 +48,7 @@ class MissingRewards:
                 episode.reward = self._stated
 
     def held_out_means(self, episodes: Sequence[Episode]) -> Metrics:
-        """Return `reward` and each `reward/NAME`. Each is a mean over all the episodes, or else it is absent.
+        """Return `reward`, also by source, and each `reward/NAME`. Each covers all the episodes, or else is absent.
 
         A metric that a reward function logs itself has no known scale, so it is absent if an episode has no reward.
         """
@@ -95,7 +95,7 @@ class MissingRewards:
                     "may be a good one. Say what they count as, with --missing-reward"
                 )
                 return {}
-        return weighted_mean(metric, values)
+        return weighted_mean(metric, values) | ({} if name else means_by_source(metric, values))
 
     def _held_out_stand_in(self, name: str | None, scores: Scores) -> float | None:
         """Return the stated reward, or else 0 if that is a bad score: some are above it, and none has been below.

@@ -18,7 +18,7 @@ from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import at_scored_token
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import NAMES
-from isograd.rollout.rewards.function import finite_number
+from isograd.rollout.score import Verdict, read_score
 from isograd.rollout.source import TrainerState
 from isograd.runs.layout import EXPORTS
 from isograd.runtime.user_code import UserFunction
@@ -94,10 +94,10 @@ class RewardModel:
         with self.code.errors():
             return self._score(episodes)
 
-    def scores(self, results: list[Any], episodes: Sequence[Episode]) -> list[float | None]:
+    def verdicts(self, results: list[Any], episodes: Sequence[Episode]) -> list[Verdict]:
         """Return the results of `call`, after checking that they are finite."""
         with self.code.errors():
-            return list(map(finite_number, results))
+            return [read_score(result) for result in results]
 
     def _score(self, episodes: Sequence[Episode]) -> list[float]:
         examples, limit = [], self._encoder.max_length
@@ -128,11 +128,12 @@ class RewardModel:
 
 def _content(episode: Episode) -> Content:
     """Return the prompt and all that followed it, as a text or a chat."""
-    chat = episode.prompt.chat
+    prompt = episode.opening
+    chat = prompt.chat
     if chat is None and episode.outcome is None:
-        return Text(episode.prompt.shown, episode.text)
+        return Text(prompt.shown, episode.text)
     if chat is None:
-        chat = Chat([{"role": "user", "content": episode.prompt.shown}] if episode.prompt.shown else [])
+        chat = Chat([{"role": "user", "content": prompt.shown}] if prompt.shown else [])
     if episode.outcome:
         return chat._replace(messages=[*chat.messages, *episode.outcome.messages], prefill="")
     earlier = chat.messages[:-1] if chat.prefill else chat.messages

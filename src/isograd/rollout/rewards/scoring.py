@@ -11,21 +11,24 @@ from functools import partial
 from typing import Any
 
 from isograd.config.options.online import RLConfig
-from isograd.core.errors import InputError, Interrupted, require
+from isograd.core.errors import EpisodeFailed, InputError, Interrupted, require
 from isograd.data.raw_record import Fields
 from isograd.data.spelling import normal_name
 from isograd.data.tokenize.encoder import Prompt
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.function import RewardFunction
+from isograd.rollout.rewards.judge import Judge
 from isograd.rollout.rewards.missing import MissingRewards
 from isograd.rollout.rewards.model import RewardModel
+from isograd.rollout.score import Score
 from isograd.rollout.source import TrainerState
 from isograd.runtime.event_loop import run_async
+from isograd.runtime.redaction import redact
 from isograd.runtime.signals import StopRequest
 from isograd.runtime.time_limit import Overdue, call_until
 from isograd.runtime.user_code import UserFunction
 
-Reward = RewardFunction | RewardModel  # one entry of --reward
+Reward = RewardFunction | RewardModel | Judge  # one entry of --reward, or --judge
 Results = dict[Reward, list[Any]]  # what each call of each reward returned
 
 
@@ -34,7 +37,8 @@ class Rewards:
 
     A reward that returns None for an episode does not apply to it.
 
-    player: the environment or the agent, if the run has one.
+    players: the environments or the agent. Their own reward has the name of the only one, or else `environment`.
+    signs: for each part of the reward, by name, 1 if more of it is better, and -1 if less is.
     labels: the names of all the rewards, for messages.
     missing: supplies stand-ins for the rewards that episodes did not get.
     """
@@ -43,26 +47,28 @@ class Rewards:
         self,
         config: RLConfig,
         functions: Sequence[Reward],
-        player: UserFunction | None,
+        players: Sequence[UserFunction],
         max_length: int,
         stop: StopRequest,
     ) -> None:
         assert config.reward_weights is not None
         self._weights, self._timeout, self._stop = config.reward_weights, config.reward_timeout, stop
-        self._functions, self._player = functions, player
-        sources = [function.code for function in self._functions] + ([self._player] if self._player else [])
-        names = [code.name for code in sources]
+        self.pass_reward = 1.0 if config.pass_reward is None else config.pass_reward
+        self._functions, self._players = functions, players
+        self._own_name = "environment" if len(players) > 1 else players[0].name if players else None
+        names = [function.code.name for function in functions] + ([self._own_name] if self._own_name else [])
         distinct = len(set(names)) == len(names)
         require(distinct, "two reward functions have the same name, but each needs its own for its metric. Rename one")
-        self.labels = ", ".join(code.label for code in sources)
-        self.missing = MissingRewards(config.missing_reward, names, self._player.name if self._player else None)
+        self.labels = ", ".join(code.label for code in [*(function.code for function in functions), *players])
+        self.missing = MissingRewards(config.missing_reward, names, self._own_name)
+        self.signs = {name: -1 if weight < 0 else 1 for name, weight in zip(names, [*self._weights, 1], strict=False)}
 
         self._config, self._max_length = config, max_length
         self._callables = [function for function in self._functions if isinstance(function, RewardFunction)]
         models = [function for function in self._functions if isinstance(function, RewardModel)]
         self._checked_models = models if config.rules.checks_data else []
         require(
-            config.reward or not config.reward_timeout or not config.rules.checks_options,
+            functions or not config.reward_timeout or not config.rules.checks_options,
             "reward_timeout applies only with reward: remove it. An environment or an agent has --episode-timeout",
         )
         if config.has_turns:
@@ -74,12 +80,17 @@ class Rewards:
         """Return whether any reward function is given the episodes' environments."""
         return any(function.reads_environments for function in self._callables)
 
+    @property
+    def judge(self) -> Judge | None:
+        """Return the model that --judge names, if there is one."""
+        return next((function for function in self._functions if isinstance(function, Judge)), None)
+
     def passes_on(self, key: str) -> bool:
         """Return whether a reward function, the environment or the agent receives this key of a record."""
         receivers = [function.code.function for function in self._callables]
-        if self._player:
+        for player in self._players:
             # Only an environment's class shows what it accepts. An agent gets the whole record, and so may a factory.
-            reset = getattr(self._player.function, "reset", None)
+            reset = getattr(player.function, "reset", None)
             if self._config.agent or not callable(reset):
                 return True
             receivers.append(reset)
@@ -87,6 +98,8 @@ class Rewards:
 
     def check(self, fields: Fields) -> None:
         """Check that a record has what every reward function needs."""
+        if self.judge:
+            self.judge.check_record(fields)
         for function in self._callables:
             function.check(fields)
             if self._config.rules.checks_data:
@@ -113,30 +126,47 @@ class Rewards:
                     model.fail_if_unreadable(episode)
         played = [episode for episode in episodes if not episode.failure]
         for episode in played:
-            if self._player and episode.outcome and episode.outcome.reward is not None:
-                episode.reward = episode.scores[self._player.name] = episode.outcome.reward
+            if self._own_name and episode.outcome:
+                episode.add_score(self._own_name, Score(episode.outcome.reward, episode.outcome.details), weight=1.0)
         if played:
             self._add_scores(played, state)
         return episodes
 
     def _add_scores(self, episodes: list[Episode], state: TrainerState) -> None:
-        results: Results = {}
+        results = self._results(self._functions, [episodes], state)
+        # Where one call for all the episodes has raised `EpisodeFailed`, a call for each shows which it meant.
+        if unclear := [function for function, returned in results.items() if _fails_several(returned, episodes)]:
+            results |= self._results(unclear, [[episode] for episode in episodes], state)
+
+        for function, weight in zip(self._functions, self._weights, strict=True):
+            for episode, verdict in zip(episodes, function.verdicts(results[function], episodes), strict=True):
+                if isinstance(verdict, EpisodeFailed):
+                    episode.excuse(f"{function.code.label}: {redact(str(verdict)) or 'it raised EpisodeFailed'}")
+                elif not episode.failure:
+                    episode.add_score(function.code.name, verdict, weight)
+
+    def _results(self, functions: Sequence[Reward], parts: list[list[Episode]], state: TrainerState) -> Results:
+        """Call each function on each part of the episodes, and await what they return, all at once."""
+
+        def call_on_parts(function: Reward) -> None:
+            for part in parts:
+                results[function] += function.call(part, state)
+
+        results: Results = {function: [] for function in functions}
         try:
-            for function in self._functions:
-                call = partial(function.call, episodes, state)
+            for function in functions:
+                call = partial(call_on_parts, function)
                 with self._time_limit([function]) as is_overdue:
-                    results[function] = call_until(is_overdue, call) if self._can_be_overdue() else call()
+                    if self._can_be_overdue():
+                        call_until(is_overdue, call)
+                    else:
+                        call()
             if waiting := _unfinished(results):
                 with self._time_limit(waiting) as is_overdue:
                     run_async(is_overdue, _await_all(results, waiting))
         finally:
             _close_coroutines(results)
-
-        for function, weight in zip(self._functions, self._weights, strict=True):
-            for episode, score in zip(episodes, function.scores(results[function], episodes), strict=True):
-                if score is not None:
-                    episode.scores[function.code.name] = score
-                    episode.reward = (episode.reward or 0.0) + weight * score
+        return results
 
     def _can_be_overdue(self) -> bool:
         """Return whether a time limit or a signal can end a reward. Only the main thread receives signals."""
@@ -157,6 +187,10 @@ class Rewards:
             ) from None
 
 
+def _fails_several(returned: list[Any], episodes: Sequence[Episode]) -> bool:
+    return len(returned) < len(episodes) and isinstance(returned[0], EpisodeFailed)
+
+
 def _takes(function: Callable[..., Any], key: str) -> bool:
     """Return whether a function accepts a record's key. In verl's signature, only `extra_info` is passed on."""
     parameters = inspect.signature(function).parameters
@@ -174,7 +208,10 @@ async def _await_all(results: Results, waiting: list[Reward]) -> None:
 
     async def finish(function: Reward, index: int) -> None:
         with function.code.errors():
-            results[function][index] = await results[function][index]
+            try:
+                results[function][index] = await results[function][index]
+            except EpisodeFailed as failure:
+                results[function][index] = failure
         waiting[:] = _unfinished(results)
 
     tasks = [

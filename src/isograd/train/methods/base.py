@@ -62,7 +62,8 @@ class Method(ABC):
     def evaluate(self, batch: Batch, policy: Policy) -> Metrics:
         """Return the metrics of the held-out batch."""
         examples = self.prepare(batch, policy).examples
-        return policy.engine.evaluate(examples, self.loss, temperature=batch.temperature, teacher=self.teacher)
+        metrics = policy.engine.evaluate(examples, self.loss, temperature=batch.temperature, teacher=self.teacher)
+        return metrics | batch.metrics
 
 
 def add_outputs(batch: Batch, engine: Engine, **outputs: str) -> Batch:

@@ -12,6 +12,7 @@ from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference
+from isograd.train.methods.rollout_source import build_records
 from isograd.train.schedule import Schedule
 
 
@@ -24,7 +25,8 @@ class DPO(Method):
         objective = build_objective(config, inputs, ["ref_logprobs"], paired=True)
         self.loss = objective.loss
         self._reference = Reference(config, inputs, needed="ref_logprobs" in objective.reads)
-        self.source = RecordSource(config, inputs.encoder, inputs.in_memory, "preference")
+        self.source = build_records(config, inputs, "preference")
+        self.uses_builtin_sampler = config.has_reward
         self.measures_from_start = self._reference.is_starting_model
         self._ref_logprobs: dict[tuple[bool, int], tuple[Tensor, Tensor]] = {}  # by (held out, record)
 

@@ -79,7 +79,7 @@ class SampledMethod(Method):
 
 
 class RewardMethod(SampledMethod):
-    """Trains on rewarded episodes, and is evaluated by the reward of its greedy replies."""
+    """Trains on rewarded episodes, and is evaluated by the reward of its held-out replies."""
 
     def __init__(self, config: RLConfig, inputs: Inputs, supplies: Sequence[str]) -> None:
         reads = ("old_logprobs", "ref_logprobs") if config.kl_reward_coef or config.track_kl else ()

@@ -5,6 +5,7 @@ from isograd.rollout.source import RecordSource
 from isograd.train.inputs import Inputs
 from isograd.train.methods.base import Method, UnitSizes
 from isograd.train.methods.objective import build_objective
+from isograd.train.methods.rollout_source import build_records
 
 
 class SFT(Method):
@@ -14,7 +15,8 @@ class SFT(Method):
 
     def __init__(self, config: SFTConfig, inputs: Inputs) -> None:
         self.loss = build_objective(config, inputs).loss
-        self.source = RecordSource(config, inputs.encoder, inputs.in_memory, "supervised")
+        self.source = build_records(config, inputs, "supervised")
+        self.uses_builtin_sampler = config.has_reward
 
     def unit_sizes(self) -> UnitSizes:
         """Return the sizes of a unit, which is one record."""

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from statistics import fmean, median
 
+from isograd.train.reporting.reward_hack import RewardHackWatch
+
 _WINDOW = 3
 _LARGE_MISMATCH = 1e-2  # of k3. Rounding to bfloat16 gives about 1e-4 on a CPU
 _QUIET_STEPS = 100  # an alarm is not repeated for this many steps
@@ -12,7 +14,8 @@ _QUIET_STEPS = 100  # an alarm is not repeated for this many steps
 class Alarms:
     """Looks for signs of trouble in the last few steps, comparing them with the first few."""
 
-    def __init__(self, samples_are_stale: bool = False) -> None:
+    def __init__(self, samples_are_stale: bool = False, reward_signs: Mapping[str, int] | None = None) -> None:
+        self._hack_watch = RewardHackWatch(reward_signs or {})
         self._samples_are_stale = samples_are_stale  # older weights drew them, which explains a large mismatch
         self._recent: deque[Mapping[str, float]] = deque(maxlen=_WINDOW)
         self._first: dict[str, list[float]] = {"grad_norm": [], "mismatch_k3": []}
@@ -24,7 +27,8 @@ class Alarms:
         for name, values in self._first.items():
             if len(values) < _WINDOW and row.get(name, 0) > 0:
                 values.append(row[name])
-        for check in (self._no_signal, self._collapse, self._truncation, self._mismatch, self._large_mismatch):
+        checks = (self._no_signal, self._collapse, self._truncation, self._mismatch, self._large_mismatch, self._hack)
+        for check in checks:
             text = check()
             if text and row["step"] >= self._quiet_until.get(check.__name__, 0):
                 self._quiet_until[check.__name__] = row["step"] + _QUIET_STEPS
@@ -32,6 +36,9 @@ class Alarms:
 
     def _values(self, name: str) -> list[float]:
         return [row.get(name, 0.0) for row in self._recent]
+
+    def _hack(self) -> str | None:
+        return self._hack_watch.after(self._recent[-1])
 
     def _no_signal(self) -> str | None:
         if min(self._values("no_signal_frac")) < 1:

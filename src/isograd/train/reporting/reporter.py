@@ -21,10 +21,16 @@ class Reporter:
     """Reports each step. Create it once the run folder is started. On other ranks than the first, `folder` is None."""
 
     def __init__(
-        self, config: MethodConfig, options: dict[str, Any], folder: RunFolder | None, display: Display, steps_done: int
+        self,
+        config: MethodConfig,
+        options: dict[str, Any],
+        folder: RunFolder | None,
+        display: Display,
+        steps_done: int,
+        reward_signs: Mapping[str, int],
     ) -> None:
         is_stale = config.steps_behind > 0 or config.batches_per_round * config.passes_per_round > 1
-        self._folder, self._display, self._alarms = folder, display, Alarms(is_stale)
+        self._folder, self._display, self._alarms = folder, display, Alarms(is_stale, reward_signs)
         self._trackers = Trackers(config.trackers or (), options, folder.path, steps_done) if folder else None
         self._drawn = time.monotonic()
 

@@ -21,14 +21,16 @@ class Best:
     def __init__(self, config: TrainConfig, held_out: str, export: Callable[[dict[str, Any]], None]) -> None:
         self._name, self._direction = config.best_metric
         self._measure = {"metric": f"eval_{self._name}", "higher_is_better": self._direction > 0, "data": held_out}
-        if (missing_reward := getattr(config, "missing_reward", None)) is not None:
-            self._measure["missing_reward"] = missing_reward
+        for name in ("missing_reward", "eval_samples", "eval_temperature", "pass_reward"):
+            if (value := getattr(config, name, None)) is not None:
+                self._measure[name] = value
         self._export = export
         self.record: dict[str, Any] = {}
 
     def resume(self, record: dict[str, Any]) -> None:
         """Continue from an earlier record, if it measured the same metric on the same data."""
-        if record.items() >= self._measure.items():
+        measure = {name: value for name, value in record.items() if name not in ("format_version", "step", "value")}
+        if measure == self._measure:
             self.record = record
         elif record:
             notify("best/ was chosen by another metric or on other data, so the next evaluation replaces it")

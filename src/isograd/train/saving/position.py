@@ -14,7 +14,7 @@ from isograd.sequences.replay import Supports
 
 # These are an example's keys in round.pt. They are part of the checkpoint format, so adding one needs a new version.
 _STORED_ARRAYS = ("input_ids", "positions", "targets")
-_STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans")
+_STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans", "tags")
 
 
 @dataclass

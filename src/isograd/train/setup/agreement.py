@@ -3,7 +3,7 @@
 from typing import Any
 
 from isograd.config.fields import flag
-from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.mistakes import CODE_OPTIONS, code_specs
 from isograd.config.options.method import MethodConfig
 from isograd.core.ranks import Ranks
 from isograd.loading.fingerprint import weight_hash
@@ -18,7 +18,7 @@ _MAY_DIFFER = ("device", "threads", "rank_timeout")
 # These may lie elsewhere on another host, so their contents are compared instead of their names.
 _PATHS = (
     *("model", "reference", "teacher", "tokenizer", "chat_template", "response_template"),
-    *("data", "eval_data", "output", "start_vllm", *CODE_OPTIONS),
+    *("data", "eval_data", "output", "start_vllm", "mcp", "judge", "judge_prompt", *CODE_OPTIONS),
 )
 
 
@@ -29,7 +29,7 @@ def check_same_options(config: MethodConfig, ranks: Ranks) -> None:
     facts: dict[str, Any] = {"the command": config.method}
     for name, value in config:
         if name in _PATHS:
-            facts[flag(name)] = len(value) if isinstance(value, list) else bool(value)
+            facts[flag(name)] = list(value) if isinstance(value, dict) else len(code_specs(value))
         elif name not in _MAY_DIFFER or (name == "threads" and config.bitwise):
             facts[flag(name)] = value
     require_agreement(ranks, facts | facts_of_the_process(config))

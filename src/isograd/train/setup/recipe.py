@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isograd.config.fields import flag
-from isograd.config.mistakes import CODE_OPTIONS
+from isograd.config.mistakes import CODE_OPTIONS, code_specs
 from isograd.config.options.method import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME
 from isograd.core.errors import notify, require
@@ -33,6 +33,7 @@ _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 _MODELS = ("model", "reference", "teacher")
 _BY_CONTENTS = {*_MODELS, "tokenizer", "chat_template", "response_template", "data", *CODE_OPTIONS, "reward_weights"}
 _UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens", "ignore_keys")
+_JUDGE = "--judge has been added or removed"
 _NEW_RUN = "Restore it, or start a new run"
 
 
@@ -55,13 +56,15 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
         settings["steps"] = steps
 
     tokenizer = inputs.encoder.tokenizer_if_any
-    specs = [spec for option in CODE_OPTIONS for spec in _specs(settings, option) if ":" in spec]
-    contents = {
+    specs = [spec for option in CODE_OPTIONS for spec in code_specs(settings.get(option)) if ":" in spec]
+    contents: dict[str, Any] = {
         "models": {role: model_fingerprint(source) for role, source in inputs.models.items()},
         "reward_models": [model_fingerprint(source) for source in inputs.reward_models],
         "tokenizer": None if tokenizer is None else tokenizer_fingerprint(tokenizer),
         "functions": {spec: inputs.function(spec).fingerprint() for spec in specs},
     }
+    if method.source.judge:
+        contents["functions"]["--judge"] = method.source.judge
     rows = inputs.model.embedding_rows
     recipe = {"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows}
     return json_value(recipe | {"thinking": inputs.encoder.common_thinking or {}})
@@ -106,12 +109,13 @@ def _changed_settings(before: Recipe, now: Recipe, config: MethodConfig, default
     for option in CODE_OPTIONS:
         old_names, new_names = _function_names(old, option), _function_names(new, option)
         # A function that was passed as an object may be corrected under any name.
-        may_be_renamed = any(map(is_placeholder, [*_specs(old, option), *_specs(new, option)]))
+        may_be_renamed = any(map(is_placeholder, [*code_specs(old.get(option)), *code_specs(new.get(option))]))
         is_renamed = sorted(old_names) != sorted(new_names)
         if len(old_names) != len(new_names) or (is_renamed and not may_be_renamed):
             changes.append(f"{flag(option)} was {old.get(option)}, and is now {new.get(option)}")
-        elif option == "reward" and old_names and _weights_by_name(old, new_names) != new["reward_weights"]:
-            changes.append(f"--reward-weights was {old['reward_weights']}, and is now {new['reward_weights']}")
+        elif option == "reward" and _weights_by_name(old, new_names) != (new.get("reward_weights") or []):
+            was, now_is = old["reward_weights"], new["reward_weights"]
+            changes.append(f"--reward-weights was {was}, and is now {now_is}" if len(was) == len(now_is) else _JUDGE)
     return changes
 
 
@@ -128,19 +132,17 @@ def _in_effect(settings: Mapping[str, Any], kind: type[MethodConfig], default_ma
     return values
 
 
-def _specs(settings: Mapping[str, Any], option: str) -> list[str]:
-    value = settings.get(option) or []
-    return [value] if isinstance(value, str) else value
-
-
 def _function_names(settings: Mapping[str, Any], option: str) -> list[str]:
-    return [Path(spec.rpartition(":")[2]).name.removesuffix(">") for spec in _specs(settings, option)]
+    return [Path(spec.rpartition(":")[2]).name.removesuffix(">") for spec in code_specs(settings.get(option))]
 
 
 def _weights_by_name(settings: Mapping[str, Any], names: list[str]) -> list[float]:
-    """Return the rewards' weights in the order of `names`, or in their own order if a reward has been renamed."""
-    weights = dict(zip(_function_names(settings, "reward"), settings["reward_weights"], strict=True))
-    return [weights[name] for name in names] if weights.keys() == set(names) else settings["reward_weights"]
+    """Return the rewards' weights in the order of `names`, or in their own if one was renamed. A judge's is last."""
+    weights = settings.get("reward_weights") or []
+    by_name = dict(zip(_function_names(settings, "reward"), weights, strict=False))
+    if by_name.keys() != set(names):
+        return weights
+    return [by_name[name] for name in names] + weights[len(names) :]
 
 
 def _check_functions(before: Recipe, now: Recipe, failed: bool) -> None:

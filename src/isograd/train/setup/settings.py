@@ -22,7 +22,7 @@ from isograd.weight_formats.rounding import dtype_name
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
 _NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # these apply to one call only
-_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "reference", "teacher")
+_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "judge_prompt", "reference", "teacher")
 
 
 def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> dict[str, Any]:
@@ -60,6 +60,8 @@ def with_absolute_paths(options: dict[str, Any]) -> dict[str, Any]:
     for name, value in options.items():
         if isinstance(value, list):
             options[name] = [_absolute(item) if _is_path(name, item) else item for item in value]
+        elif isinstance(value, dict):
+            options[name] = {key: _absolute(item) if _is_path(name, item) else item for key, item in value.items()}
         elif _is_path(name, value):
             options[name] = _absolute(value)
     return options
