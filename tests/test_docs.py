@@ -12,6 +12,7 @@ from pathlib import Path
 
 import calculator
 import pytest
+import tasks
 import tiny
 from manual import ROOT, blocks, commands
 from runs import TORCHRUN
@@ -113,7 +114,7 @@ def test_the_environment_trains(reader):
     model = reader.path / "with-tools"
     tiny.model(vocab_size=len(calculator.tokenizer())).save_pretrained(model)
     calculator.tokenizer().save_pretrained(model)
-    row = run_with_file(reader, "docs/rl.md", "counter.py", model, "--max-new-tokens 3")
+    row = run_with_file(reader, "docs/agents.md", "counter.py", model, "--max-new-tokens 3")
     assert (row["failed_frac"], row["reward"]) == (0, 0)
     prompt_ids = reader.rows("run/samples.jsonl")[0]["calls"][0]["prompt_ids"]
     assert re.search(r"tools\nadd .* Reach 5\.", calculator.tokenizer().decode(prompt_ids), re.DOTALL)
@@ -122,7 +123,7 @@ def test_the_environment_trains(reader):
 @pytest.mark.slow
 def test_the_agent_trains(reader, monkeypatch):
     monkeypatch.setenv("OPENAI_BASE_URL", "unset://")  # the client must never fall back on its maker's service
-    row = run_with_file(reader, "docs/rl.md", "agent.py", reader.model, "--max-new-tokens 3")
+    row = run_with_file(reader, "docs/agents.md", "agent.py", reader.model, "--max-new-tokens 3")
     assert (row["failed_frac"], row["turns"]) == (0, 2)
 
 
@@ -132,6 +133,18 @@ def test_the_opening_commands_run(reader, name):
     assert ours
     for arguments in ours:
         assert main(arguments) == 0
+
+
+@pytest.mark.slow
+def test_the_opening_example_of_agents_runs(reader):
+    ((_, script),) = opening_commands("docs/agents.md", None)
+    model = tasks.save_model(reader.path / "with-tools")
+    program = f"import train; train.main({str(model)!r}, warm_steps=1, steps=1)"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str((ROOT / script).parent), *sys.path])}
+    printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
+    assert printed.splitlines() == [
+        f"Held-out reward of {name}: 0.00 before, 0.00 after" for name in ("office", "lights")
+    ]
 
 
 def test_the_opening_command_of_install_runs(capsys):

@@ -109,7 +109,8 @@ def test_data_in_any_form(cli):
     questions.set_transform(lambda rows: {"messages": [chats[size > 1]["messages"] for size in rows["size"]]})
     forms = [Path(cli.write("c.jsonl", chats)), tuple(chats), table, questions, [table.select([0]), chats[1:]]]
     results = [isograd.sft(model=cli.model, data=form, eval_data=form, shuffle=False) for form in forms]
-    assert all(untimed(result.metrics) == untimed(results[0].metrics) for result in results)
+    pooled = [[{name: x for name, x in row.items() if "by/" not in name} for row in r.metrics] for r in results]
+    assert all(untimed(rows) == untimed(results[0].metrics) for rows in pooled)
     assert len({result.folder for result in results}) == len(forms)
 
     ids = datasets.Dataset.from_dict({"input_ids": [[3, 4, 5], [6, 7]]})

@@ -30,7 +30,7 @@ def test_every_hint_leads_to_an_option_that_exists():
     [
         ("sft --min-lr", "No option sets a floor: --lr-decay can only lower the rate towards 0"),
         ("grpo --max_response_length", "Here it is --max-new-tokens"),
-        ("sft --max_response_length", None),
+        ("kto --max_response_length", None),
         (
             "grpo --dataset_prompt_column",
             "Use --columns question=COLUMN, which applies the chat template. For raw text or a chat, use prompt=COLUMN",

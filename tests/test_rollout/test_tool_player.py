@@ -86,17 +86,18 @@ def qwen():
 def player_of(encoder, *tools, env=None, reward=("any",)):
     functions = [UserFunction.of(tool, name_of(tool)) for tool in tools]
     factory = env and UserFunction.of(env, name_of(env))
-    return ToolPlayer(SimpleNamespace(env=env, reward=reward), encoder, functions, factory)
+    return ToolPlayer(SimpleNamespace(reward=reward, judge=None, mcp_servers=[]), encoder, functions, {None: factory})
 
 
 def play(player, encoder, *replies, **options):
     conversation = scripted.conversation(encoder, *replies, max_new_tokens=999, **options)
-    return player.play(encoder.prompt(Formats("prompt").recognise(RECORD)), conversation)
+    return player.play(encoder.prompt(Formats("prompt").recognise(RECORD)), conversation, 0)
 
 
 def run(player, *episodes):
     async def together():
         try:
+            await player.open()
             return await asyncio.wait_for(asyncio.gather(*episodes), 120)
         finally:
             await player.close()
@@ -147,7 +148,7 @@ def test_an_episode_is_token_for_token_that_of_trl(tool_model, tmp_path, monkeyp
 
     encoder = chats.encoder(tokenizer)
     player, conversation = player_of(encoder, double, env=Counter), scripted.conversation(encoder, *SCRIPT)
-    (outcome,) = run(player, player.play(encoder.prompt(Formats("prompt").recognise(RECORD)), conversation))
+    (outcome,) = run(player, player.play(encoder.prompt(Formats("prompt").recognise(RECORD)), conversation, 0))
     assert [call.prompt_ids for call in conversation.calls] == prompts
     assert [(m["role"], m.get("name"), m["content"]) for m in outcome.messages] == [
         (m["role"], m.get("name"), m["content"]) for m in seen["messages"]
@@ -240,7 +241,7 @@ def test_bad_tools_are_refused_at_once(qwen):
         ([], {"env": lambda: type("Mute", (), {"reset": lambda self: None})(), "reward": None}, "no get_reward"),
     ]:
         with pytest.raises(InputError, match=message):
-            player_of(qwen, *tools, **options)
+            run(player_of(qwen, *tools, **options))
 
 
 def test_a_template_with_no_tools_is_refused_before_the_weights_load(tmp_path):

@@ -110,7 +110,7 @@ def test_a_python_call_escapes_what_it_quotes_from_data(cli):
 
 
 @pytest.mark.parametrize(
-    "twice", ["--env a.py:A --env b.py:B", "--lr=1 --lr 2", "--shard --no-shard", "--config a.yaml --config b.yaml"]
+    "twice", ["--agent a.py:A --agent b.py:B", "--lr=1 --lr 2", "--shard --no-shard", "--config a.yaml --config b.yaml"]
 )
 def test_an_option_that_takes_one_value_is_refused_with_two(capsys, twice):
     assert main(["grpo", "--model", "m", "--data", "d", *twice.split()]) == 2
