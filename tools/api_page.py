@@ -16,6 +16,7 @@ the types and the whole docstring of each name. [Flags](flags.md) has the keywor
 PUBLIC = {
     "isograd": {
         "Commands as calls": "sft dpo kto reward grpo ppo distill eval export chat Result Step Chat InputError Notice",
+        "Tools and environments": "Tool EpisodeFailed",
         "Your own training loop": "LanguageModel Ledger score from_logits Engine Example Sampler Sampling Sample",
         "Writing a loss": "Tokens Term Aggregation Mean Sum Min Max Derived losses",
     },
