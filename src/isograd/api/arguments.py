@@ -1,7 +1,7 @@
 """Split a call's keywords into plain options, which a command could take too, and Python objects."""
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -16,7 +16,7 @@ from isograd.train.inputs import placeholder
 Path = str | os.PathLike[str]
 Model = Path | torch.nn.Module
 Tokenizer: TypeAlias = Path | PreTrainedTokenizerBase
-Data = Path | Collection[Any]
+Data = Path | Iterable[Any]
 Function = str | Callable[..., Any]
 
 _FOR_A_DICT = "Put a single record in a list. From a Dataset, take rows with .select, and pass only one split"
@@ -86,8 +86,8 @@ def _data_entries(name: str, value: Any) -> list[Any]:
         if hasattr(entry, "to_dict") and hasattr(entry, "columns"):
             raise InputError(f'{name} must be a list of records, not a {kind}. Pass its .to_dict("records")')
         require(
-            isinstance(entry, Collection) or (hasattr(entry, "__len__") and hasattr(entry, "__getitem__")),
-            f"{name} must be a path, a list of records or a Dataset, not a {kind}. Read a stream into a list first",
+            isinstance(entry, Iterable) or (hasattr(entry, "__len__") and hasattr(entry, "__getitem__")),
+            f"{name} must be a path, a Dataset, or a list or other iterable of records, not a {kind}",
         )
     return entries
 

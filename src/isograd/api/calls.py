@@ -125,10 +125,10 @@ def eval(**options: "Unpack[keywords.Eval]") -> dict[str, float]:
 
 
 @with_signature
-def export(**options: "Unpack[keywords.Export]") -> Path:
-    """Write a whole model that transformers or vLLM can serve, and return its folder.
+def export(**options: "Unpack[keywords.Export]") -> Path | str:
+    """Write a whole model that transformers or vLLM can serve, and return its path, or its address if it has none.
 
-    It needs `model` and `output`. The other keywords are the flags of the command.
+    It needs `model`, and `output` or `push`. The other keywords are the flags of the command.
 
         isograd.export(model="runs/grpo", output="my-model")
     """

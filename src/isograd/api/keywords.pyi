@@ -9,6 +9,7 @@ from isograd.train.callbacks import Callback
 
 class _Training(TypedDict, total=False):
     model: Model
+    revision: str | None
     trust_remote_code: bool
     tokenizer: Tokenizer | None
     chat_template: Path | None
@@ -18,6 +19,9 @@ class _Training(TypedDict, total=False):
     ignore_keys: str | Sequence[str] | None
     data_encoding: str | None
     max_length: int | None
+    overlong: Literal['split', 'drop', 'cut']
+    limit: int | None
+    system: str | None
     eval_data: Data | None
     device: str | torch.device | None
     dtype: Literal['float32', 'bfloat16', 'float64'] | torch.dtype | None
@@ -45,7 +49,7 @@ class _Training(TypedDict, total=False):
     bitwise: bool
     threads: int | None
     steps: int | None
-    epochs: int | None
+    epochs: float | None
     batch_size: int
     shuffle: bool
     seed: int
@@ -53,7 +57,9 @@ class _Training(TypedDict, total=False):
     optimizer: Literal['adamw', 'adamw8bit', 'muon', 'sgd']
     lr: float | None
     warmup_steps: int
+    warmup_ratio: float | None
     lr_decay: Literal['constant', 'linear', 'cosine']
+    min_lr: float | None
     weight_decay: float
     adam_betas: tuple[float, float] | None
     adam_eps: float | None
@@ -63,6 +69,7 @@ class _Training(TypedDict, total=False):
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
     lora_tokens: str | Sequence[str] | None
+    lora_whole: str | Sequence[str] | None
     lora_dropout: float | None
     merge_lora: bool
     loss: Function | None
@@ -263,6 +270,7 @@ class Distill(_Sampling, total=False):
 
 class Eval(TypedDict, total=False):
     model: Model
+    revision: str | None
     trust_remote_code: bool
     tokenizer: Tokenizer | None
     chat_template: Path | None
@@ -272,6 +280,9 @@ class Eval(TypedDict, total=False):
     ignore_keys: str | Sequence[str] | None
     data_encoding: str | None
     max_length: int | None
+    overlong: Literal['split', 'drop', 'cut']
+    limit: int | None
+    system: str | None
     device: str | torch.device | None
     dtype: Literal['float32', 'bfloat16', 'float64'] | torch.dtype | None
     micro_batch_tokens: int | None
@@ -313,14 +324,18 @@ class Eval(TypedDict, total=False):
 
 class Export(TypedDict, total=False):
     model: Model
+    revision: str | None
     trust_remote_code: bool
     quantize: Literal['nf4', 'int8', 'none'] | None
-    output: Path
+    output: Path | None
+    push: str | None
+    public: bool
     dtype: Literal['published', 'float32', 'bfloat16', 'float16'] | torch.dtype
     config: Path | None
 
 class Chat(TypedDict, total=False):
     model: Model
+    revision: str | None
     trust_remote_code: bool
     tokenizer: Tokenizer | None
     chat_template: Path | None

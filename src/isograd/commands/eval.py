@@ -26,6 +26,7 @@ from isograd.train.methods.registry import METHODS
 from isograd.train.process import process_settings, seed_generators
 from isograd.train.schedule import Schedule
 from isograd.train.setup.agreement import agreed_recipe, check_same_options
+from isograd.train.setup.tokenising import tokenise
 
 _BEFORE_TRAINING = TrainerState(global_step=0, max_steps=0)
 
@@ -67,8 +68,9 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
             raise
         source = cleanup.enter_context(closing(method.source))
         schedule = Schedule(run, sizes=[])
-        source.tokenize(schedule.records_used())
-        inputs.add_missing_rows()
+        source.eval_data.prepare()
+        source.eval_data.finish()
+        tokenise(inputs, source, schedule)
         if ranks.size > 1:
             agreed_recipe(run, inputs, method, schedule.steps)
         source.check()
@@ -81,13 +83,13 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
         else:
             method.before_training(policy, schedule)
             batch = source.held_out(policy, _BEFORE_TRAINING)
-            metrics = method.evaluate(with_record_tags(batch) if config.output else batch, policy)
+            metrics = method.evaluate(with_record_tags(batch, source.eval_data) if config.output else batch, policy)
             metrics, rows = loss_rows(metrics, source.eval_data)
         if output:
             write_rows(output, rows)
         if run.method == "sft":
             metrics["perplexity"] = math.exp(metrics["loss"]) if metrics["loss"] < 700 else math.inf
-        return metrics | {"records": len(source.eval_data)}
+        return metrics | {"records": source.eval_data.record_count}
 
 
 def _run_config(config: EvalConfig, objects: Mapping[str, Any]) -> MethodConfig:

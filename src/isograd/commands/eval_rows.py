@@ -53,11 +53,11 @@ def reward_rows(batch: Batch, data: DataSet[Any], pass_reward: float | None) -> 
         }
 
 
-def with_record_tags(batch: Batch) -> Batch:
+def with_record_tags(batch: Batch, data: DataSet[Any]) -> Batch:
     """Return a held-out batch whose evaluation also gives each record's own loss, for `loss_rows`."""
 
     def tagged(example: Example, index: int) -> Example:
-        return replace(example, tags=(*example.tags, f"{_RECORD_TAG}{index}"))
+        return replace(example, tags=(*example.tags, f"{_RECORD_TAG}{data.number_of(index)}"))
 
     examples = [
         tagged(unit, index) if isinstance(unit, Example) else tuple(tagged(side, index) for side in unit)
@@ -68,7 +68,8 @@ def with_record_tags(batch: Batch) -> Batch:
 
 def loss_rows(metrics: Metrics, data: DataSet[Any]) -> tuple[Metrics, Iterator[Row]]:
     """Split the records' losses off an evaluation's metrics. That of a record in which nothing counts is None."""
-    rows = (_heading(data, index) | {"loss": metrics.get(f"{_RECORD_TAG}{index}/loss")} for index in range(len(data)))
+    items = {data.number_of(index): index for index in range(len(data))}  # a text that was split has several items
+    rows = (_heading(data, index) | {"loss": metrics.get(f"{_RECORD_TAG}{x}/loss")} for x, index in items.items())
     return {name: value for name, value in metrics.items() if not name.startswith(_RECORD_TAG)}, rows
 
 

@@ -11,14 +11,16 @@ from isograd.config.options.trained import ExportConfig
 from isograd.config.options.training import ModelOptions
 from isograd.config.resolve import resolve
 from isograd.config.stored import NEED_TRUST
-from isograd.core.errors import notify, require
+from isograd.core.errors import located, notify, require
 from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
+from isograd.exporting import gguf
 from isograd.exporting.model import export_source
+from isograd.exporting.push import check_destination, push
 from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
-from isograd.loading.open_model import open_model
+from isograd.loading.open_model import open_model, published_dtype
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import VALUE_HEAD_FILE
 from isograd.runs.checkpoint_files import STATE
@@ -27,6 +29,7 @@ from isograd.runtime.files import make_folder, publish, read_errors, write_error
 from isograd.train.inputs import is_placeholder, policy_source
 from isograd.train.process import process_settings
 from isograd.train.saving.checkpoints import Checkpoints
+from isograd.train.saving.stage import with_stage
 
 
 def main(config: ExportConfig) -> None:
@@ -34,10 +37,26 @@ def main(config: ExportConfig) -> None:
     print(printable(f"The model is in {export(config)}"), file=sys.stderr)
 
 
-def export(config: ExportConfig) -> Path:
-    """Export the model and return its folder. The folder appears whole or not at all, and replaces nothing."""
-    output, model = Path(config.output).expanduser().resolve(), Path(config.model).expanduser().resolve()
+def export(config: ExportConfig) -> Path | str:
+    """Export the model, and return its path or, if it is only pushed, its address."""
+    if config.push:
+        check_destination(config.push, config.public)
+    if not config.output:
+        assert config.push is not None
+        with tempfile.TemporaryDirectory() as scratch:
+            return push(_write(config, Path(scratch, "model")), config.push, config.public)
+    output = _write(config, Path(config.output).expanduser().resolve())
+    if config.push:
+        with located(f"{output} is written"):
+            notify(f"the model is also at {push(output, config.push, config.public)}")
+    return output
+
+
+def _write(config: ExportConfig, output: Path) -> Path:
+    """Write a folder or a GGUF file. It appears whole or not at all, and replaces nothing."""
+    model = Path(config.model).expanduser().resolve()
     _require_unused(output)
+    converter = gguf.find_converter() if _is_gguf(output) else None
     is_checkpoint = (model / STATE).exists()
     if not is_checkpoint:
         source = open_model(config.model, config.trust_remote_code)
@@ -52,10 +71,20 @@ def export(config: ExportConfig) -> Path:
             if Path(source.name, VALUE_HEAD_FILE).exists():
                 notify("the export leaves out PPO's value head, which serving has no use for")
             source = replace(source, as_scorer=source.score_weight() is not None)
-            export_source(source, _tokenizer_if_any(source), Path(scratch, "draft"), config.dtype, quantize)
+            require(not (converter and source.as_scorer), "a reward model has no GGUF form. Export it to a folder")
+            draft = Path(scratch, "draft")
+            export_source(source, _tokenizer_if_any(source), draft, config.dtype, quantize)
+            if converter:
+                dtype = published_dtype(source) if config.dtype == "published" else config.dtype
+                gguf.convert(converter, draft, draft.with_suffix(".gguf"), dtype, output.stem)
+                draft = draft.with_suffix(".gguf")
             _require_unused(output)
-            publish(Path(scratch, "draft"), output)
+            publish(draft, output)
     return output
+
+
+def _is_gguf(output: Path) -> bool:
+    return output.suffix.lower() == ".gguf"
 
 
 def _tokenizer_if_any(source: Pretrained) -> Any:
@@ -70,8 +99,9 @@ def _tokenizer_if_any(source: Pretrained) -> Any:
 
 def _require_unused(output: Path) -> None:
     with read_errors(output):
-        is_unused = not output.exists() or (output.is_dir() and not any(output.iterdir()))
-    require(is_unused, f"{output} is not an empty folder, and an export replaces nothing. Choose another --output")
+        is_unused = not output.exists() or (not _is_gguf(output) and output.is_dir() and not any(output.iterdir()))
+    state = "exists" if _is_gguf(output) else "is not an empty folder"
+    require(is_unused, f"{output} {state}, and an export replaces nothing. Choose another --output")
 
 
 def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None:
@@ -109,5 +139,6 @@ def _write_checkpoint(checkpoint: Path, folder: Path, remote_code: bool) -> None
     checkpoints.restore(policy)
     assert policy.record is not None
     policy.record = policy.record.updated(computed_in=state["settings"].get("dtype"), quantize=config.quantize)
+    policy.record = with_stage(policy.record, config, run, state["step"])
     policy.carry_template_options(state["thinking"])
     policy.export(folder, policy.snapshot_in_parts(), encoder.tokenizer_if_any)

@@ -2,8 +2,10 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from typing import get_args
 
 import numpy as np
 from rich.console import Console
@@ -13,9 +15,12 @@ from rich.text import Text
 from isograd.config.options.inspect import InspectConfig
 from isograd.core.errors import InputError, require
 from isograd.core.terminal import printable
+from isograd.data.raw_record import Fields
 from isograd.data.read.files import read
 from isograd.data.read.sources import expand, is_pipe
+from isograd.data.records.contents import Chat
 from isograd.data.records.formats import Formats, Use
+from isograd.data.records.keys import VERDICT_KEYS
 from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
 from isograd.loading.open_model import open_model
@@ -49,20 +54,23 @@ def _show_data(config: InspectConfig, encoder: Encoder, use: Use, console: Conso
         data = ExampleSet(config, encoder, use, held_out, reads_margin=use == "preference" and config.method != "dpo")
     if config.whole:
         data.prepare()
+        data.finish()
     command = "reward" if config.method == "reward" else _COMMANDS[use]
     console.print(f"{printable(data)}, as read by isograd {command}", style="bold")
-    for index in range(min(config.examples, len(data.lengths))):
+    for index in range(min(config.examples, len(data))):
         record = data[index]
         examples = record if isinstance(record, list) else [Example.from_completion(record.ids, [])]
-        console.print(f"\nRecord {index + 1}", style="bold")
+        console.print(f"\nRecord {data.number_of(index) + 1}", style="bold")
         for example in examples:
             _show_example(example, encoder, console)
-    if len(data.lengths) < len(data):
+    if len(data.lengths) < data.record_count:
         console.print(f"\nThe figures below are for the first {len(data.lengths):,} records. --whole takes all.")
     console.print()
     console.print(_length_table(data))
     if isinstance(data, ExampleSet):
         console.print(_truncation_summary(data, encoder.max_length))
+    if dropped := np.count_nonzero(data.measures.parts == 0):
+        console.print(f"--overlong drop leaves out {dropped:,} records.")
 
 
 def _show_example(example: Example, encoder: Encoder, console: Console) -> None:
@@ -88,19 +96,32 @@ def _template_summary(config: InspectConfig, encoder: Encoder) -> list[str]:
 
 
 def _guess_use(config: InspectConfig) -> Use:
-    """Guess from the first record whether the data holds pairs, supervised examples or prompts."""
-    # The order matters: pairs often hold a chat as well, and prompts often hold an answer.
-    candidates = [Formats(use, config.columns, config.ignore_keys) for use in ("preference", "supervised", "prompt")]
+    """Guess from the first record whether the data holds pairs, labelled replies, supervised examples or prompts."""
+    formats = {use: Formats(use, config.columns, config.ignore_keys) for use in get_args(Use)}
     source = expand(config.data, "train")[0]
     require(not is_pipe(source), f"{source} can be read only once, so its format cannot be guessed. Give --method")
-    first = next(read(source, config.data_encoding, candidates[0].known_columns))
-    for formats in candidates:
-        try:
-            if formats.fitting(formats.named(formats.without_ignored(first.fields))):
-                return formats.use
-        except InputError:
-            break  # reading the data set will report this error with its place
+    first = next(read(source, config.data_encoding, formats["prompt"].known_columns))
+    record = formats["prompt"].without_ignored(first.fields)
+    with suppress(InputError):  # reading the data set will report this error with its place
+        # The order matters: pairs often hold a chat as well, and prompts often hold an answer.
+        fitting = {use for use, kind in formats.items() if kind.fitting(kind.named(record))}
+        if "preference" in fitting:
+            return "preference"
+        if "prompt" in fitting and not ("supervised" in fitting and _has_a_reply(formats["supervised"], record)):
+            return "prompt"
+        verdicts = {str(formats["labelled"].named(record).get(key)).lower() for key in VERDICT_KEYS}
+        if "labelled" in fitting and verdicts & {"true", "false"}:
+            return "labelled"
     return "supervised"
+
+
+def _has_a_reply(supervised: Formats, record: Fields) -> bool:
+    """Return whether a record that has a prompt also has a reply to it. A `text` beside it is none."""
+    recognised = supervised.recognise(record)
+    content = recognised.contents[0]
+    if isinstance(content, Chat):
+        return any(message["role"] == "assistant" for message in content.messages)
+    return recognised.format != "text" or not isinstance(recognised.fields.get("prompt"), list)
 
 
 def _coloured(example: Example, encoder: Encoder, brackets: bool) -> Text:
@@ -129,7 +150,7 @@ def _length_table(data: ExampleSet | PromptSet) -> Table:
     table = Table("Tokens in a record", "least", "median", "90%", "99%", "most", "total")
     rows: dict[str, Sequence[int]] = {"its longest sequence, uncut": data.lengths}
     if isinstance(data, ExampleSet):
-        rows["scored, after truncation"] = data.scored
+        rows["scored, after truncation"] = data.measures.scored[data.measures.parts > 0].tolist()
     for name, counts in rows.items():
         quantiles = np.quantile(counts, [0, 0.5, 0.9, 0.99, 1], method="inverted_cdf")
         table.add_row(name, *(f"{int(count):,}" for count in [*quantiles, sum(counts)]))
@@ -137,8 +158,11 @@ def _length_table(data: ExampleSet | PromptSet) -> Table:
 
 
 def _truncation_summary(data: ExampleSet, limit: int) -> str:
-    total = sum(data.scored) + data.lost
+    measures = data.measures
+    lost, unscored = int(measures.lost.sum()), np.count_nonzero(measures.scored[measures.parts > 0] == 0)
+    total = int(measures.scored.sum()) + lost
+    split = f"splits {count:,} and " if (count := np.count_nonzero(measures.parts > 1)) else ""
     return (
-        f"--max-length {limit} cuts {data.cut:,} of {len(data.lengths):,} records, and loses {data.lost:,} of "
-        f"{total:,} scored tokens ({data.lost / max(total, 1):.1%}). {data.scored.count(0):,} records have none."
+        f"--max-length {limit} {split}cuts {data.cut:,} of {len(measures.parts):,} records, and loses {lost:,} of "
+        f"{total:,} scored tokens ({lost / max(total, 1):.1%}). {unscored:,} records have none."
     )

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ def missing_files(options: Mapping[str, Any]) -> list[str]:
     """Return a message for each missing file of data or code. The options need not have been validated."""
     mistakes = []
     for name in _texts(options, "data", "eval_data"):
-        is_file_name = Path(name.removesuffix(".gz")).suffix in _DATA_SUFFIXES  # any other name may be on the Hub
+        is_file_name = Path(without_compression(name)).suffix in _DATA_SUFFIXES  # any other name may be on the Hub
         if is_file_name and not _exists(name) and not glob.has_magic(name):
             mistakes.append(f"cannot read {name}: no file has that name or matches it. Check the path")
     for spec in _texts(options, *CODE_OPTIONS):
@@ -32,6 +33,11 @@ def missing_files(options: Mapping[str, Any]) -> list[str]:
         if ".py:" in spec and not _exists(file) and not _exists(file.partition("=")[2]):  # after an environment's name
             mistakes.append(f"cannot read {file}: no such file. Check the path")
     return list(dict.fromkeys(mistakes))
+
+
+def without_compression(name: str) -> str:
+    """Return a file's name without an ending such as .gz."""
+    return re.sub(r"\.(gz|bz2|xz|zst|zstd|lz4)$", "", name)
 
 
 def _exists(name: str) -> bool:

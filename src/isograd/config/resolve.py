@@ -15,11 +15,13 @@ from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.method import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME, TAKEN_FROM_THE_MODEL, file_options, folder_to_resume, resumed_options
 from isograd.config.yaml_file import Entry
+from isograd.runs.hub_names import at_revision
 from isograd.runs.migrate import rules_of_run
 
 T = TypeVar("T", bound=Options)
 
-_ALTERNATIVES = [("steps", "epochs"), ("sampler_url", "start_vllm")]  # each pair is two ways to say one thing
+# Each pair is two ways to say one thing.
+_ALTERNATIVES = [("steps", "epochs"), ("warmup_steps", "warmup_ratio"), ("sampler_url", "start_vllm")]
 
 
 def resolve(
@@ -46,6 +48,8 @@ def resolve(
         stored = _unless_overridden(resumed_options(resumed, kind, command, options, mistakes), options)
         from_file |= stored
         options |= {name: entry.value for name, entry in stored.items()}
+    if options.get("revision") and isinstance(options.get("model"), str):
+        options["model"] = at_revision(options["model"], str(options.pop("revision")))
 
     for name, field in fields_of(kind).items():
         value_type = plain_type(field.annotation)

@@ -1,5 +1,6 @@
 """Read and write options as a YAML file."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ from isograd.runs.migrate import RUN_FORMAT
 _KNOWN_FORMATS = [str(version) for version in range(1, RUN_FORMAT + 1)]
 _LEFT_TO_DEFAULTS = "left_to_defaults"
 _MAX_BYTES = 2**20
+# A web page gives no-break spaces for spaces. Inside a value they may be meant, and stay.
+_AS_SPACES = str.maketrans("\u00a0\u2007\u202f", "   ")
+_AROUND_A_VALUE = re.compile(r"^\ufeff?[^\S\n]*(-|[\w-]+:)?[^\S\n]*|(?<=\S)[^\S\n]+(?=#|$)", re.MULTILINE)
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -98,7 +102,8 @@ def _key_value_nodes(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         with path.open("rb") as file:
             text = file.read(_MAX_BYTES + 1)
         require(len(text) <= _MAX_BYTES, f"{path} is above the limit of 1 MiB for a file of options")
-        root = yaml.compose(text, yaml.SafeLoader)
+        decoded = yaml.reader.Reader(text).buffer.removesuffix("\0")
+        root = yaml.compose(_AROUND_A_VALUE.sub(lambda found: found[0].translate(_AS_SPACES), decoded), yaml.SafeLoader)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}. Check the path given to --config") from None
     except RecursionError:

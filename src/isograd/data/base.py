@@ -1,62 +1,74 @@
-"""Read, check and tokenise a whole data set before any weight is loaded. `sets.py` has the kinds of data set."""
+"""Read, check and tokenise a data set. `sets.py` has the kinds of data set, and `store/` keeps their chunks."""
 
+import copy
 import hashlib
-import json
 import os
-import pickle
-import re
-import tempfile
-import weakref
-import zlib
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, Self, TypeVar
 
 import numpy as np
 
 from isograd.config.options.data import DataOptions
-from isograd.core.errors import InputError, located, notify, require
+from isograd.core.errors import InputError, notify, require
 from isograd.data.held_out import prompt_hash
-from isograd.data.limits import checked_size
 from isograd.data.metrics_by import Sources
-from isograd.data.raw_record import Fields, Record
+from isograd.data.raw_record import Fields
 from isograd.data.read.arrow import unread_hub_files
 from isograd.data.read.files import read
 from isograd.data.read.in_memory import InMemory
 from isograd.data.read.sources import DataSource, HubSet, expand, is_pipe
+from isograd.data.records.contents import Text
 from isograd.data.records.formats import Formats, Recognised, Use
 from isograd.data.records.unused import UnusedReport
 from isograd.data.rules import DataRules
+from isograd.data.store.key import settings_key
+from isograd.data.store.records import Raw, StoredRecords
+from isograd.data.store.tokens import Measures, Tokenised, recorded_notices
 from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder
 
 T = TypeVar("T")
 
-# This much data is tokenised as it is read. Beyond it, only the records that a run will use are tokenised.
-_EAGER_CHARACTERS = 2**23
-_NOT_TOKENISED = -1
-_BYTES_IN_MEMORY = 2**26
-# A stored run resumes only if the digest of this encoder's output is the same, so its settings must not change.
-# It leaves out the address of an object, which differs from one process to the next.
-_DIGEST_ENCODER = json.JSONEncoder(default=lambda value: re.sub(r" at 0x[0-9a-f]+>", ">", str(value)), skipkeys=True)
+# Data of up to this many chunks is tokenised whole before a run starts. Of more, only the first chunk is at once.
+SMALL_CHUNKS = 8
+_CHUNKS_ALONE = 2  # if a run uses no more records than this many chunks hold, only those records are tokenised
+_ADDED_TOKENS = 4  # to a text: a start and an end token, and what a tokenizer may put before its first word
+_DECIDING_OPTIONS = ("columns", "ignore_keys", "data_encoding", "limit", "system", "overlong", "metrics_by")
+
+
+@dataclass
+class _Findings:
+    """Holds what checking one chunk's records has found, up to the `error` of the first that is rejected."""
+
+    unused: UnusedReport
+    formats: Counter[str] = field(default_factory=Counter)
+    sources: list[str | None] = field(default_factory=list)
+    prompt_hashes: array = field(default_factory=lambda: array("q"))
+    undesirable: int = 0
+    longest_text: int = 0  # in bytes, of the records that are plain text
+    unmatched_keys: set[str] = field(default_factory=set)
+    notices: list[str] = field(default_factory=list)
+    error: str | None = None
 
 
 class DataSet(Generic[T]):
     """Holds the records of --data or --eval-data. Subclasses decide what a record is tokenised into.
 
-    Creating a data set checks every record and reports unused keys. Call `prepare` before indexing it. Either step
-    rejects a record that would not be trained on as it is meant.
+    Creating a data set checks every record's form and reports unused keys, and tokenising checks the rest. Either
+    rejects a record that would not be trained on as it is meant. Its items are its records, except that a text which
+    is split gives several, and a record that is left out for its length gives none.
 
-    keeps_records: whether to keep each tokenised record as it was recognised too, for `recognised`.
-    formats: how many records have each format. sizes: how many records each entry of --data has.
+    formats: how many records have each format. undesirable: how many have a label that marks a reply to avoid.
     digest: a hash of all records in order, whichever files hold them.
-    lengths: the length of each tokenised record's longest sequence, before truncation.
     """
 
     # Ends the errors about shared prompts: it says why different records may count as one prompt, and what to do.
     _same_prompt_hint = "If all chats open with the same exchange, give the assistant's turn in it the weight 0"
+    _is_cached = True  # false if the user's own code takes part in the checks, so that no later run can reuse them
 
     def __init__(
         self,
@@ -67,50 +79,70 @@ class DataSet(Generic[T]):
         in_memory: Mapping[str, InMemory] | None = None,
         reads_margin: bool = False,
         is_passed_on: Callable[[str], bool] | None = None,
-        keeps_records: bool = False,
     ) -> None:
         entries = (options.eval_data or []) if held_out else options.data
         in_memory = in_memory or {}
         self.name = ", ".join(in_memory[entry].name if entry in in_memory else entry for entry in entries)
-        self.formats = Counter[str]()
-        self.lengths = array("q")
-        self._encoder = encoder
-        self._encoding = options.data_encoding
-        self._rules = DataRules(options.rules)
-        reads_margin &= self._rules.repairs
-        self._formats = Formats(use, options.columns, options.ignore_keys, reads_margin, is_passed_on)
-        split = "test" if held_out else "train"
-        self._by_entry = [expand([entry], split, in_memory, self._rules) for entry in entries]
+        self.formats, self.undesirable = Counter[str](), 0
+        self._options, self._encoder, self._rules = options, encoder, DataRules(options.rules)
+        self._is_main = not (held_out and options.data)  # it is --data, also where that is only evaluated
+        self._is_split_off = False
+        self._reads_margin = reads_margin and self._rules.repairs
+        self._formats = Formats(
+            use,
+            options.columns,
+            options.ignore_keys,
+            self._reads_margin,
+            is_passed_on,
+            options.system,
+            options.rules.checks_more_data,
+        )
+        self._by_entry = [expand([entry], "test" if held_out else "train", in_memory, self._rules) for entry in entries]
         self._sources = [source for sources in self._by_entry for source in sources]
-        self.sizes = [0] * len(entries)
-        self._cache = _Cache[T]()
-        self._notices: set[str] = set()
-        self._prompt_hashes = array("q")  # each record's `prompt_hash`, if the run has both training and held-out data
-        self._needs_hashes = bool(options.data and (options.eval_data or getattr(options, "eval_split", None)))
-        self._kept_records = _Cache[Recognised]() if keeps_records else None
-        self._record_offsets: dict[int, int] = {}
-        self._record_sources = Sources(getattr(options, "metrics_by", None), self._sources)
         self._check_hub_sets()
-        self.digest, self._offsets = self._first_pass()
-        self._record_sources.finish(self.name, needs_column=not (held_out and options.data))
-        if not held_out and (unmatched := self._formats.ignored.unmatched):
-            notify(f"--ignore-keys names {', '.join(sorted(unmatched))}, which no record of {self.name} has")
-        self._numbers = np.arange(len(self._offsets))  # its records' positions in the files, less any held out
 
-    def hold_out(self, amount: float, seed: int) -> "DataSet[T]":
+        self._needs_hashes = bool(options.data and (options.eval_data or getattr(options, "eval_split", None)))
+        self._prompt_hashes = array("q")  # each record's `prompt_hash`, if the run has both training and held-out data
+        self._record_sources = Sources(getattr(options, "metrics_by", None), self._sources)
+        self._unused, self._longest_text = UnusedReport(use, self._record_sources.columns), 0
+        self._given_notices: set[str] = set()
+        are_files = all(isinstance(source, str) and not is_pipe(source) for source in self._sources)
+        self._records = StoredRecords(
+            self._read(), self.files if are_files else None, self._key, self._check, self._take
+        )
+        self.digest = self._records.digest
+        self._report_checks(held_out)
+
+        self._tokenised = Tokenised(self._records, encoder, self._tokenise)
+        # If a record may become several items or none, only tokenising them all tells how many there are.
+        self._may_reshape = options.overlong == "drop" or self._splits_text
+        is_whole = self._may_reshape or self._records.chunk_count <= SMALL_CHUNKS
+        chunks = self._records.chunk_count if is_whole else 1
+        if chunks > SMALL_CHUNKS:
+            notify(f"{self.name}: all its records are tokenised first, since their lengths decide the number of steps")
+        self._tokenised.want(np.arange(self._records.starts[chunks]))
+        self._tokenised.finish(chunks)
+        self._select(np.arange(len(self._records)))
+
+    # Choosing records
+
+    def hold_out(self, amount: float, seed: int) -> Self:
         """Move records into a new data set, and return it. `amount` is a share if it is below 1, or else a count."""
-        count = int(amount) if amount >= 1 else max(round(amount * len(self)), 1)
-        require(count < len(self), f"eval_split would hold out all {len(self):,} records of {self.name}. Lower it")
-        is_held_out = self._rules.held_out(np.asarray(self._prompt_hashes), count, seed)
+        total = len(self._selected)
+        count = int(amount) if amount >= 1 else max(round(amount * total), 1)
+        require(count < total, f"eval_split would hold out all {total:,} records of {self.name}. Lower it")
+        is_held_out = self._rules.held_out(np.asarray(self._prompt_hashes)[self._selected], count, seed)
         require(
             not is_held_out.all(),
             f"all records of {self.name} have the same prompt, so --eval-split cannot hold one out. Remove that flag. "
             f"{self._same_prompt_hint}",
         )
-        entries = np.repeat(range(len(self.sizes)), self.sizes)
-        self.sizes = np.bincount(entries[~is_held_out], minlength=len(self.sizes)).tolist()
-        held_out, self._numbers = self._numbers[is_held_out], self._numbers[~is_held_out]
-        return _HeldOut(self, held_out)
+        held_out = copy.copy(self)  # this data set still reads, tokenises and reports on its records
+        held_out._is_split_off, held_out._sources = True, []
+        held_out._select(self._selected[is_held_out])
+        held_out.digest = hashlib.sha256(self.digest.encode() + held_out._selected.tobytes()).hexdigest()
+        self._select(self._selected[~is_held_out])
+        return held_out
 
     def leave_out_prompts_of(self, trained: "DataSet[T]") -> None:
         """Drop the records whose prompt is also in `trained`, unless the user named the same data for both."""
@@ -119,7 +151,7 @@ class DataSet(Generic[T]):
         if set(map(_identity, self._sources)) == set(map(_identity, trained._sources)):
             notify(f"{self.name} is both --data and --eval-data, so the evaluation measures what is trained on")
             return
-        is_trained = np.isin(self._prompt_hashes, trained._prompt_hashes)
+        is_trained = np.isin(np.asarray(self._prompt_hashes)[self._selected], trained._prompt_hashes)
         require(
             not is_trained.all(),
             f"every prompt of --eval-data {self.name} is also in --data, so none is held out. Use --eval-split or "
@@ -128,66 +160,119 @@ class DataSet(Generic[T]):
         )
         if is_trained.any():
             notify(
-                f"{self.name}: {is_trained.sum():,} of {len(self):,} records have a prompt that is also in --data. "
-                "They are left out of the evaluation"
+                f"{self.name}: {is_trained.sum():,} of {len(is_trained):,} records have a prompt that is also in "
+                "--data. They are left out of the evaluation"
             )
-            self._numbers = self._numbers[~is_trained]
-            self.digest = hashlib.sha256(self.digest.encode() + self._numbers.tobytes()).hexdigest()
+            self._select(self._selected[~is_trained])
+            self.digest = hashlib.sha256(self.digest.encode() + self._selected.tobytes()).hexdigest()
+
+    def _select(self, numbers: np.ndarray) -> None:
+        """Make the data set hold the parts of these records, each by its position in the files."""
+        parts = self.measures.parts[numbers] if self._may_reshape else np.ones_like(numbers)
+        require(
+            parts.any() or not len(numbers),
+            f"no record of {self.name} fits in max_length {self._encoder.max_length}. Raise --max-length",
+        )
+        self._selected, self._numbers = numbers[parts > 0], np.repeat(numbers, parts)
+        self._part_indices = np.arange(len(self._numbers)) - np.repeat(np.cumsum(parts) - parts, parts)
+
+    @property
+    def sizes(self) -> list[int]:
+        """Return how many items each entry of --data has."""
+        files = iter(range(len(self._sources)))
+        counts = [sum(map(self._records.count_in, islice(files, len(sources)))) for sources in self._by_entry]
+        return np.diff(np.searchsorted(self._numbers, np.cumsum([0, *counts]))).tolist()
+
+    # Tokenising
 
     def prepare(self, wanted: np.ndarray | None = None) -> None:
-        """Tokenise the records that the mask `wanted` marks, by default all, if they are not tokenised yet."""
-        self._prepare(self._numbers if wanted is None else self._numbers[wanted])
+        """Tokenise the items that the mask `wanted` marks, by default all. If they are many, only start to."""
+        self._tokenised.want(self._numbers if wanted is None else self._numbers[wanted])
+        self._tokenised.prepare_wanted(_CHUNKS_ALONE * len(self._records) // max(self._records.chunk_count, 1))
 
-    def _prepare(self, numbers: np.ndarray) -> None:
-        missing = np.zeros(len(self._offsets), bool)
-        missing[numbers] = self._offsets[numbers] == _NOT_TOKENISED
-        if not missing.any():
-            return
-        notify(f"{self.name}: tokenising {missing.sum():,} more of its {len(self):,} records")
-        last_missing = np.flatnonzero(missing)[-1]
-        for index, (_, _, (place, fields)) in enumerate(islice(self._records(), last_missing + 1)):
-            if missing[index]:
-                with located(place):
-                    self._offsets[index] = self._tokenise(index, place, self._recognise(fields))
-        require((self._offsets[missing] != _NOT_TOKENISED).all(), f"{self.name} has changed while it was being read")
+    @property
+    def is_tokenised(self) -> bool:
+        """Return whether all that `prepare` has asked for is tokenised, and so is checked and measured."""
+        return self._tokenised.has_all_wanted
+
+    def finish(self, reason: str | None = None) -> None:
+        """Wait until all that `prepare` has asked for is tokenised. `reason` tells the user why a run must wait."""
+        if not self.is_tokenised:
+            if reason:
+                notify(f"{self.name}: all its records are tokenised first, since {reason}")
+            self._tokenised.finish()
 
     def report(self) -> None:
-        """Tell the user what they should know about the tokenised records."""
+        """Tell the user what they should know about the tokenised records: now, or once the background has all."""
+        if self._is_split_off:
+            return
+        if self.is_tokenised:
+            self._report_tokens()
+        else:
+            notify(f"{self.name}: its records are tokenised and checked while the run starts")
+            self._tokenised.on_finish = self._report_tokens
+
+    def close(self) -> None:
+        """End any tokenising in the background. The cache keeps what is done."""
+        self._tokenised.close()
+
+    @property
+    def measures(self) -> Measures:
+        """Return the measures of the records that are tokenised so far, held-out ones included."""
+        return self._tokenised.measures
+
+    @property
+    def lengths(self) -> list[int]:
+        """Return the length of the longest sequence of each such record that is not left out, before any cut."""
+        measures = self.measures
+        return measures.length[measures.parts > 0].tolist()
+
+    # Reading items
 
     @property
     def files(self) -> list[str]:
         """Return the paths of the files that the data set is read from."""
         return [source for source in self._sources if isinstance(source, str)]
 
+    @property
+    def record_count(self) -> int:
+        """Return how many records the items come from."""
+        return len(self._selected)
+
     def number_of(self, index: int) -> int:
-        """Return a record's position among all the records of the files, counted from 0."""
+        """Return the position of an item's record among all the records of the files, counted from 0."""
         return int(self._numbers[index])
 
     def source_of(self, index: int) -> str | None:
-        """Return the name under which a record's figures are also reported, if it has one."""
+        """Return the name under which an item's figures are also reported, if it has one."""
         return self._record_sources[self.number_of(index)]
 
-    def recognised(self, index: int) -> Recognised:
-        """Return a tokenised record as it was before that. It needs `keeps_records`."""
-        assert self._kept_records is not None
-        return self._kept_records.get(self._record_offsets[self.number_of(index)])
+    def recognised(self, index: int) -> tuple[str, Recognised]:
+        """Return the place of an item's record, and that record before it is tokenised."""
+        _, place, fields = self._records[self.number_of(index)]
+        return place, self._recognise(fields)
 
     def __len__(self) -> int:
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> T:
-        return self._cache.get(self._offsets[self._numbers[index]])
+        return self._tokenised.part(self.number_of(index), int(self._part_indices[index]))
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
 
     def __str__(self) -> str:
+        split = f", split into {len(self):,}" if len(self) > self.record_count else ""
+        if self._is_split_off:
+            return f"{self.name}: {self.record_count:,} more are held out{split}"
         files = f" in {len(self._sources)} files" if len(self._sources) > 1 else ""
         if len(self.formats) > 1:
             formats = ", ".join(f"{count:,} {name}" for name, count in self.formats.items())
         else:
             formats = "".join(self.formats)
-        return f"{self.name}: {len(self):,} records{files} ({formats})"
+        return f"{self.name}: {self.record_count:,} records{files} ({formats}){split}"
+
+    # Checking
 
     def _check_hub_sets(self) -> None:
         for source in self._sources:
@@ -198,37 +283,80 @@ class DataSet(Generic[T]):
                     "folder or a pattern for the files to read"
                 )
 
-    def _first_pass(self) -> tuple[str, np.ndarray]:
-        """Check every record and tokenise the first ones. Return the digest, and each record's offset in the cache."""
-        digest = hashlib.sha256()
-        offsets = array("q")
-        characters = 0
-        unused = UnusedReport(self._formats.use, self._record_sources.columns)
-        only_pass = any(map(is_pipe, self._sources))
-        for index, (entry, file, (place, fields)) in enumerate(self._records()):
-            tokenise_now = only_pass or characters < _EAGER_CHARACTERS
-            with located(place):
-                characters += checked_size(fields)
-                record = self._recognise(fields)
-                for fault in record.faults:
-                    self._rules.refuse(fault)
-                self._record_sources.add(record.fields, file)
-                offsets.append(self._tokenise(index, place, record) if tokenise_now else _NOT_TOKENISED)
-            self.formats[record.format] += 1
-            self.sizes[entry] += 1
-            unused.add(place, record)
-            if self._needs_hashes:
-                self._prompt_hashes.append(self._prompt_hash(record))
-            digest.update(_DIGEST_ENCODER.encode(fields).encode())
-        unused.notify(self.name)
-        return digest.hexdigest(), np.asarray(offsets)
+    def _read(self) -> Iterator[Raw]:
+        """Yield each record, up to --limit, without its ignored keys."""
+        records = (
+            (file, place, self._formats.without_ignored(fields))
+            for file, source in enumerate(self._sources)
+            for place, fields in read(source, self._options.data_encoding, self._formats.known_columns)
+        )
+        return islice(records, self._options.limit if self._is_main else None)
 
-    def _records(self) -> Iterator[tuple[int, int, Record]]:
-        """Yield each record without its ignored keys, after the indices of its entry of --data and of its file."""
-        files = [(entry, source) for entry, sources in enumerate(self._by_entry) for source in sources]
-        for file, (entry, source) in enumerate(files):
-            for place, fields in read(source, self._encoding, self._formats.known_columns):
-                yield entry, file, Record(place, self._formats.without_ignored(fields))
+    def _key(self) -> str | None:
+        """Return a hash of all that decides what the records become, apart from their own contents."""
+        options = self._options.model_dump(include=set(_DECIDING_OPTIONS))
+        names = [source.name if isinstance(source, InMemory) else source for source in self._sources]
+        purpose = (self._formats.use, self._reads_margin, self._needs_hashes, self._is_main, self._options.rules)
+        settings = ([options.get(name) for name in _DECIDING_OPTIONS], names, purpose)
+        return settings_key(settings, self._encoder) if self._is_cached else None
+
+    def _check(self, records: Sequence[Raw]) -> _Findings:
+        """Check a chunk's records. This may run in another process, so all that it finds is in its result."""
+        found = _Findings(UnusedReport(self._formats.use, self._record_sources.columns))
+        with recorded_notices() as found.notices:
+            for file, place, fields in records:
+                try:
+                    record = self._recognise(fields)
+                    for fault in record.faults:
+                        self._rules.refuse(fault)
+                    found.sources.append(self._record_sources.name_of(record.fields, file))
+                except InputError as error:
+                    found.error = f"{place}: {error}"
+                    break
+                found.formats[record.format] += 1
+                found.undesirable += not record.desirable
+                found.unused.add(place, record)
+                if text := plain_text_of(record):
+                    found.longest_text = max(found.longest_text, len(text.encode(errors="replace")))
+                if self._needs_hashes:
+                    found.prompt_hashes.append(self._prompt_hash(record))
+        found.unmatched_keys = set(self._formats.ignored.unmatched)
+        return found
+
+    def _take(self, found: _Findings) -> None:
+        """Add what was found in the next chunk to what was found before."""
+        for notice in found.notices:
+            if notice not in self._given_notices:
+                self._given_notices.add(notice)
+                notify(notice)
+        if found.error:
+            raise InputError(found.error)
+        self.formats += found.formats
+        self.undesirable += found.undesirable
+        self._unused.merge(found.unused)
+        self._record_sources.extend(found.sources)
+        self._prompt_hashes += found.prompt_hashes
+        self._longest_text = max(self._longest_text, found.longest_text)
+        self._formats.ignored.unmatched &= found.unmatched_keys
+
+    def _report_checks(self, held_out: bool) -> None:
+        self._unused.notify(self.name)
+        self._record_sources.finish(self.name, needs_column=self._is_main)
+        if not held_out and (unmatched := self._formats.ignored.unmatched):
+            notify(f"--ignore-keys names {', '.join(sorted(unmatched))}, which no record of {self.name} has")
+        if self._sources and not self._records.count_in(len(self._sources) - 1):
+            notify(f"{self.name}: --limit is reached before the last file is read")
+
+    @property
+    def _splits_text(self) -> bool:
+        """Return whether some plain text may be too long, and would be split. A token takes a byte at least."""
+        may_be_long = self._longest_text > 0 and self._longest_text + _ADDED_TOKENS > self._encoder.max_length
+        return may_be_long and self._options.overlong != "cut" and self._options.rules.splits_long_text
+
+    def _tokenise(self, number: int, fields: Fields, notice: Callable[[str], None]) -> tuple[Sequence[T], Measures]:
+        return self._encode(number, self._recognise(fields), FaultHandler(notice, self._rules.refuse))
+
+    # What subclasses decide
 
     def _recognise(self, fields: Fields) -> Recognised:
         return self._formats.recognise(fields)
@@ -236,20 +364,24 @@ class DataSet(Generic[T]):
     def _prompt_hash(self, record: Recognised) -> int:
         return prompt_hash(record.contents)
 
-    def _tokenise(self, index: int, place: str, record: Recognised) -> int:
-        """Tokenise a record and return its offset in the cache. Give each notice once, at the first record it fits."""
-
-        def notify_once(notice: str) -> None:
-            if notice not in self._notices:
-                self._notices.add(notice)
-                notify(f"{notice} (first at {place})")
-
-        if self._kept_records:
-            self._record_offsets[index] = self._kept_records.add(record)
-        return self._cache.add(self._encode(index, record, FaultHandler(notify_once, self._rules.refuse)))
-
-    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> T:
+    def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[Sequence[T], Measures]:
+        """Return the items that a record becomes, and its measures. This may run in another process."""
         raise NotImplementedError
+
+    def _report_tokens(self) -> None:
+        """Tell the user what tokenising has found, or reject the data."""
+        measures = self.measures
+        if dropped := np.count_nonzero(measures.parts == 0):
+            notify(
+                f"{self.name}: {dropped:,} of {len(measures.parts):,} records are left out, since they do not fit in "
+                f"max_length {self._encoder.max_length}"
+            )
+
+
+def plain_text_of(record: Recognised) -> str:
+    """Return the text of a record that is all text to learn, with no prompt. Return "" for any other record."""
+    content = record.contents[0] if record.format == "text" else None
+    return content.completion if isinstance(content, Text) else ""
 
 
 def _identity(source: DataSource) -> object:
@@ -257,46 +389,3 @@ def _identity(source: DataSource) -> object:
     if isinstance(source, InMemory):
         return id(source.records)
     return os.path.realpath(source) if isinstance(source, str) else source
-
-
-class _HeldOut(DataSet[T]):
-    """Holds the records that `hold_out` took from a data set. That data set still reads, caches and reports on them."""
-
-    def __init__(self, whole: DataSet[T], numbers: np.ndarray) -> None:
-        self._whole, self._numbers = whole, numbers
-        self._cache, self._offsets, self._record_sources = whole._cache, whole._offsets, whole._record_sources
-        self._kept_records, self._record_offsets = whole._kept_records, whole._record_offsets
-        self.name, self.lengths, self._sources = whole.name, whole.lengths, []
-        self.digest = hashlib.sha256(whole.digest.encode() + numbers.tobytes()).hexdigest()
-
-    def _prepare(self, numbers: np.ndarray) -> None:
-        self._whole._prepare(numbers)
-
-    def __str__(self) -> str:
-        return f"{self.name}: {len(self):,} more are held out"
-
-
-class _Cache(Generic[T]):
-    """Keeps tokenised records compressed until their step: in memory, or in a temporary file once they are many."""
-
-    def __init__(self) -> None:
-        self._file = tempfile.SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-
-    def add(self, value: T) -> int:
-        """Save a copy of a value, and return the offset by which `get` finds it."""
-        try:
-            compressed = zlib.compress(pickle.dumps(value), level=1)
-        except (pickle.PicklingError, TypeError, AttributeError) as error:
-            raise InputError(f"every value of a record must be one that pickle can store: {error}") from None
-        try:
-            offset = self._file.seek(0, os.SEEK_END)
-            pickle.dump(compressed, self._file)
-        except OSError as error:
-            raise InputError(f"cannot keep tokens in {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR") from None
-        return offset
-
-    def get(self, offset: int) -> T:
-        """Load a new copy of the value at the given offset."""
-        self._file.seek(offset)
-        return pickle.loads(zlib.decompress(pickle.load(self._file)))

@@ -35,10 +35,13 @@ class Sources:
         self._of_records = array("i")
         self._names: list[str | None] = []
 
-    def add(self, fields: Fields, file: int) -> None:
-        """Note the source of the next record, which comes from the file at this index."""
-        name = self._stated_name(self._column, fields) if self._column else self._default_name(fields, file)
-        self._of_records.append(self._codes.setdefault(name, len(self._codes)))
+    def name_of(self, fields: Fields, file: int) -> str | None:
+        """Return the source of a record that comes from the file at this index."""
+        return self._stated_name(self._column, fields) if self._column else self._default_name(fields, file)
+
+    def extend(self, names: Sequence[str | None]) -> None:
+        """Note the sources of the next records."""
+        self._of_records.extend(self._codes.setdefault(name, len(self._codes)) for name in names)
 
     def finish(self, data_name: str, needs_column: bool) -> None:
         """Pool all but the largest sources. With `needs_column`, check that some record has the column asked for."""
@@ -72,8 +75,10 @@ class Sources:
         return name_of_value(value)
 
     def _default_name(self, fields: Fields, file: int) -> str | None:
-        names = (name_of_value(fields.get(column)) for column in _DEFAULT_COLUMNS)
-        return next(filter(None, names), self._file_names[file])
+        for column in _DEFAULT_COLUMNS:
+            if column in fields and (name := name_of_value(fields[column])):
+                return name
+        return self._file_names[file]
 
 
 def name_of_value(value: Any) -> str | None:

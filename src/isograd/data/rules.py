@@ -13,15 +13,12 @@ class DataRules:
     def __init__(self, rules: RunRules | None = None) -> None:
         self._rules = rules or RunRules()
         self.repairs = self._rules.repairs_data
-        self._has_notified = False
 
     def refuse(self, fault: str) -> None:
         """Raise an error for data that would not be trained on as it is meant, unless the run began with such data."""
         if self._rules.checks_data:
             raise InputError(fault)
-        if not self._has_notified:
-            notify("a new run would refuse this data, and isograd inspect says why. This run goes on as it began")
-        self._has_notified = True
+        notify("a new run would refuse this data, and isograd inspect says why. This run goes on as it began")
 
     def held_out(self, prompts: np.ndarray, count: int, seed: int) -> np.ndarray:
         """Return a mask of the records to hold out, given the `prompt_hash` of each."""

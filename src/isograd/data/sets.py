@@ -1,34 +1,42 @@
 """Define the data sets that training uses: one of examples with their replies, and one of prompts to sample from."""
 
 import hashlib
-from array import array
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
+from typing_extensions import override
 
 from isograd.config.options.data import DataOptions
 from isograd.core.errors import notify, require
-from isograd.data.base import DataSet
+from isograd.data.base import DataSet, plain_text_of
 from isograd.data.held_out import prompt_hash, task_hash
 from isograd.data.raw_record import Fields
 from isograd.data.read.in_memory import InMemory
+from isograd.data.records.contents import Chat, Text
 from isograd.data.records.formats import Recognised, Use, weight_of
+from isograd.data.spelling import normal_name
+from isograd.data.store.tokens import Measures
 from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder, Prompt
+from isograd.data.tokenize.seams import encode
 from isograd.sequences.branches import branches_of, longest_sequence, tree_tokens
 from isograd.sequences.example import Example
+from isograd.templates.template import Message, reasoning_of
+
+_LONG_CHAT = 32  # messages
+# Matches where a question or a sentence ends and another begins, on the two sides of a null character.
+_TWO_SENTENCES = re.compile(r"[?\uff1f]\0\w|\w \w+[.!]?\0[A-Z][a-z ]")
 
 
 class ExampleSet(DataSet[list[Example]]):
-    """Holds the example of each record, or the two examples of a pair, truncated to the length limit.
+    """Holds the example of each record, or the two examples of a pair, within the length limit.
 
-    No record is dropped. One that truncation leaves nothing to judge by gets the weight 0, so it counts in no metric.
+    Plain text that is too long is split. Any other record is truncated, unless --overlong drops it. One that truncation
+    leaves nothing to judge by gets the weight 0, so it counts in no metric.
 
     reads_margin: whether the loss reads a pair's margin. Both sides then have it as their input `margin`.
-    scored: how many scored tokens each tokenised record has after truncation.
-    cut: how many records were truncated. lost: how many scored tokens truncation removed.
-    largest_tree: the most tokens in a record of several sequences, counting their shared prefixes once.
     """
 
     def __init__(
@@ -39,76 +47,147 @@ class ExampleSet(DataSet[list[Example]]):
         held_out: bool = False,
         in_memory: Mapping[str, InMemory] | None = None,
         reads_margin: bool = False,
-        keeps_records: bool = False,
     ) -> None:
-        self.scored = array("q")
-        self.cut = 0
-        self.lost = 0
-        self.largest_tree = 0
-        self._has_gradient = False  # some record has both a scored token and a weight
-        self._left_out = 0
-        self._reads_margin = reads_margin
-        super().__init__(options, encoder, use, held_out, in_memory, reads_margin, keeps_records=keeps_records)
+        self._adds_margin = reads_margin
+        super().__init__(options, encoder, use, held_out, in_memory, reads_margin)
 
+    @property
+    def largest_tree(self) -> int:
+        """Return the most tokens in a record of several sequences, counting their shared prefixes once."""
+        return int(self.measures.tree.max(initial=0))
+
+    @property
+    def cut(self) -> int:
+        """Return how many records are truncated."""
+        measures = self.measures
+        return int(np.count_nonzero((measures.length > self._encoder.max_length) & (measures.parts == 1)))
+
+    @override
     def report(self) -> None:
-        """Reject data that has nothing to learn from, and tell the user what truncation costs."""
-        name, limit, total = self.name, self._encoder.max_length, len(self.lengths)
+        if not self.measures.teaches.any():
+            self.finish("the first ones have nothing to learn from")
+        super().report()
+
+    @override
+    def _report_tokens(self) -> None:
+        super()._report_tokens()
+        name, limit, measures = self.name, self._encoder.max_length, self.measures
+        total, teaches, left_out = len(measures.parts), measures.teaches.any(), measures.lacks_preference.sum()
         require(
-            self._has_gradient or not self._left_out or self._formats.use != "preference",
+            teaches or not left_out or self._formats.use != "preference",
             f"{name}: no pair has two replies that differ within max_length {limit}. Check the records, or raise "
             "--max-length",
         )
         require(
-            self._has_gradient or not self.lost,
+            teaches or not measures.lost.any(),
             f"{name}: no scored token is left in any record after truncation to max_length {limit}. Raise --max-length",
         )
         require(
-            self._has_gradient,
+            teaches,
             f"{name}: no record has a scored token: an assistant turn, a completion or a label, with weight above 0",
         )
         if self.cut:
             notify(
-                f"{name}: {self.cut} of {total} records are cut to max_length {limit}, "
-                f"which loses {self.lost} scored tokens"
+                f"{name}: {self.cut} of {total} records are cut to max_length {limit}, which loses "
+                f"{measures.lost.sum()} scored tokens. --overlong drop leaves them out instead"
             )
-        if self._left_out:
+        if left_out:
             notify(
-                f"{name}: {self._left_out} of {total} records are left out of the loss and the metrics, since within "
+                f"{name}: {left_out} of {total} records are left out of the loss and the metrics, since within "
                 f"max_length {limit} they lack a reply, or are a pair whose sides are the same"
             )
-        elif unscored := self.scored.count(0):
+        elif unscored := np.count_nonzero((measures.scored == 0) & (measures.parts > 0)):
             notify(f"{name}: {unscored} of {total} records have no scored token. They stay in their batches")
 
-    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> list[Example]:
+    @override
+    def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[list[list[Example]], Measures]:
         limit = self._encoder.max_length
-        group = _group_number(record.fields.get("group_id"), index)
-        group_weight = record.weight if group == index else 1.0  # as its own group, a copy would be another group
+        if self._options.rules.checks_more_data and (fault := self._run_together(record)):
+            report.fault(fault)
+        record, beyond = self._without_turns_beyond_the_limit(record)
+        whole = self._whole_examples(number, record, report)
+        length = max(longest_sequence(example) for example in whole) + beyond.length
+        all_scored = sum(len(example.targets) for example in whole) + beyond.scored
+        if length > limit and self._splits_text and plain_text_of(record):
+            windows = _windows(whole[0], limit, self._encoder.start_token)
+            return [[window] for window in windows], Measures(
+                len(windows), length, all_scored, teaches=record.weight > 0
+            )
+        if length > limit and self._options.overlong == "drop":
+            return [], Measures(0, length, lost=all_scored)
+
+        sides = [example.truncate(limit) for example in whole]
+        lacks_preference = self._rules.repairs and self._formats.use != "supervised" and _has_no_preference(sides)
+        if lacks_preference:
+            sides = [replace(example, weight=0.0) for example in sides]
+        scored = sum(len(example.targets) for example in sides)
+        tree = sum(tree_tokens(branches_of(side)) for side in sides) if any(side.spans for side in sides) else 0
+        teaches = bool(scored and sides[0].weight)
+        return [sides], Measures(1, length, scored, all_scored - scored, tree, teaches, lacks_preference)
+
+    def _whole_examples(self, number: int, record: Recognised, report: FaultHandler) -> list[Example]:
+        """Return a record's example, or a pair's two, with their group and their inputs."""
+        group = _group_number(record.fields.get("group_id"), number)
+        group_weight = record.weight if group == number else 1.0  # as its own group, a copy would be another group
         if self._rules.repairs:
             record = self._encoder.with_thinking(record, report)
         whole = self._encoder.examples(record, report)
-        if self._reads_margin:
+        if self._adds_margin:
             whole = [example.with_inputs(margin=record.margin) for example in whole]
         if self._formats.use == "labelled":
             whole = [example.with_inputs(desirable=float(record.desirable)) for example in whole]
         elif not record.desirable:
             whole = [_unscored(example) for example in whole]
-        truncated = [replace(example.truncate(limit), group=group, group_weight=group_weight) for example in whole]
-        if self._rules.repairs and self._formats.use != "supervised" and _has_no_preference(truncated):
-            truncated = [replace(example, weight=0.0) for example in truncated]
-            self._left_out += 1
+        return [replace(example, group=group, group_weight=group_weight) for example in whole]
 
-        length = max(longest_sequence(example) for example in whole)
-        scored = sum(len(example.targets) for example in truncated)
-        self.lengths.append(length)
-        self.scored.append(scored)
-        if length > limit:
-            self.cut += 1
-            self.lost += sum(len(example.targets) for example in whole) - scored
-        if any(example.spans for example in truncated):
-            self.largest_tree = max(self.largest_tree, sum(tree_tokens(branches_of(side)) for side in truncated))
-        if scored and truncated[0].weight:
-            self._has_gradient = True
-        return truncated
+    def _run_together(self, record: Recognised) -> str | None:
+        """Return a fault if a whole question and a whole answer would be joined as plain text, with nothing between."""
+        is_settled = "prompt" in map(normal_name, self._options.columns or ()) or "prompt" not in record.fields
+        for text in () if is_settled else record.contents:
+            seam = f"{text.prompt[-40:]}\0{text.completion[:2]}" if isinstance(text, Text) else ""
+            if _TWO_SENTENCES.search(seam) and self._encoder.tokenizer.chat_template:
+                return (
+                    f"its prompt and its reply would be joined with no chat template and no space, as in "
+                    f"{seam.replace(chr(0), '')!r}. If they are a question and its answer, add --columns "
+                    f"question=prompt{' answer=completion' if 'completion' in record.fields else ''}. If they are one "
+                    "text, add --columns prompt=prompt"
+                )
+        return None
+
+    def _without_turns_beyond_the_limit(self, record: Recognised) -> tuple[Recognised, Measures]:
+        """Drop a long chat's turns that truncation is sure to remove, and return about how many tokens they have.
+
+        A template that rewrites earlier turns gives each reply a sequence of its own, which would take quadratic time.
+        Only the user's and the tools' text is counted, since every later prompt must hold it.
+        """
+        chat = record.contents[0]
+        if self._formats.use != "supervised" or not isinstance(chat, Chat) or len(chat.messages) <= _LONG_CHAT:
+            return record, Measures()
+
+        def tokens(message: Message) -> int:
+            return len(encode(self._encoder.tokenizer, reasoning_of(message) + message["content"]))
+
+        context = 0
+        for index, message in enumerate(chat.messages):
+            if message["role"] != "assistant":
+                context += tokens(message)
+            elif context > 2 * self._encoder.max_length and index >= chat.start and message.get("weight", 1):
+                rest = [(tokens(turn), turn) for turn in chat.messages[index + 1 :]]
+                scored = sum(size + 1 for size, turn in rest if turn["role"] == "assistant" and turn.get("weight", 1))
+                kept = replace(record, contents=[chat._replace(messages=chat.messages[: index + 1])])
+                return kept, Measures(length=sum(size for size, _ in rest), scored=scored)
+        return record, Measures()
+
+
+def _windows(text: Example, limit: int, start_token: list[int]) -> list[Example]:
+    """Split a text so that each token is scored once. A later window opens with any start token and one before."""
+    start = np.array(start_token[: limit - 2], np.int64)
+    windows = [text.truncate(limit)]
+    for first in range(limit, len(text.input_ids), limit - len(start) - 1):
+        prompt = np.append(start, text.input_ids[first - 1])
+        window = Example.from_completion(prompt, text.input_ids[first : first + limit - len(prompt)], text.weight)
+        windows.append(replace(window, group=text.group, group_weight=text.group_weight))
+    return windows
 
 
 def _has_no_preference(sides: list[Example]) -> bool:
@@ -140,6 +219,8 @@ class PromptSet(DataSet[Prompt]):
     is_passed_on: says whether the user's own code gets a key. An input that neither it nor the model gets is an error.
     """
 
+    _is_cached = False
+
     def __init__(
         self,
         options: DataOptions,
@@ -149,7 +230,7 @@ class PromptSet(DataSet[Prompt]):
         in_memory: Mapping[str, InMemory] | None = None,
         is_passed_on: Callable[[str], bool] | None = None,
     ) -> None:
-        self._check = check
+        self._check_fields = check
         self._are_tasks = bool(getattr(options, "env", None) or getattr(options, "agent", None))
         self._same_prompt_hint = (
             "Keys such as id, task_id and index do not tell tasks apart. If one does decide the task, copy it to a key "
@@ -161,23 +242,26 @@ class PromptSet(DataSet[Prompt]):
 
     def _recognise(self, fields: Fields) -> Recognised:
         record = super()._recognise(fields)
-        if self._check:
-            self._check(record.fields)
+        if self._check_fields:
+            self._check_fields(record.fields)
         return record
 
     def _prompt_hash(self, record: Recognised) -> int:
         return task_hash(record.fields) if self._are_tasks else prompt_hash(record.contents, has_reply=False)
 
-    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
+    def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[list[Prompt], Measures]:
+        if not record.contents:  # an agent or an environment makes the prompt
+            return [Prompt([], "", record.weight, record.fields)], Measures()
         prompt = self._encoder.prompt(record, report)
         limit = self._encoder.max_length
+        if len(prompt.ids) >= limit and self._options.overlong == "drop":
+            return [], Measures(0, len(prompt.ids))
         require(
             len(prompt.ids) < limit,
             f"the prompt's {len(prompt.ids)} tokens leave no room for a reply within max_length {limit}. "
-            "Shorten it, or raise the limit",
+            "Shorten it, raise the limit, or leave such records out with --overlong drop",
         )
-        self.lengths.append(len(prompt.ids))
-        return prompt
+        return [prompt], Measures(1, len(prompt.ids))
 
 
 class TaskSet(PromptSet):
@@ -190,12 +274,9 @@ class TaskSet(PromptSet):
         named = self._formats.named(fields)
         if self._formats.fitting(named):
             return replace(super()._recognise(fields), faults=())
-        if self._check:
-            self._check(named)
+        if self._check_fields:
+            self._check_fields(named)
         return Recognised("task", [], weight_of(named.get("weight")), named)
 
-    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
-        if record.contents:
-            return super()._encode(index, record, report._replace(fault=report.notice))
-        self.lengths.append(0)
-        return Prompt([], "", record.weight, record.fields)
+    def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[list[Prompt], Measures]:
+        return super()._encode(number, record, report._replace(fault=report.notice))

@@ -6,13 +6,14 @@ import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
 from types import ModuleType
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from fastapi import APIRouter, HTTPException, Request, Response
 
 from isograd.core.errors import InputError
 from isograd.endpoint.protocols import anthropic_messages, openai_chat, openai_responses
-from isograd.endpoint.protocols.answer import Answer
+from isograd.endpoint.protocols.answer import Answer, server_sent_event
+from isograd.endpoint.protocols.openai_completions import CompletionRequest
 from isograd.endpoint.protocols.request import ChatRequest, Json
 from isograd.endpoint.protocols.validation import FieldError, field_errors, parse_json
 
@@ -22,6 +23,7 @@ _COUNTING_ROUTES = {"/responses/input_tokens": openai_responses, "/messages/coun
 # OpenAI's client wants a base URL that ends in /v1, and Anthropic's client adds another /v1 to the same URL.
 _PREFIXES = ("/v1", "/v1/v1")
 _CLIENT_HAS_LEFT = 499
+T = TypeVar("T")
 
 
 class Host(Protocol):
@@ -47,10 +49,11 @@ class Host(Protocol):
 
 
 _Handler = Callable[[Host, Request, bytes], Awaitable[Response]]
+_Complete = Callable[[CompletionRequest], Awaitable[Json]]
 
 
-def create_router(host: Host) -> APIRouter:
-    """Return a router with every route under /v1."""
+def create_router(host: Host, complete: _Complete | None = None) -> APIRouter:
+    """Return a router with every route under /v1. That for plain text exists only if `complete` can answer it."""
     router = APIRouter()
 
     def add(path: str, methods: list[str], handle: _Handler, protocol: ModuleType | None = None) -> None:
@@ -71,6 +74,8 @@ def create_router(host: Host) -> APIRouter:
             add(prefix + path, ["POST"], partial(_chat, protocol), protocol)
         for path, protocol in _COUNTING_ROUTES.items():
             add(prefix + path, ["POST"], partial(_count_tokens, protocol), protocol)
+        if complete:
+            add(f"{prefix}/completions", ["POST"], partial(_completions, complete), openai_chat)
         add(f"{prefix}/models", ["GET"], _list_models)
         add(f"{prefix}/models/{{name:path}}", ["GET"], _retrieve_model)
     add("/v1/{rest:path}", ["GET", "POST", "PUT", "PATCH", "DELETE"], _refuse_route)
@@ -99,7 +104,16 @@ async def _chat(protocol: ModuleType, host: Host, request: Request, body: bytes)
     return _json_response(protocol.response(chat, answer))
 
 
-async def _unless_client_leaves(request: Request, answering: asyncio.Future[Answer]) -> Answer:
+async def _completions(complete: _Complete, _host: Host, request: Request, body: bytes) -> Response:
+    with field_errors():
+        asked = CompletionRequest.model_validate(parse_json(body))
+    result = await _unless_client_leaves(request, asyncio.ensure_future(complete(asked)))
+    if asked.stream:
+        return Response(server_sent_event(result) + "data: [DONE]\n\n", media_type="text/event-stream")
+    return _json_response(result)
+
+
+async def _unless_client_leaves(request: Request, answering: asyncio.Future[T]) -> T:
     async def cancel_on_disconnect() -> None:
         while (await request.receive())["type"] != "http.disconnect":
             pass

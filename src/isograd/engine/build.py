@@ -133,8 +133,8 @@ class Loader:
         if adds_adapter:
             rank, alpha, dropout = config.lora_rank, config.lora_alpha, config.lora_dropout
             assert alpha is not None and dropout is not None
-            tokens = lora_tokens(stock)
-            stock = add_lora(stock, rank, alpha, config.lora_targets, dropout, config.seed, peft_matches, tokens)
+            tokens, whole = lora_tokens(stock), config.lora_whole or ()
+            stock = add_lora(stock, rank, alpha, config.lora_targets, dropout, config.seed, peft_matches, tokens, whole)
         elif source.as_scorer and not source.has_adapter:
             freeze_unused_head(stock)
         require(

@@ -11,12 +11,13 @@ from torch import Tensor, nn
 from isograd.core.errors import require
 from isograd.engine.engine import Engine
 from isograd.exporting.model import export_weights, names_in_parts, save_beside_weights
-from isograd.loading.open_model import base_fingerprint, record_from
+from isograd.loading.open_model import Adapter, base_fingerprint, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import SCORE, VALUE_HEAD_FILE, add_score_to_adapter
-from isograd.lora.adapter import save_adapter
+from isograd.lora.adapter import save_adapter, set_base_name
 from isograd.models.towers import with_wrapper_names
 from isograd.parallel.placement import reshard, whole
+from isograd.runs.hub_names import split_revision
 from isograd.runs.result_record import ResultRecord
 from isograd.weight_formats.rounding import dtype_name
 
@@ -167,6 +168,9 @@ class Policy:
         values = {self.weights[name]: value for name, value in weights.items()}
         named = self.model.module.named_parameters(remove_duplicate=False)  # PEFT stores a tied weight under each name
         save_adapter(self.model.module, {name: values[x].clone() for name, x in named if x in values}, folder)
+        base = self._source.base if isinstance(self._source, Adapter) and self._source.has_adapter else self._source
+        if split_revision(base.name)[1]:
+            set_base_name(folder, base.name)
         if self._source.as_scorer:
             add_score_to_adapter(folder, head["weight"])
         elif head:

@@ -16,6 +16,7 @@ from typing import Any
 from transformers.utils import CONFIG_NAME, cached_file
 
 from isograd.loading.pretrained import Pretrained
+from isograd.runs.hub_names import split_revision
 
 Json = dict[str, Any]
 TOKENIZER_FILES = (
@@ -114,7 +115,10 @@ def _write_from_origin(tokenizer: Any, origin: Pretrained, draft: Path) -> bool:
 
     origin_folder = Path(origin.name)
     if not origin_folder.is_dir():  # it names a model on the Hub
-        origin_folder = Path(cached_file(origin.name, _TOKENIZER_CONFIG, local_files_only=True)).parent
+        repository, revision = split_revision(origin.name)
+        origin_folder = Path(
+            cached_file(repository, _TOKENIZER_CONFIG, revision=revision, local_files_only=True)
+        ).parent
     _copy_tokenizer_files(origin_folder, draft)
     file = draft / _TOKENIZER_CONFIG
     config = _read(file) if file.exists() else {}

@@ -15,6 +15,7 @@ from transformers import GenerationConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import InputError, notify, require
+from isograd.exporting.card import card_written
 from isograd.exporting.config_and_tokenizer import TOKENIZER_FILES, keep_config_form, save_tokenizer_files
 from isograd.loading.open_model import Adapter, first_model, record_from
 from isograd.loading.pretrained import Pretrained
@@ -58,7 +59,8 @@ def export_source(
     parts = [{name: weights[name].detach() for name in names} for names in names_in_parts(weights, stock)]
     if source.as_scorer and (score := source.score_weight()) is not None:
         parts[-1][SCORE] = score
-    export_weights(stock, parts, source, tokenizer, folder, dtype, record)
+    with card_written(folder, record, source.as_scorer):
+        export_weights(stock, parts, source, tokenizer, folder, dtype, record)
 
 
 def export_weights(

@@ -13,11 +13,13 @@ from typing_extensions import override
 
 from isograd.core.errors import InputError, located, notify, require
 from isograd.loading.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
+from isograd.loading.origin import origin_of
 from isograd.loading.outdated_model import require_newest
 from isograd.loading.pretrained import Pretrained, load_errors
 from isograd.lora.adapter import adapter_config, load_adapter, merge_lora
 from isograd.lora.settings import require_supported_settings
 from isograd.models.towers import find_towers, hide_towers, is_within
+from isograd.runs.hub_names import at_revision, is_hub_name
 from isograd.runs.layout import ADAPTER_CONFIG
 from isograd.runs.reader import adapter_options, holds_model, model_in, options_behind
 from isograd.runs.result_record import ResultRecord, record_of
@@ -60,12 +62,8 @@ def _base_name(name: str, options: dict[str, Any]) -> str:
         f"the base of the adapter {name} is gone from {base_name}. Put its new place under base_model_name_or_path "
         f"in {ADAPTER_CONFIG}",
     )
-    require(
-        options.get("revision") in (None, "main") or Path(base_name).exists(),
-        f"the adapter {name} needs revision {options.get('revision')} of {base_name}, and only the newest can be "
-        f"loaded by name. Download it, and put its folder under base_model_name_or_path in {ADAPTER_CONFIG}",
-    )
-    return base_name
+    revision = options.get("revision")
+    return at_revision(base_name, revision) if revision not in (None, "main") and is_hub_name(base_name) else base_name
 
 
 def absolute_if_local(name: str) -> str:
@@ -123,7 +121,10 @@ def published_dtype(source: Pretrained) -> str:
 def record_from(source: Pretrained, computed_in: str | None) -> ResultRecord:
     """Return the record for a whole model that is trained or merged from `source`."""
     published, options = published_dtype(source), source.record.template_options
-    return ResultRecord().updated(computed_in=computed_in, published_dtype=published, template_options=options)
+    history = {"origin": source.record.origin or origin_of(source), "stages": source.record.stages}
+    return ResultRecord().updated(
+        computed_in=computed_in, published_dtype=published, template_options=options, **history
+    )
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from isograd.core.errors import InputError, notify, require
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.loading.template_defaults import set_template_defaults
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
+from isograd.runs.hub_names import split_revision
 from isograd.runs.result_record import RECORD_FILE, ResultRecord, record_of
 from isograd.weight_formats.mxfp4_fp8 import dequantising_options, without_fp8
 from isograd.weight_formats.safetensors_files import is_loaded_exactly, stored_tensor, unloaded_tensors, weight_files
@@ -51,6 +52,14 @@ class Pretrained:
     as_scorer: bool = False
     uses_record: bool = True
     base_quantize: str | None = None
+
+    @property
+    def _repository(self) -> str:
+        return split_revision(self.name)[0]
+
+    @property
+    def _revision(self) -> str:
+        return split_revision(self.name)[1] or "main"
 
     @cached_property
     def record(self) -> ResultRecord:
@@ -100,14 +109,16 @@ class Pretrained:
             return None
         with load_errors("the weights", self.name, _CAUSAL_ONLY):
             if not Path(self.name).exists():
-                snapshot_download(self.name, revision=self.folder.name, allow_patterns="model*.safetensors*")
+                snapshot_download(self._repository, revision=self.folder.name, allow_patterns="model*.safetensors*")
             return stored_tensor(self.folder, "score.weight")
 
     def config(self) -> Any:
         """Load the model's config. This is quick, so it is where a wrong name is caught."""
-        fix = "Give a Hub name, or a folder that holds config.json. An adapter on the Hub must be downloaded first"
+        fix = "Give a Hub name, or a folder that holds config.json"
         with load_errors("the model configuration", self.name, fix):
-            config = AutoConfig.from_pretrained(self.name, trust_remote_code=self.remote_code)
+            config = AutoConfig.from_pretrained(
+                self._repository, revision=self._revision, trust_remote_code=self.remote_code
+            )
         kernel = str(config._attn_implementation or config.get_text_config()._attn_implementation)
         require(
             self.remote_code or "/" not in kernel,
@@ -119,7 +130,7 @@ class Pretrained:
     def generation_config(self) -> Any:
         """Load the model's generation config, or return None if it has none."""
         try:
-            return GenerationConfig.from_pretrained(self.name)
+            return GenerationConfig.from_pretrained(self._repository, revision=self._revision)
         except OSError as error:
             file = Path(self.name, GENERATION_CONFIG_NAME)
             require(not file.exists(), f"cannot read {file}, which names the stop tokens: {_first_line(error)}. Fix it")
@@ -135,7 +146,8 @@ class Pretrained:
             return copy.deepcopy(source)
         fix = "Put the tokenizer's files beside the model, name it with --tokenizer, or give pre-tokenised records"
         with load_errors("the tokenizer", source, fix):
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=self.remote_code)
+            repository, revision = split_revision(source)
+            tokenizer = AutoTokenizer.from_pretrained(repository, revision=revision, trust_remote_code=self.remote_code)
         # Given no files, transformers makes up a tokenizer of special tokens alone.
         require(len(tokenizer) > len(tokenizer.all_special_ids), f"{source} has no tokenizer. {fix}")
         return tokenizer
@@ -176,7 +188,7 @@ class Pretrained:
     def folder(self) -> Path:
         """Return the folder of the model's files. For a Hub model, it is the cached revision that was loaded first."""
         with load_errors("the files", self.name, "Give a Hub name, or a folder that holds config.json"):
-            return Path(cached_file(self.name, CONFIG_NAME)).parent
+            return Path(cached_file(self._repository, CONFIG_NAME, revision=self._revision)).parent
 
     @cached_property
     def side_files(self) -> list[Path]:
@@ -196,7 +208,7 @@ class Pretrained:
 
     def _fetch_side_files(self) -> None:
         try:
-            snapshot_download(self.name, revision=self.folder.name, ignore_patterns=list(_NOT_SIDE_FILES))
+            snapshot_download(self._repository, revision=self.folder.name, ignore_patterns=list(_NOT_SIDE_FILES))
         except Exception as error:  # the Hub client raises many kinds of error
             notify(f"the export gets only the cached files of {self.name}, since the Hub fails: {_first_line(error)}")
 
@@ -212,7 +224,12 @@ class Pretrained:
         dequantising = dequantising_options(config, self.name)
         with load_errors("the weights", self.name, _CAUSAL_ONLY), _quiet() if self.as_scorer else nullcontext():
             model, report = self._auto_class(config).from_pretrained(
-                self.name, dtype=dtype, output_loading_info=True, **options, **dequantising
+                self._repository,
+                revision=self._revision,
+                dtype=dtype,
+                output_loading_info=True,
+                **options,
+                **dequantising,
             )
         if dequantising:  # transformers removes this key only from a wrapper's own config
             vars(model.config.get_text_config()).pop("quantization_config", None)

@@ -11,8 +11,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import InputError, notify, require
 from isograd.lora import token_rows
-from isograd.lora.targets import LoraTargets
-from isograd.models.towers import find_towers, moved_modules, with_wrapper_names
+from isograd.lora.targets import LoraTargets, modules_named
+from isograd.models.towers import find_towers, moved_modules, name_of, with_wrapper_names
+from isograd.runs.hub_names import split_revision
 from isograd.weight_formats.rounding import round_matrices
 from isograd.weight_formats.safetensors_files import update_json
 
@@ -26,21 +27,26 @@ def add_lora(
     seed: int = 0,
     peft_matches: bool = False,
     tokens: Collection[int] = (),
+    whole: Sequence[str] = (),
 ) -> Any:
     """Return a PEFT model with a new adapter on the named targets, or on the default ones of `LoraTargets`.
 
     peft_matches: let PEFT decide what the names and the default mean. Only old runs do so: see `runs/migrate.py`.
     tokens: the ids whose rows in the embeddings and the head are trained too.
+    whole: the names of the modules that are trained whole.
     """
     from peft import get_peft_model  # slow to import
 
-    available, has_towers = LoraTargets(model), bool(find_towers(model))
+    whole_modules = modules_named(model, whole)
+    available, has_towers = LoraTargets(model, without=whole_modules), bool(find_towers(model))
     if peft_matches:
         modules = list(with_wrapper_names(model, dict.fromkeys(targets))) if targets else "all-linear"
         options = available.for_peft(()) | {"target_modules": modules}
     else:
         options = available.for_peft(_choose_targets(available, targets, dropout))
-    options["trainable_token_indices"] = token_rows.for_peft(model, tokens)
+    options["trainable_token_indices"] = token_rows.for_peft(model, tokens, whole_modules)
+    if whole_modules:
+        options |= _whole_for_peft(model, whole_modules)
     try:
         model = get_peft_model(model, lora_config(rank, alpha, options, dropout))
     except ValueError as error:
@@ -54,6 +60,13 @@ def add_lora(
         if ".lora_" in name:
             parameter.data = new_lora_weight(name, parameter.shape, generator)
     return model
+
+
+def _whole_for_peft(stock: Any, modules: list[str]) -> dict[str, Any]:
+    """Return the keywords of a `LoraConfig` that trains these modules whole. Tied embeddings stay tied."""
+    layers = stock.get_input_embeddings(), stock.get_output_embeddings()
+    trains_tied = layers[0].weight is layers[1].weight and name_of(stock, layers[0]) in modules
+    return {"modules_to_save": modules, "ensure_weight_tying": trains_tied}
 
 
 def _choose_targets(available: LoraTargets, targets: Sequence[str] | None, dropout: float) -> list[str]:
@@ -107,7 +120,8 @@ def save_adapter(model: Any, weights: Mapping[str, torch.Tensor], folder: Path) 
 
 def set_base_name(folder: Path, name: str) -> None:
     """Change the base model that a saved adapter names."""
-    update_json(folder / "adapter_config.json", base_model_name_or_path=name, revision=None)
+    repository, revision = split_revision(name)
+    update_json(folder / "adapter_config.json", base_model_name_or_path=repository, revision=revision)
 
 
 def adapter_config(base: Any, folder: Path) -> Any:

@@ -24,9 +24,10 @@ class LoraTargets:
     linear, embeddings: the modules of those kinds. `head` is the linear layer that gives the logits.
     experts: the weights that stack one matrix of every expert of a layer.
     matrices: the weights of routers and of other modules that do more than a matmul. They are adapted only if named.
+    without: the modules to leave out, because they are trained whole.
     """
 
-    def __init__(self, stock: Any) -> None:
+    def __init__(self, stock: Any, without: Sequence[str] = ()) -> None:
         towers, self._is_mamba = find_towers(stock), stock.config.model_type in _MAMBA_MODELS
         self.head = name_of(stock, stock.get_output_embeddings())
         self.linear: list[str] = []
@@ -37,7 +38,7 @@ class LoraTargets:
         self._by_short_name = defaultdict(set)
         for name, module in stock.named_modules():
             self._by_short_name[_short_name(name)].add(name)
-            if not is_within(name, towers):
+            if not is_within(name, [*towers, *without]):
                 self._classify(name, module)
         self._has_conv1d = any(isinstance(module, Conv1D) for module in stock.modules())
         # PEFT would match a short name in a tower too, and in a mixture of experts it reads some as the experts'.
@@ -104,6 +105,21 @@ class LoraTargets:
             "target_parameters": weights or None,
             "fan_in_fan_out": self._has_conv1d,
         }
+
+
+def modules_named(stock: Any, suffixes: Sequence[str]) -> list[str]:
+    """Return the full names of the modules that --lora-whole means. Tied embeddings and their head go together."""
+    towers, chosen = find_towers(stock), set()
+    own = {
+        name: x for name, x in stock.named_modules() if [*x.parameters(recurse=False)] and not is_within(name, towers)
+    }
+    for suffix in suffixes:
+        matching = {name for name in own if f".{name}".endswith(f".{suffix}")}
+        known = ", ".join(sorted(set(map(_short_name, own))))
+        require(matching, f"lora_whole names {suffix!r}, which is no module with weights. Choose from: {known}")
+        chosen |= matching
+    weights = {weight for name in chosen for weight in own[name].parameters()}
+    return [name for name, module in own.items() if not weights.isdisjoint(module.parameters(recurse=False))]
 
 
 def _short_name(name: str) -> str:

@@ -33,9 +33,10 @@ def untrained_tokens(stock: Any, used: Collection[int], added: Collection[int]) 
     return [index for index, untrained in zip(candidates, (is_blank | has_twin).tolist(), strict=True) if untrained]
 
 
-def for_peft(stock: Any, tokens: Collection[int]) -> dict[str, list[int]] | None:
-    """Return PEFT's `trainable_token_indices`. A tied head is left out, since PEFT adds it by itself."""
+def for_peft(stock: Any, tokens: Collection[int], whole: Collection[str]) -> dict[str, list[int]] | None:
+    """Return PEFT's `trainable_token_indices`. PEFT adds a tied head by itself, and the `whole` modules need none."""
     layers = [stock.get_input_embeddings(), stock.get_output_embeddings()]
     if layers[0].weight is layers[1].weight:
         layers.pop()
-    return {name_of(stock, layer): sorted(tokens) for layer in layers} if tokens else None
+    names = [name_of(stock, layer) for layer in layers] if tokens else []
+    return {name: sorted(tokens) for name in names if name not in whole} or None

@@ -11,7 +11,7 @@ from isograd.config.options.method import MethodConfig
 from isograd.core.errors import located, require
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.contents import Chat, Content, Text
-from isograd.data.records.formats import Use
+from isograd.data.records.formats import Recognised, Use
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.policy import Policy
 from isograd.rollout.rewarded import RewardedSampler
@@ -31,7 +31,7 @@ class RewardedRecordSource(RecordSource):
         use: Use,
         episodes: RewardedSampler,
     ) -> None:
-        super().__init__(config, encoder, in_memory, use, keeps_records=True)
+        super().__init__(config, encoder, in_memory, use)
         self._encoder, self._episodes = encoder, episodes
         self._prompts: list[Prompt] = []
 
@@ -39,8 +39,9 @@ class RewardedRecordSource(RecordSource):
     def tokenize(self, used: np.ndarray) -> None:
         super().tokenize(used)
         for index in range(len(self.eval_data)):
-            with located(f"{self.eval_data.name}, record {self.eval_data.number_of(index) + 1:,}, for its reward"):
-                self._prompts.append(self._prompt(index))
+            place, record = self.eval_data.recognised(index)
+            with located(f"{place}, for its reward"):
+                self._prompts.append(replace(self._prompt(record), source=self.eval_data.source_of(index)))
 
     @override
     def check(self) -> None:
@@ -54,11 +55,11 @@ class RewardedRecordSource(RecordSource):
 
     @override
     def close(self) -> None:
+        super().close()
         self._episodes.close()
 
-    def _prompt(self, index: int) -> Prompt:
+    def _prompt(self, record: Recognised) -> Prompt:
         """Return what precedes a record's last reply. If the record has no answer of its own, that reply is one."""
-        record = self.eval_data.recognised(index)
         content, reply = _split_off_reply(record.contents[0], self._encoder.tokenizer)
         fields = record.fields | ({"answer": reply} if ground_truth(record.fields) is None else {})
         self._episodes.check_record(fields)
@@ -66,7 +67,7 @@ class RewardedRecordSource(RecordSource):
         prompt = self._encoder.prompt(replace(record, contents=[content], fields=fields, weight=weight))
         require(len(prompt.ids) < self._encoder.max_length, "the prompt leaves no room for a reply. Raise --max-length")
         self._episodes.check_prompt(prompt)
-        return replace(prompt, source=self.eval_data.source_of(index))
+        return prompt
 
 
 def _split_off_reply(content: Content, tokenizer: Any) -> tuple[Content, str]:

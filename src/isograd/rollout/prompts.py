@@ -14,9 +14,11 @@ from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised, weight_of
 from isograd.data.sets import PromptSet, TaskSet
 from isograd.data.spelling import normal_name
+from isograd.data.store.tokens import Measures
 from isograd.data.tokenize.chat import FaultHandler
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.rollout.players.pool import EnvironmentPool
+from isograd.rollout.players.tools import ToolPlayer
 from isograd.rollout.rewarded import RewardedSampler
 from isograd.rollout.rewards.builtin import ANSWER_KEYS
 
@@ -56,7 +58,10 @@ def with_stand_in_records(config: SamplingConfig) -> tuple[SamplingConfig, dict[
         changes["eval_data"] = [_HELD_OUT]
     in_memory = {
         _TASKS: records("tasks", math.lcm(config.batch_size, len(kinds))),
-        _HELD_OUT: records("held-out tasks", int(config.eval_split or _HELD_OUT_TASKS * len(kinds))),
+        _HELD_OUT: records(
+            "held-out tasks",
+            int(config.eval_split or (not config.trains and config.limit) or _HELD_OUT_TASKS * len(kinds)),
+        ),
     }
     return config.model_copy(update=changes), in_memory
 
@@ -73,11 +78,10 @@ class _PlayedPrompts(PromptSet):
         held_out: bool,
     ) -> None:
         self._episodes = episodes
-        self._seeded: dict[EnvironmentPool, dict[int, object]] = defaultdict(dict)  # the prompts of seeded records
         is_passed_on = episodes.rewards.passes_on if episodes.rewards else None
         super().__init__(config, encoder, episodes.check_record, held_out, in_memory, is_passed_on)
-        if not held_out:
-            self._tell_seeded_tasks_apart()
+        if self._are_tasks and self._needs_hashes and episodes.tools and not held_out:
+            self._tell_seeded_tasks_apart(episodes.tools)
 
     def _recognise(self, fields: Fields) -> Recognised:
         if self._are_tasks:
@@ -99,24 +103,20 @@ class _PlayedPrompts(PromptSet):
                 f"the prompt, add --columns question={key[:80]}. Otherwise make it a parameter of reset",
             )
 
-    def _encode(self, index: int, record: Recognised, report: FaultHandler) -> Prompt:
-        if not record.contents:
-            self.lengths.append(0)
-            return Prompt([], "", record.weight, record.fields)
-        prompt = super()._encode(index, record, report)
-        self._episodes.check_prompt(prompt)
-        return prompt
+    def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[list[Prompt], Measures]:
+        prompts, measures = super()._encode(number, record, report)
+        if record.contents and prompts:
+            self._episodes.check_prompt(prompts[0])
+        return prompts, measures
 
-    def _prompt_hash(self, record: Recognised) -> int:
-        tools = self._episodes.tools
-        if tools and tools.seeds_the_task(record.fields):
-            prompt = prompt_hash(record.contents, has_reply=False)
-            self._seeded[tools.pool_for(record.fields)][len(self._prompt_hashes)] = prompt
-        return super()._prompt_hash(record)
-
-    def _tell_seeded_tasks_apart(self) -> None:
+    def _tell_seeded_tasks_apart(self, tools: ToolPlayer) -> None:
         """Count each record as another task where an environment takes a seed, and all have one prompt or none."""
-        for prompts in self._seeded.values():
+        seeded: dict[EnvironmentPool, dict[int, int]] = defaultdict(dict)  # the prompts, by record
+        for number in range(len(self._records)):
+            fields = self._records[number][2]
+            if tools.seeds_the_task(named := self._formats.named(fields)):
+                seeded[tools.pool_for(named)][number] = prompt_hash(self._recognise(fields).contents, has_reply=False)
+        for prompts in seeded.values():
             if len(set(prompts.values())) == 1:
                 for number in prompts:
                     self._prompt_hashes[number] = task_hash({"seeded record": number})

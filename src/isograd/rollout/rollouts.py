@@ -56,6 +56,8 @@ class RolloutSource(BatchSource):
 
     @override
     def check(self) -> None:
+        if self._config.uses_vllm:
+            self.finish_tokenising("vLLM must have room for the longest prompt")
         self._episodes.check(max(max(data.lengths, default=0) for data in self.data_sets))
 
     @override
@@ -118,6 +120,7 @@ class RolloutSource(BatchSource):
 
     @override
     def close(self) -> None:
+        super().close()
         self._episodes.close()
 
     def _specs(self, batches: Sequence[BatchIndices], first_group: int = 0) -> list[EpisodeSpec]:

@@ -108,11 +108,16 @@ class BatchSource(ABC):
         return [data for data in (self.data, self.eval_data) if len(data)]
 
     def tokenize(self, used: np.ndarray) -> None:
-        """Tokenise the records of `data` that this mask marks, and all of `eval_data`."""
+        """Tokenise the items of `data` that this mask marks, and all of `eval_data`, or start to if they are many."""
         self.data.prepare(used)
         self.eval_data.prepare()
+        if self.eval_data.files:  # the first evaluation comes at once
+            self.eval_data.finish()
+
+    def finish_tokenising(self, reason: str) -> None:
+        """Wait for the tokenising, for a decision that depends on every record. `reason` says which."""
         for data in self.data_sets:
-            data.report()
+            data.finish(reason)
 
     def check(self) -> None:  # noqa: B027
         """Check that the run can get all its batches. It is called after `tokenize`, before the weights load."""
@@ -128,8 +133,10 @@ class BatchSource(ABC):
     def held_out(self, policy: Policy, state: TrainerState) -> Batch:
         """Return all of `eval_data` as one batch."""
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Release the source's resources at the end of the run."""
+        self.data.close()
+        self.eval_data.close()
 
 
 class RecordSource(BatchSource):
@@ -144,12 +151,11 @@ class RecordSource(BatchSource):
         in_memory: Mapping[str, InMemory],
         use: Use,
         reads_margin: bool = False,
-        keeps_records: bool = False,
     ) -> None:
         self._paired = use == "preference"
         self._max_length = encoder.max_length
-        read = partial(ExampleSet, config, encoder, use, in_memory=in_memory, keeps_records=keeps_records)
-        self.open_data(config, partial(read, reads_margin=reads_margin))
+        read = partial(ExampleSet, config, encoder, use, in_memory=in_memory, reads_margin=reads_margin)
+        self.open_data(config, read)
 
     @override
     def collect(self, round_indices: Sequence[BatchIndices], policy: Policy, state: TrainerState) -> list[Batch]:
@@ -161,7 +167,7 @@ class RecordSource(BatchSource):
 
     @property
     def longest_sequence(self) -> int:
-        """Return the length of the longest sequence in `data`, after truncation."""
+        """Return the longest tokenised sequence's length, after truncation. The engine adapts to a longer one."""
         return min(max(self.data.lengths), self._max_length)
 
     def batch(self, indices: Sequence[int], held_out: bool = False) -> Batch:

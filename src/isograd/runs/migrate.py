@@ -37,6 +37,9 @@ class RunRules:
 
     follows_the_sampler: replay the sampler's supports and routes, and correct for vLLM or int8, by default.
     shows_whole_episodes: with tools, give a reward in verl's form all that followed the prompt, not the last reply.
+    splits_long_text: split plain text that is too long, and do not cut it.
+    checks_more_data: read conversations that are stored as JSON text or in a request, and reject a question that
+        would run into its answer.
     """
 
     format_version: int = RUN_FORMAT
@@ -49,10 +52,13 @@ class RunRules:
     tells_norms_by_name: bool = True
     follows_the_sampler: bool = True
     shows_whole_episodes: bool = True
+    splits_long_text: bool = True
+    checks_more_data: bool = True
 
 
 FORMAT_1_RULES = RunRules(1, *(False for _ in fields(RunRules)[1:]))
-_EARLIER_RULES = {1: FORMAT_1_RULES, 2: RunRules(2, follows_the_sampler=False, shows_whole_episodes=False)}
+_SINCE_FORMAT_3 = ("follows_the_sampler", "shows_whole_episodes", "splits_long_text", "checks_more_data")
+_EARLIER_RULES = {1: FORMAT_1_RULES, 2: RunRules(2, **dict.fromkeys(_SINCE_FORMAT_3, False))}
 
 
 def rules_of_run(run: Path) -> RunRules:
@@ -80,12 +86,18 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
         "eval_split": None,
         "ignore_keys": None,
         "lag": 0,
+        "limit": None,
         "lora_tokens": None,
+        "lora_whole": None,
         "max_turns": None,
+        "min_lr": None,
+        "overlong": "split",
         "overlong_buffer": None,
         "quantize": None,
         "replay_routes": None,
+        "system": None,
         "template_options": None,
+        "warmup_ratio": None,
     }
     return keys_added_since | recipe | {"settings": options_added_since | recipe["settings"]}
 

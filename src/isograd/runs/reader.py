@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from isograd.core.errors import InputError, require
+from isograd.runs.hub_names import fetched_adapter, is_hub_name
 from isograd.runs.layout import (
     ADAPTER_CONFIG,
     BEST_RECORD,
@@ -31,7 +32,12 @@ def holds_model(folder: Path) -> bool:
 
 
 def model_in(name: str) -> str:
-    """Return the `best` of a run folder if it has one, or else its `model`. Return any other name unchanged."""
+    """Return the `best` of a run folder if it has one, or else its `model`.
+
+    For an adapter on the Hub, return the folder that it is downloaded to. Return any other name unchanged.
+    """
+    if "/" in name and is_hub_name(name):
+        return fetched_adapter(name) or name
     folder = Path(name).expanduser()
     try:
         if holds_model(folder) or run_options(folder) is None:

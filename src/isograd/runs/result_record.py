@@ -11,7 +11,7 @@ from isograd.runs.migrate import record_of_result_without_one
 from isograd.runs.reader import holds_model, model_in
 
 RECORD_FILE = "isograd.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # version 1 lacks `origin` and `stages`
 FloatType = Literal["float64", "float32", "bfloat16", "float16"]
 
 
@@ -25,6 +25,28 @@ class BaseFingerprint(BaseModel):
     weights: dict[str, str]
 
 
+class Origin(BaseModel):
+    """Names the model that the first run began with. `licence` holds the keys of its card that start with license."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    name: str
+    is_on_hub: bool = False
+    licence: dict[str, str] = {}
+
+
+class Stage(BaseModel):
+    """Describes one run for a model card, with no path in it. `held_out` has each metric before and after the run."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    method: str
+    data: list[str]
+    hub_data: list[str]
+    settings: dict[str, JsonValue]
+    held_out: dict[str, tuple[float | None, float | None]]
+
+
 class ResultRecord(BaseModel):
     """Records how a model was trained. For a model that isograd did not write, every field is empty.
 
@@ -34,6 +56,7 @@ class ResultRecord(BaseModel):
     template_options: the keywords that its chat template was given.
     quantize: for an adapter, how its base was quantised.
     base: for an adapter, the fingerprint of its base.
+    origin, stages: what its model card says about the first model, and about each run since.
     """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
@@ -44,6 +67,8 @@ class ResultRecord(BaseModel):
     template_options: dict[str, JsonValue] = {}
     quantize: Literal["nf4", "int8"] | None = None
     base: BaseFingerprint | None = None
+    origin: Origin | None = None
+    stages: list[Stage] = []
 
     def updated(self, **values: Any) -> "ResultRecord":
         """Return a validated copy with these fields replaced."""
@@ -66,7 +91,7 @@ def record_of(name: str) -> ResultRecord:
             return ResultRecord(**record_of_result_without_one(folder.resolve()))
         stored = json.loads(file.read_bytes())
         version = stored["format_version"]
-        if version == _FORMAT_VERSION:
+        if version in (1, _FORMAT_VERSION):
             del stored["format_version"]
             return ResultRecord.model_validate(stored)
     except ValidationError as error:

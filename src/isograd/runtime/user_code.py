@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -34,18 +34,22 @@ class UserFunction:
 
     @classmethod
     def load(cls, spec: str) -> Self:
-        """Load the function that FILE.py:FUNCTION names."""
-        file, _, name = spec.rpartition(":")
-        require(file.endswith(".py") and name, f"{spec!r} must have the form FILE.py:FUNCTION")
-        file = os.path.expanduser(file)
-        require(Path(file).is_file(), f"cannot read {file}: no such file. Check the path")
-        with user_code_errors(spec, file):
-            module = _run_file(Path(file).resolve(), Path(file).read_bytes())
+        """Load the function that FILE.py:FUNCTION or MODULE:FUNCTION names."""
+        source, _, name = spec.rpartition(":")
+        is_file = source.endswith(".py")
+        is_module = all(map(str.isidentifier, source.split(".")))
+        require((is_file or is_module) and name, f"{spec!r} must have the form FILE.py:FUNCTION or MODULE:FUNCTION")
+        source = os.path.expanduser(source)
+        require(not is_file or Path(source).is_file(), f"cannot read {source}: no such file. Check the path")
+        with user_code_errors(spec, source):
+            module = _run_file(Path(source).resolve(), Path(source).read_bytes()) if is_file else _import(source)
         if not callable(getattr(module, name, None)):
             functions = [key for key, value in vars(module).items() if _is_function_or_own_class(value, module)]
-            with located(file):
+            with located(source):
                 require_known("function", name, functions)
-        return cls(getattr(module, name), name, file, spec, is_from_spec=True)
+        if is_file:
+            return cls(getattr(module, name), name, source, spec, is_from_spec=True)
+        return replace(cls.of(getattr(module, name), name), label=spec)
 
     @classmethod
     def of(cls, function: Callable[..., Any], name: str) -> Self:
@@ -76,6 +80,13 @@ def name_of(function: Callable[..., Any]) -> str:
 
 def _is_function_or_own_class(value: object, module: ModuleType) -> bool:
     return inspect.isfunction(value) or (inspect.isclass(value) and value.__module__ == module.__name__)
+
+
+def _import(name: str) -> ModuleType:
+    """Import a module that is installed, or else one in the working directory."""
+    if importlib.util.find_spec(name.partition(".")[0]) is None:
+        _make_neighbours_importable(Path.cwd())
+    return importlib.import_module(name)
 
 
 @cache

@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -15,7 +15,8 @@ from typing_extensions import override
 from isograd.core.errors import require
 from isograd.endpoint.conversation import Conversation
 from isograd.endpoint.protocols.answer import Answer
-from isograd.endpoint.protocols.request import ChatRequest
+from isograd.endpoint.protocols.openai_completions import Completion, CompletionRequest, response
+from isograd.endpoint.protocols.request import ChatRequest, Json
 from isograd.endpoint.routes import Host
 from isograd.runtime.event_loop import BackgroundLoop
 from isograd.sampling.generator import Generator
@@ -76,6 +77,31 @@ class ChatHost(Host):
     async def answer(self, request: Request, chat: ChatRequest) -> Answer:
         await self.check_model(chat.model)
         return await self._run_in_background(self._answer(chat))
+
+    async def complete(self, asked: CompletionRequest) -> Json:
+        """Continue each prompt as plain text, with no chat template, and return the response's body."""
+        await self.check_model(asked.model)
+        return await self._run_in_background(self._complete(asked))
+
+    async def _complete(self, asked: CompletionRequest) -> Json:
+        service, tokenizer = self._service, self._service.encoder.tokenizer
+        checkpoint = None if asked.model in service.config.names else asked.model
+        seed = secrets.randbits(63) if asked.seed is None else asked.seed % 2**64
+        most = _MAX_CHARACTERS_PER_TOKEN * service.encoder.max_length
+        require(max(map(len, asked.prompt)) <= most, "a prompt is far above the maximum context length. Shorten it")
+        prompts = [tokenizer.encode(prompt) if isinstance(prompt, str) else prompt for prompt in asked.prompt]
+        completions = []
+        with ExitStack() as unless_done:
+            started = []
+            for ids in prompts:
+                started.append(
+                    service.sampling.sample_once(checkpoint, ids, asked.settings, (seed,), len(ids), asked.logprobs)
+                )
+                unless_done.callback(started[-1].cancel)
+            for ids, future in zip(prompts, started, strict=True):
+                result = await asyncio.wrap_future(future)
+                completions.append(Completion(ids, result.samples[0], result.ranked))
+        return response(asked, completions, tokenizer)
 
     async def _run_in_background(self, work: Coroutine[Any, Any, T]) -> T:
         self._open += 1

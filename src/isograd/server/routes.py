@@ -51,7 +51,8 @@ def create_app(service: Service, key: str) -> FastAPI:
         return JSONResponse({"detail": str(error)}, STATUSES.get(type(error), 400))
 
     app.include_router(api)
-    app.include_router(create_router(ChatHost(service)))
+    host = ChatHost(service)
+    app.include_router(create_router(host, host.complete))
     return app
 
 

@@ -120,10 +120,10 @@ class Inputs:
     def add_missing_rows(self) -> None:
         """Give every model new embedding rows if the tokenised data holds tokens that only the tokenizer knows."""
         rows = self.encoder.config.vocab_size
-        if max(self.encoder.used_ids, default=0) < rows:
+        if max(self.encoder.seen.ids, default=0) < rows:
             return
         needed, tokenizer = self.encoder.tokenizer_size, self.encoder.tokenizer
-        example = tokenizer.convert_ids_to_tokens(max(self.encoder.used_ids))
+        example = tokenizer.convert_ids_to_tokens(max(self.encoder.seen.ids))
         cause = f"the model has no row for {needed - rows} of the tokenizer's tokens, such as {example}"
         require(not isinstance(self.model, LoadedModel), f"{cause}. First call resize_token_embeddings({needed})")
         require(not self.model.has_adapter, f"{cause}, and an adapter cannot grow. First run isograd export")

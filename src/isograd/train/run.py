@@ -44,6 +44,7 @@ from isograd.train.setup.lora_tokens import check_lora_tokens, choose_lora_token
 from isograd.train.setup.memory_plan import plan_run
 from isograd.train.setup.recipe import History, Recipe, check_same_recipe
 from isograd.train.setup.settings import defaults_in_effect, options_to_store
+from isograd.train.setup.tokenising import tokenise
 from isograd.weight_formats.rounding import dtype_name
 
 
@@ -136,8 +137,8 @@ def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[s
     """Check the data and print the memory plan, without loading weights or touching the run folder."""
     inputs = Inputs(config, objects, ranks, Path(config.output or "runs"))
     method = method_type(config, inputs)
-    method.source.close()  # it will not be asked for a batch
-    schedule = _schedule_and_tokenise(config, inputs, method)
+    with closing(method.source):
+        schedule = _schedule_and_tokenise(config, inputs, method)
     plan = plan_run(config, inputs, method)
     if ranks.rank == 0:
         for data in method.source.data_sets:
@@ -150,8 +151,7 @@ def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[s
 def _schedule_and_tokenise(config: MethodConfig, inputs: Inputs, method: Method) -> Schedule:
     """Return the schedule, after tokenising the records that it uses and checking that the models know their tokens."""
     schedule = Schedule(config, method.source.data.sizes)
-    method.source.tokenize(schedule.records_used())
-    inputs.add_missing_rows()
+    tokenise(inputs, method.source, schedule)
     check_lora_tokens(config, inputs.model, inputs.encoder)
     return schedule
 
@@ -196,7 +196,7 @@ def _load_policy(
         if resumed:
             recipe["lora_tokens"] = resumed["lora_tokens"]
         else:
-            recipe["lora_tokens"] = choose_lora_tokens(config, inputs.model, inputs.encoder, stock)
+            recipe["lora_tokens"] = choose_lora_tokens(config, inputs.model, inputs.encoder, stock, method.source)
         return recipe["lora_tokens"]
 
     steps_left = steps - resumed["step"] if resumed else steps

@@ -80,7 +80,7 @@ class Schedule:
             self.steps = self._max_batches = config.steps
         else:
             assert config.epochs is not None
-            self._max_batches = config.epochs * self._batches_per_epoch
+            self._max_batches = _rounded_up(config.epochs * self._batches_per_epoch)
             self.steps = self._max_batches * config.passes_per_round
 
     def round_after(self, steps_done: int) -> list[BatchIndices]:
@@ -148,12 +148,14 @@ class Schedule:
 
     def lr_factor(self, step: int) -> float:
         """Return the learning rate's factor for a step, from 1. It is never 0, which would waste the batch."""
-        warmup = self._config.warmup_steps
+        config = self._config
+        warmup = config.warmup_steps or _rounded_up((config.warmup_ratio or 0) * self.steps)
         if step <= warmup:
             return step / warmup
         progress = (step - warmup - 1) / (self.steps - warmup)
         factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-        return factors[self._config.lr_decay]
+        floor = config.min_lr / config.lr if config.min_lr and config.lr else 0.0
+        return floor + (1 - floor) * factors[config.lr_decay]
 
     def _batch(self, number: int) -> BatchIndices:
         epoch, place = divmod(number, self._batches_per_epoch)
@@ -167,3 +169,8 @@ class Schedule:
         drawn = order[random.choice(len(order), min(wanted + len(indices), len(order)), replace=False)].tolist()
         others = [index for index in drawn if index not in indices] or drawn
         return BatchIndices(number, indices, list(islice(cycle(others), wanted)))
+
+
+def _rounded_up(steps: float) -> int:
+    """Round up to whole steps. A product such as 0.07 * 100 is 7, though as a float it is a little more."""
+    return math.ceil(steps * (1 - 1e-12))

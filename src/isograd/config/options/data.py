@@ -5,10 +5,10 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import jinja2
-from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, PositiveInt, model_validator
 
 from isograd.config.base import Names, Options
 from isograd.core.errors import require
@@ -71,6 +71,8 @@ class SourceOptions(Options):
 
     model: str
     """A Hub name, or the folder of a model, an adapter or a run."""
+    revision: str | None = None
+    """The branch, tag or commit of --model on the Hub. Any model's name may also be written NAME@REVISION."""
     trust_remote_code: bool = False
     """Allow a model or its tokenizer to run its own code."""
 
@@ -83,8 +85,10 @@ class SourceOptions(Options):
             return options
         trained_with = record_of(options["model"]).template_options
         if isinstance(file := options.get("chat_template"), str):
-            with suppress(OSError, ValueError):  # the error is reported when the template is loaded
+            try:
                 trained_with = options_read_by(Path(file).expanduser().read_text(encoding="utf-8"), trained_with)
+            except (OSError, ValueError):  # it names a model, or its error is reported when it is loaded
+                return options
         elif options.get("tokenizer"):
             return options  # that tokenizer's template gets its defaults when it is loaded
         return options | {"template_options": trained_with} if trained_with else options
@@ -96,7 +100,7 @@ class TokenizerOptions(SourceOptions):
     tokenizer: str | None = None
     """The tokenizer's Hub name or folder. Default: that of --model."""
     chat_template: Annotated[str, Field(min_length=1)] | None = None
-    """A Jinja file that replaces the tokenizer's chat template, in exports too."""
+    """A Jinja file, or a model, whose chat template replaces the tokenizer's, in exports too."""
     template_options: TemplateOptions | None = None
     """Keywords for the chat template, such as enable_thinking=false. Default: those of --model."""
 
@@ -114,6 +118,13 @@ class RecordOptions(TokenizerOptions):
     """The encoding of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The longest sequence, in tokens. Default: the model's own limit."""
+    overlong: Literal["split", "drop", "cut"] = "split"
+    """What happens to a record above --max-length. split splits plain text, and cuts any other record at the limit.
+    drop splits plain text, and leaves any other record out. cut cuts all."""
+    limit: PositiveInt | None = None
+    """Read only the first N records of --data."""
+    system: Annotated[str, Field(min_length=1)] | None = None
+    """A system message for each chat or question that has none of its own."""
 
 
 class MetricsByOptions(Options):

@@ -24,7 +24,7 @@ class InspectConfig(DataOptions):
     examples: NonNegativeInt = 3
     """Records to show, with their scored tokens in green or, without colour, in brackets."""
     whole: bool = False
-    """Tokenise all of a large data set, not only its first 8 million characters."""
+    """Tokenise all of a large data set, not only its start."""
 
     @classmethod
     def skipped_keys(cls) -> set[str]:

@@ -131,6 +131,8 @@ class PlayerOptions(RewardOptions):
         yield from self.only_with(self.has_turns, "tools, env or agent", *for_turns)
         if self.agent and (self.tools or self.env):
             yield "an agent brings its own tools: remove tools and env"
+        if self.agent and getattr(self, "system", None):
+            yield "an agent writes its own messages: remove system"
         if self.agent and self.mcp:
             yield "an agent brings its own tools: remove mcp"
         for _, server in self.mcp_servers:

@@ -10,6 +10,7 @@ from typing_extensions import override
 from isograd.config.base import EXAMPLE_MODEL, Names
 from isograd.config.options.data import TemplateOptions
 from isograd.config.options.training import ModelOptions
+from isograd.runs.hub_names import split_revision
 
 
 class ServeConfig(ModelOptions):
@@ -60,7 +61,7 @@ class ServeConfig(ModelOptions):
     @property
     def names(self) -> list[str]:
         """Return all names by which clients may ask for the model."""
-        return [self.model, *(self.alias or ())]
+        return list(dict.fromkeys([self.model, split_revision(self.model)[0], *(self.alias or ())]))
 
     @override
     def defaults(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Declare the options of the commands that use a trained model: `isograd eval`, `export` and `chat`."""
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from typing_extensions import override
@@ -111,17 +111,29 @@ class EvalConfig(PlayerOptions, MetricsByOptions, DrawOptions, QuantizeOthersOpt
 class ExportConfig(QuantizeOptions, SourceOptions):
     """Write a whole model, with any adapter merged in, that transformers or vLLM can serve."""
 
-    common_options = "model output dtype"
+    common_options = "model output dtype push"
     help_example = "isograd export --model runs/my-run --output my-model"
 
     model: str
     """A run folder, one of its checkpoints, an adapter or a whole model."""
-    output: str
-    """The folder to write, which must be new or empty."""
+    output: str | None = None
+    """The folder to write, which must be new or empty, or a new FILE.gguf for llama.cpp. Required, unless --push is
+    given."""
+    push: Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")] | None = Field(None, title="OWNER/NAME")
+    """Upload the export to this repository on the Hub."""
+    public: bool = False
+    """Let anyone see what --push uploads."""
     dtype: StoredType = "published"
     """The precision of the exported weights. published is the original model's."""
     quantize: Quantization | None = None
     """Round the base as quantised training does, before merging. Default: as trained. The export is not quantised."""
+
+    @override
+    def mistakes(self) -> Iterator[str]:
+        yield from super().mistakes()
+        yield from self.only_with(self.push, "push", "public")
+        if not (self.output or self.push):
+            yield "--output is required, unless --push is given"
 
 
 class ChatConfig(DrawOptions, QuantizeOptions, InferenceOptions, TokenizerOptions):

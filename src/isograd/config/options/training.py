@@ -22,6 +22,12 @@ from isograd.runs.result_record import record_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Quantization = Literal["nf4", "int8", "none"]
+_EITHER_OR = (
+    ("steps", "epochs"),
+    ("resume", "overwrite"),
+    ("eval_data", "eval_split"),
+    ("warmup_steps", "warmup_ratio"),
+)
 StoredType = Literal["published", "float32", "bfloat16", "float16"]
 
 
@@ -122,8 +128,8 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     """CPU threads for each rank. Default: torch's choice, or 1 with --bitwise, whose results depend on it."""
     steps: PositiveInt | None = None
     """Optimiser steps to take."""
-    epochs: PositiveInt | None = None
-    """Passes over the data, in place of --steps. Default: 1."""
+    epochs: PositiveFloat | None = None
+    """Passes over the data, such as 3 or 0.5, in place of --steps. Default: 1."""
     batch_size: PositiveInt = 16
     """Records (examples or pairs) in one step, over all ranks."""
     shuffle: bool = True
@@ -139,8 +145,12 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     """Learning rate. Default: 1e-5 for sft and reward, 1e-6 for the others, and ten times that with LoRA."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises to --lr."""
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The share of the run's steps that are warm-up, in place of --warmup-steps."""
     lr_decay: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls towards 0 after the warm-up."""
+    """How the learning rate falls towards --min-lr after the warm-up."""
+    min_lr: NonNegativeFloat | None = None
+    """The learning rate that --lr-decay falls towards. Default: 0."""
     weight_decay: NonNegativeFloat = 0.0
     """Weight decay for matrices. Norms and biases get none."""
     adam_betas: tuple[Fraction, Fraction] | None = None
@@ -161,6 +171,8 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     """The layers to adapt. Default: all-linear, meaning any experts and every linear layer but the head."""
     lora_tokens: Names | None = None
     """Also train these tokens' embeddings. Default: the data's added tokens that the base lacks or never trained."""
+    lora_whole: Names | None = None
+    """Also train these modules whole, and save them with the adapter, as PEFT's modules_to_save does."""
     lora_dropout: Fraction | None = None
     """Dropout before the adapter. The gradient is then independent of the micro-batches only on average."""
     merge_lora: bool = False
@@ -201,9 +213,12 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
         yield from super().mistakes()
         yield from self._mistakes_in_data()
         yield from self._mistakes_in_lora()
-        for first, second in (("steps", "epochs"), ("resume", "overwrite"), ("eval_data", "eval_split")):
+        for first, second in _EITHER_OR:
             if getattr(self, first) and getattr(self, second):
                 yield f"give {first} or {second}, not both"
+        yield from self.only_with(self.lr_decay != "constant", "lr_decay linear or cosine", "min_lr")
+        if self.min_lr and self.min_lr > (self.resolved().lr or 0):
+            yield f"min_lr is above lr, which is {self.resolved().lr:g}. It is a rate, and not a share of lr"
         if self.resume and not self.output:
             yield "resume needs --output, the folder of the run"
         yield from self.only_with(self.optimizer != "sgd", "optimizer adamw", "adam_betas", "adam_eps")
@@ -228,10 +243,12 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
             yield f"keep_best cannot tell whether more is better: write max:eval_{name} or min:eval_{name}"
 
     def _mistakes_in_lora(self) -> Iterator[str]:
-        options = ("lora_alpha", "lora_targets", "lora_tokens", "lora_dropout", "merge_lora", "quantize")
+        options = ("lora_alpha", "lora_targets", "lora_tokens", "lora_whole", "lora_dropout", "merge_lora", "quantize")
         yield from self.only_with(self.lora_rank, "lora_rank", *options)
         yield from self.only_with(not self.lora_rank or self.merge_lora, "merge_lora, or without LoRA", "save_dtype")
         if adapter := self.adapter:
+            if self.lora_whole:
+                yield "training goes on in the adapter, with the whole modules that it has: remove lora_whole"
             for name, key in (("lora_rank", "r"), ("lora_alpha", "lora_alpha")):
                 if getattr(self, name) not in (None, adapter.get(key)):
                     yield (
@@ -243,7 +260,7 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     def defaults(self) -> dict[str, Any]:
         defaults = super().defaults()
         if not self.steps:
-            defaults["epochs"] = 1
+            defaults["epochs"] = 1.0
         if self.bitwise:
             defaults["threads"] = 1
         if self.lora_rank:

@@ -1,8 +1,13 @@
 """Read the records of any source one at a time, each with the place that it came from."""
 
+import bz2
 import gzip
+import io
+import lzma
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from isograd.core.errors import InputError, notify, require
@@ -17,14 +22,25 @@ from isograd.data.read.sources import DataSource, HubSet, suffix_of
 from isograd.data.read.tables import table_records
 from isograd.runtime.files import open_text
 
-_GZIP = b"\x1f\x8b"
+
+def _through_arrow(codec: str, file: Any) -> Any:
+    import pyarrow  # slow to import
+
+    return io.BufferedReader(pyarrow.CompressedInputStream(file, codec))
+
+
+# What unpacks a file, by the bytes that it starts with.
+_COMPRESSIONS: dict[bytes, Callable[[Any], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY&SY": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd|\x50\x2a\x4d\x18": partial(_through_arrow, "zstd"),  # pzstd starts with a frame to skip
+    b"\x04\x22\x4d\x18": partial(_through_arrow, "lz4"),
+}
 # Kinds of file that cannot be read, by the bytes that they start with.
 _UNSUPPORTED = {
     b"PK\x03\x04": "a zip archive or a spreadsheet. Unpack it, or save it as CSV",
     b"\xd0\xcf\x11\xe0": "a spreadsheet. Save it as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Unpack it, or use gzip",
-    b"\xfd7zXZ": "compressed with xz. Unpack it, or use gzip",
-    b"BZh9": "compressed with bzip2. Unpack it, or use gzip",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the data with git lfs pull",
 }
 
@@ -43,14 +59,15 @@ def read(source: DataSource, encoding: str | None, known_columns: KnownColumns) 
             raise InputError(f"{name} holds no record")
         yield first
         yield from records
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot read {name}: {cause}") from None
 
 
 def _file_records(path: str, encoding: str | None, known_columns: KnownColumns) -> Iterator[Record]:
     with open(path, "rb") as file:
-        stream: Any = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP) else file
+        unpackers = [unpack for magic, unpack in _COMPRESSIONS.items() if re.match(magic, file.peek())]
+        stream: Any = unpackers[0](file) if unpackers else file
         head = stream.peek(4096)
         for magic, description in _UNSUPPORTED.items():
             require(not head.startswith(magic), f"{path}: this is {description}")

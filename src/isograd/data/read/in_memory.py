@@ -1,6 +1,6 @@
-"""Read the records that were passed to a Python call: a list of dicts, or a `datasets.Dataset`."""
+"""Read the records that were passed to a Python call: any iterable of dicts, such as a `datasets.Dataset`."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from isograd.core.errors import InputError, located
@@ -12,7 +12,7 @@ class InMemory(NamedTuple):
     """Holds records that come from Python and not from a file, with the name by which messages call them."""
 
     name: str
-    records: Collection[Any]
+    records: Iterable[Any]
 
 
 def memory_records(source: InMemory) -> Iterator[Record]:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from isograd.config.mistakes import without_compression
 from isograd.core.errors import InputError, notify, require
 from isograd.data.read.in_memory import InMemory
 from isograd.data.rules import DataRules
@@ -43,8 +44,8 @@ DataSource = str | HubSet | InMemory
 
 
 def suffix_of(path: str) -> str:
-    """Return a file's extension in lower case, not counting .gz."""
-    return Path(path.lower().removesuffix(".gz")).suffix
+    """Return a file's extension in lower case, not counting that of a compression."""
+    return Path(without_compression(path.lower())).suffix
 
 
 def on_hub(entry: str) -> bool:
@@ -114,8 +115,8 @@ def _is_not_data(path: str) -> bool:
 
 
 def _stem(path: str) -> str:
-    """Return a file's name without .gz and .txt. Any other extension stays, since it may mark the file as data."""
-    return Path(path).name.lower().removesuffix(".gz").removesuffix(_PLAIN_TEXT)
+    """Return a file's name without .txt and any compression. Another extension stays, since it may mark it as data."""
+    return without_compression(Path(path).name.lower()).removesuffix(_PLAIN_TEXT)
 
 
 def _files_at(path: str, rules: DataRules) -> list[str]:
@@ -128,14 +129,14 @@ def _files_at(path: str, rules: DataRules) -> list[str]:
     if not data:
         notes = _NOTES if rules.repairs else _FORMAT_1_NOTES
         data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not notes.fullmatch(_stem(name))]
-    require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, with or without .gz")
+    require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, compressed or not")
     others = sorted(set(entries).difference(data))
     if unread := [name for name in others if _may_hide_records(os.path.join(path, name))]:
         first = data[0]
-        ending = first[first.lower().rindex(suffix_of(first)) :]  # as it is spelt, and with any .gz
+        ending = first[first.lower().rindex(suffix_of(first)) :]  # as it is spelt, and with any compression
         rules.refuse(
             f"{path} has files that may hold records and would not be read: {len(unread):,}, such as {unread[0]}. A "
-            f"folder's data must end in {', '.join(_SUFFIXES)}, with or without .gz. Convert or move the others, or "
+            f"folder's data must end in {', '.join(_SUFFIXES)}, compressed or not. Convert or move the others, or "
             f"name the files to read with a pattern: --data '{os.path.join(path, '**', '*' + ending)}'"
         )
     _notify_of_skipped(path, names, data)

@@ -49,14 +49,30 @@ def content_of(fields: TrackedFields, key: str) -> Content:
     value = fields.take(key)
     if key == "text":
         return Text("", text_of(key, value))
+    if isinstance(value, dict) and (key == "input" or "messages" in value):  # OpenAI's pairs have it under `input`
+        return chat_under(fields, key)
     if key == "prompt":
         return _prompt_chat(fields, value) if isinstance(value, list) else Text(text_of(key, value))
     if key in CHAT_KEYS or isinstance(value, list):
         return chat_of(fields, messages_of(fields, key, value))
-    if key == "input" and isinstance(value, dict):  # OpenAI's pairs hold a whole request here
-        request = fields.inner(key, fields.without_ignored(key, value))
-        return chat_of(request, messages_of(request, "messages", request.take("messages")))
     return _question_chat(fields, key)
+
+
+def chat_under(fields: TrackedFields, key: str) -> Chat:
+    """Read a key that holds a list of messages, or an object with `messages` and their tools."""
+    value = fields.take(key)
+    if not isinstance(value, dict) or not value.keys().isdisjoint(("role", "from")):
+        return chat_of(fields, messages_of(fields, key, value))
+    request = fields.inner(key, fields.without_ignored(key, value))
+    return chat_of(request, messages_of(request, "messages", request.take("messages")))
+
+
+def with_system(chat: Chat, system: str) -> Chat:
+    """Put a system message before a chat that has none."""
+    if chat.messages[0]["role"] in ("system", "developer"):
+        return chat
+    messages = [{"role": "system", "content": system}, *chat.messages]
+    return chat._replace(messages=messages, start=chat.start and chat.start + 1)
 
 
 def chat_of(fields: TrackedFields, messages: list[Message]) -> Chat:

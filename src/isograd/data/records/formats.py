@@ -10,7 +10,8 @@ from typing import Any
 from isograd.core.errors import InputError, require
 from isograd.data.raw_record import Fields
 from isograd.data.records.columns import Columns
-from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply
+from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply, with_system
+from isograd.data.records.envelopes import OWN_COLUMNS, from_swift, with_json_text_parsed, without_trace
 from isograd.data.records.keys import FORMATS, MASK_KEYS, VERDICT_KEYS, Use
 from isograd.data.records.meaning_checks import Parsed
 from isograd.data.records.meanings import lost_meanings, unseen_inputs
@@ -58,6 +59,8 @@ class Formats:
     columns, ignore_keys: the values of --columns and --ignore-keys.
     reads_margin: whether the loss reads a pair's `margin`. If it does not, a pair that has one is rejected.
     is_passed_on: says whether the user's own code gets a key of a prompt's record. By default, it gets none.
+    system: the value of --system.
+    opens_envelopes: read what `envelopes.py` describes. See `RunRules.checks_more_data`.
     """
 
     def __init__(
@@ -67,12 +70,16 @@ class Formats:
         ignore_keys: Iterable[str] | None = None,
         reads_margin: bool = False,
         is_passed_on: Callable[[str], bool] | None = None,
+        system: str | None = None,
+        opens_envelopes: bool = True,
     ) -> None:
+        self._system, self._opens_envelopes = system, opens_envelopes
         self.use, self._reads_margin, self._is_passed_on = use, reads_margin, is_passed_on
         self.ignored = IgnoredKeys(ignore_keys or ())
         self._columns = Columns(columns or {})
         # Formats whose keys the user has mapped come first, so that they win over others that the record also fits.
         self._formats = sorted(FORMATS[use], key=lambda keys: -len(self._columns.mapping.keys() & keys))
+        self._is_format_mapped = any(keys[0] in self._columns.mapping for keys in self._formats)
 
     def known_columns(self, cells: Sequence[str]) -> int:
         """Return how many known keys a table with this header has, or 0 if they make up no format.
@@ -80,6 +87,8 @@ class Formats:
         The formats of every use count, so that a table of the wrong kind gets the clearer error of its first record.
         """
         present = self._columns.keys_in_header(cells)
+        if not OWN_COLUMNS.isdisjoint(map(normal_name, cells)):
+            return len(present) + 1
         has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
         return len(present) if has_format or "environment" in present else 0  # an environment may make the prompt
 
@@ -89,7 +98,19 @@ class Formats:
 
     def named(self, record: Fields) -> Fields:
         """Return a record with its keys under the names that the formats use."""
-        return self._columns.named(record)
+        return self._opened(record)[1]
+
+    def _opened(self, record: Fields) -> tuple[Fields, Fields]:
+        """Return a record without any envelope around its conversation: under its own keys, and as `named` does."""
+        if not self._opens_envelopes:
+            return record, self._columns.named(record)
+        if not self._is_format_mapped:
+            record = without_trace(record, self.use)
+        named = self._columns.named(record)
+        if not self._is_format_mapped and not self.fitting(named):
+            record = from_swift(record, self.use)
+            named = self._columns.named(record)
+        return record, with_json_text_parsed(named, self._columns.mapping)
 
     def fitting(self, fields: Fields) -> list[tuple[str, ...]]:
         """List the keys of each format that a record from `named` fits, with the preferred format first."""
@@ -98,7 +119,7 @@ class Formats:
 
     def recognise(self, record: Fields) -> Recognised:
         """Work out what a record holds for this use, and which of its keys are left unused."""
-        named = self.named(record)
+        record, named = self._opened(record)
         keys = self._best_format(record, named)
         fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
         desirable = True
@@ -118,6 +139,11 @@ class Formats:
             contents = [_supervised(fields, *keys)]
             if keys[0] not in ("text", "input_ids"):  # beside those, a label is a class
                 desirable = _is_desirable(fields)
+
+        if any(map(_has_empty_question, contents)):
+            fields.notices.append("have an empty question or user's message. If that is not meant, check the columns")
+        if self._system:
+            contents = [_with_system(fields, content, self._system) for content in contents]
 
         weight = weight_of(fields.take("weight"))
         fields.take("group_id")  # the data set numbers the groups
@@ -169,6 +195,23 @@ class Formats:
                 is_mapped = keys[-1] in self._columns.mapping
                 return keys if is_pair_with_prompt or is_mapped else _with_filled_reply(keys, fitting, named)
         return fitting[0]
+
+
+def _has_empty_question(content: Content) -> bool:
+    messages = content.messages if isinstance(content, Chat) else ()
+    return any(message["role"] == "user" and not message["content"].strip() for message in messages)
+
+
+def _with_system(fields: TrackedFields, content: Content, system: str) -> Content:
+    if not isinstance(content, Chat):
+        raise InputError(
+            "--system needs a chat, but this record is plain text or token ids. If it has a prompt that is a user's "
+            "question, add --columns question=prompt"
+        )
+    chat = with_system(content, system)
+    if chat is content:
+        fields.notices.append("have a system message of their own, and so do not get that of --system")
+    return chat
 
 
 def _key_faults(lost: dict[str, str], unused: Fields, parsed: Parsed) -> list[str]:

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, located, require
 from isograd.data.limits import check_message_count
+from isograd.data.records.items import as_turns
 from isograd.data.records.tool_calls import tool_call_of, tool_calls_of
 from isograd.data.records.tracking import TrackedFields, how_to_ignore
 from isograd.data.spelling import normal_name, structure_of, text_of
@@ -25,7 +26,7 @@ _ROLES = {
     "developer": "developer",
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "function_response", "ipython"), "tool"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 # These are the types that the parts of a message's content may have.
 _TEXT_PARTS = ("text", "input_text", "output_text")
@@ -41,6 +42,8 @@ def messages_of(fields: TrackedFields, name: str, value: Any) -> list[Message]:
     if not (isinstance(value, list) and value):
         raise InputError(f"{name} must be a list of messages, with one at least")
     check_message_count(len(value))
+    with located(name):
+        value = as_turns(value)
 
     messages: list[Message] = []
     try:

@@ -9,7 +9,7 @@ from isograd.data.records.contents import (
     Chat,
     Content,
     Text,
-    chat_of,
+    chat_under,
     content_of,
     split_off_answer,
     token_ids_of,
@@ -106,6 +106,8 @@ def _is_transcript(text: str) -> bool:
 
 def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> bool:
     """Return whether the sides hold their own prompt. A mere reply starts with the assistant or a tool's result."""
+    if all(isinstance(fields.peek(key), dict) and "messages" in fields.peek(key) for key in side_keys):
+        return True
     lists = {key: fields.peek(key) for key in side_keys if isinstance(fields.peek(key), list)}
     openings = [messages_of(fields, key, messages[:1])[0] for key, messages in lists.items()]
     if any(message["role"] not in ("assistant", "tool") for message in openings):
@@ -116,14 +118,15 @@ def _are_conversations(fields: TrackedFields, prompt_key: str | None, side_keys:
 
 def _conversations(fields: TrackedFields, prompt_key: str | None, side_keys: Sequence[str]) -> list[Content]:
     """Read a pair of whole conversations. Its prompt is the turns that both share."""
-    chosen, rejected = (chat_of(fields, messages_of(fields, key, fields.take(key))) for key in side_keys)
+    chosen, rejected = (chat_under(fields, key) for key in side_keys)
     if prompt_key and not _is_part_of(fields, prompt_key, chosen):
         fields.faults.append(
             f"the two sides are whole conversations, and the text under {prompt_key} is no part of them, so the model "
             f"would not see it. Put it in both, or give only the replies. {how_to_ignore(prompt_key)}"
         )
     start = _shared_turns(chosen.messages, rejected.messages)
-    if any(side.messages[start]["role"] not in ("assistant", "tool") for side in (chosen, rejected)):
+    parts_early = any(side.messages[start]["role"] not in ("assistant", "tool") for side in (chosen, rejected))
+    if parts_early or chosen.tools != rejected.tools:
         fields.faults.append(_TWO_PROMPTS)
     return [chosen._replace(start=start), rejected._replace(start=start)]
 

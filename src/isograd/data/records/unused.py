@@ -37,6 +37,15 @@ class UnusedReport:
             self._notices[notice] += 1
             self._first_places.setdefault(notice, place)
 
+    def merge(self, later: "UnusedReport") -> None:
+        """Add the counts of records that follow those counted so far."""
+        self._records += later._records
+        if len(self._keys) < _COUNTED_KEYS:
+            self._keys |= later._keys
+        self._beside_text |= later._beside_text
+        self._notices += later._notices
+        self._first_places = later._first_places | self._first_places
+
     def notify(self, name: str) -> None:
         """Give the collected notices, calling the data set `name`."""
         for notice, count in self._notices.items():

@@ -2,9 +2,9 @@
 
 import difflib
 import json
-from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,12 +16,13 @@ from isograd.data.records.formats import Recognised
 from isograd.data.tokenize.chat import NOTICES, ChatEncoder, FaultHandler
 from isograd.data.tokenize.seams import encode, encode_turn
 from isograd.data.tokenize.turns import Turn
+from isograd.loading.open_model import open_model
 from isograd.loading.pretrained import Pretrained
 from isograd.models.language_model import check_ids
 from isograd.models.length_limit import length_limit
 from isograd.sequences.example import UNSCORED, Example
 from isograd.templates.reasoning import ReplyReader
-from isograd.templates.source import read_response_template, replace_template
+from isograd.templates.source import copy_template, names_a_model, read_response_template, replace_template
 from isograd.templates.stops import Stops, find_stops
 from isograd.templates.template import THINKING_ON, Template
 
@@ -45,13 +46,33 @@ class Prompt:
     source: str | None = None
 
 
+@dataclass
+class Seen:
+    """Holds what tokenising has shown about some records as a whole.
+
+    ids: those of their ids that are added tokens, or for which the model has no embedding.
+    thinking: the template options on thinking that all their chats share, or None if there is no chat.
+    """
+
+    ids: set[int] = field(default_factory=set)
+    thinking: dict[str, Any] | None = None
+
+    def add(self, other: "Seen") -> None:
+        """Add what further records have shown."""
+        self.ids |= other.ids
+        if self.thinking is None or other.thinking is None:
+            self.thinking = other.thinking if self.thinking is None else self.thinking
+        else:
+            self.thinking = {name: x for name, x in other.thinking.items() if (name, x) in self.thinking.items()}
+
+
 class Encoder:
     """Tokenises records for one model, without loading its weights.
 
-    chat_template: a Jinja file to use in place of the tokenizer's template.
+    chat_template: a Jinja file or a model, whose template replaces the tokenizer's.
     template_options: keyword arguments for the template. A record's own options override them.
     response_template: a JSON file that says how to parse tool calls, in place of what the tokenizer says.
-    used_ids: every token id seen so far. The tokenizer may have some for which the model has no embedding.
+    seen: what the records so far have shown.
     """
 
     def __init__(
@@ -69,16 +90,32 @@ class Encoder:
         too_long = max_length and limit and max_length > limit
         require(not too_long, f"max_length {max_length} is above the model's own limit of {limit}")
         self.max_length: int = max_length or limit or 2**31
-        self.used_ids: set[int] = set()
-        self.common_thinking: dict[str, Any] | None = None  # the thinking options that all chats so far share
+        self.seen = Seen()
         if chat_template or template_options:
             self._check_template()
+
+    @property
+    def settings(self) -> tuple[Any, ...]:
+        """Return all that decides the ids, apart from the tokenizer with its template and stop tokens."""
+        return self.max_length, self.config.vocab_size, self._model.as_scorer
+
+    @contextmanager
+    def watching(self) -> Iterator[Seen]:
+        """Yield what the records of this block show, and keep it out of `seen`."""
+        earlier, self.seen = self.seen, Seen()
+        try:
+            yield self.seen
+        finally:
+            self.seen = earlier
 
     @cached_property
     def tokenizer(self) -> Any:
         """Return the run's own tokenizer, with the run's templates. It loads on first use, as token ids need none."""
         tokenizer = self._model.tokenizer()
-        if self._template_file:
+        if self._template_file and names_a_model(self._template_file):
+            other = open_model(self._template_file, self._model.remote_code)
+            copy_template(tokenizer, other.tokenizer(), self._template_file)
+        elif self._template_file:
             replace_template(tokenizer, self._template_file)
         if self.response_template:
             tokenizer.response_template = self.response_template
@@ -157,14 +194,19 @@ class Encoder:
         inherited = options_read_by(str(self.tokenizer.chat_template), earlier)
         return Template(self.tokenizer, inherited | dict(self._template_options))
 
+    @property
+    def has_thinking_options(self) -> bool:
+        """Return whether the chat template has an option that switches thinking on or off."""
+        has_template = self.tokenizer_if_any is not None and self.tokenizer.chat_template
+        return bool(has_template and THINKING_ON.keys() & self.template.variables)
+
     @cached_property
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self.template, self.stops)
 
     def _note_thinking(self, chat: Chat) -> None:
         own = {name: value for name, value in chat.template_options.items() if name in THINKING_ON}
-        so_far = own if self.common_thinking is None else self.common_thinking
-        self.common_thinking = {name: value for name, value in own.items() if (name, value) in so_far.items()}
+        self.seen.add(Seen(thinking=own))
 
     def _check_and_note_ids(self, name: str, ids: list[int]) -> None:
         distinct, vocab_size = set(ids), self.config.vocab_size
@@ -174,7 +216,13 @@ class Encoder:
                 vocab_size = max(vocab_size, self.tokenizer_size)
         if lowest < 0 or highest >= vocab_size:
             check_ids(name, ids, vocab_size)
-        self.used_ids |= distinct
+        self.seen.ids |= distinct & self._notable_ids
+
+    @cached_property
+    def _notable_ids(self) -> set[int]:
+        if self.tokenizer_if_any is None:
+            return set()
+        return {*self.tokenizer.get_added_vocab().values(), *range(self.config.vocab_size, self.tokenizer_size)}
 
     @cached_property
     def tokenizer_size(self) -> int:
@@ -228,9 +276,10 @@ class Encoder:
         return Example.from_labels([*started, end], [*labels, end])
 
     def _with_start_token(self, ids: list[int]) -> list[int]:
-        return ids if ids[:1] == self._start_token else self._start_token + ids
+        return ids if ids[:1] == self.start_token else self.start_token + ids
 
     @cached_property
-    def _start_token(self) -> list[int]:
+    def start_token(self) -> list[int]:
+        """Return the token with which the tokenizer starts a text, in a list that is empty if it has none."""
         first = self.tokenizer.encode("a")[:1]
         return first if first == [self.tokenizer.bos_token_id] else []

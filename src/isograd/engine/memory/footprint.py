@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.cpu.activations import BLOCK_BYTES
-from isograd.lora.targets import LoraTargets
+from isograd.lora.targets import LoraTargets, modules_named
 from isograd.models.language_model import LanguageModel
 from isograd.models.moe.routing import router_shape
 from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
@@ -69,10 +69,11 @@ class ModelSize:
             low_bit_bytes=sum(layer.nbytes for layer in low_bit),
         )
 
-    def with_lora(self, model: nn.Module, rank: int, targets: Sequence[str] | None) -> Self:
+    def with_lora(self, model: nn.Module, rank: int, targets: Sequence[str] | None, whole: Sequence[str] = ()) -> Self:
         """Return the size of `model`, frozen, with a new adapter on the named targets or on the default ones."""
-        adaptable, weights = LoraTargets(model), dict(model.named_parameters(remove_duplicate=False))
-        added = 0
+        copied = modules_named(model, whole)
+        adaptable, weights = LoraTargets(model, copied), dict(model.named_parameters(remove_duplicate=False))
+        added = _count({weight for name in copied for weight in model.get_submodule(name).parameters()})
         for name in adaptable.matching(targets) if targets else adaptable.default():
             shape = weights[name if name in weights else f"{name}.weight"].shape
             added += rank * sum(shape[-2:]) * shape[:-2].numel()  # experts are stacked in front

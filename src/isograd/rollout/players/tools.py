@@ -13,7 +13,7 @@ from isograd.config.options.online import RLConfig
 from isograd.core.errors import InputError, notify, require, require_known
 from isograd.data.metrics_by import name_of_value
 from isograd.data.raw_record import Fields
-from isograd.data.records.contents import Chat
+from isograd.data.records.contents import Chat, with_system
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation, LimitReached, check_tool_support
 from isograd.rollout.episode import Outcome, Player, with_observation
@@ -107,7 +107,8 @@ class ToolPlayer(Player):
         environment = await pool.take()
         try:
             observation = await environment.reset(record if seed is None else record | {"seed": seed})
-            outcome = await self._converse(_opening(prompt, observation), conversation, environment, pool.schemas)
+            opening = _opening(prompt, observation, self._config.system)
+            outcome = await self._converse(opening, conversation, environment, pool.schemas)
             reward, details = await environment.score()
         except BaseException:
             pool.drop(environment)
@@ -165,7 +166,7 @@ def _tool_message(call: dict[str, Any], text: str) -> Message:
     return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
 
 
-def _opening(prompt: Prompt, observation: str) -> Chat:
+def _opening(prompt: Prompt, observation: str, system: str | None) -> Chat:
     """Return the record's messages, with the environment's first observation appended to the last one."""
     if prompt.chat is None and prompt.shown:
         notify("tools need a chat, so a prompt that is plain text becomes a user's message")
@@ -173,4 +174,4 @@ def _opening(prompt: Prompt, observation: str) -> Chat:
     require(opening.shown, "the record has no prompt, and reset returned none. Return the task's text from reset")
     chat = opening.chat or Chat([user(opening.shown)])
     require(not chat.prefill, _PARTIAL_TURN)
-    return chat
+    return with_system(chat, system) if system else chat

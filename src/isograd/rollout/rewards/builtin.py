@@ -26,7 +26,7 @@ _PRINTED_ANSWERS = re.compile(r"""\[\s*["'].*["']\s*\]|\{.*["'](aliases|answer_s
 
 def builtin_reward(name: str) -> Callable[..., float]:
     """Return the reward of this name, in verl's signature. It is given a reply's answer, without the reasoning."""
-    require_known("reward (yours needs the form FILE.py:FUNCTION)", name, NAMES)
+    require_known("reward (yours needs the form FILE.py:FUNCTION or MODULE:FUNCTION)", name, NAMES)
     judge = MathGrader() if name == "math" else _exact_match
 
     def reward(solution_str: str, ground_truth: Any) -> float:

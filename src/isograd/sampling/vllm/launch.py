@@ -90,7 +90,10 @@ def serve_arguments(
     """Return what must follow `vllm serve` for this run, apart from the address."""
     model, flags = str(weights.folder), []
     if weights.is_adapter:
-        model = json.loads((weights.folder / ADAPTER_CONFIG).read_bytes())["base_model_name_or_path"]
+        stored = json.loads((weights.folder / ADAPTER_CONFIG).read_bytes())
+        model = stored["base_model_name_or_path"]
+        if revision := stored.get("revision"):
+            flags += ["--revision", revision, "--tokenizer-revision", revision]
         adapter = AdapterShape.read(weights.folder)
         flags += ["--enable-lora", "--max-lora-rank", str(adapter.max_lora_rank)]
         if "embed_tokens" in adapter.modules:

@@ -1,7 +1,7 @@
 """Queue the sampling requests for one version of the weights, and share the sampler's rows fairly among them."""
 
 from collections import Counter, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -28,6 +28,7 @@ class Samples(NamedTuple):
 
     samples: list[Sample]
     prompt_logprobs: np.ndarray | None = None
+    ranked: Sequence[dict[int, float]] = ()  # see `Completion`
 
 
 @dataclass(eq=False)
@@ -40,6 +41,7 @@ class SampleTask:
     seed: tuple[int, ...]  # each sample appends its index
     num_samples: int = 1
     scored_tokens: int = 0  # how many of the prompt's last tokens get their log-probabilities
+    top_logprobs: int | None = None  # if set, each token of the prompt and the sample gets this many alternatives
     result: Future[Samples] = field(default_factory=Future)
 
     def end(self, outcome: Samples | BaseException) -> None:
@@ -145,7 +147,7 @@ class SampleQueue:
         progress.samples[index] = sample
         if len(progress.samples) == task.num_samples:
             samples = [progress.samples[index] for index in range(task.num_samples)]
-            if task.scored_tokens:
+            if task.scored_tokens or task.top_logprobs is not None:
                 self.unscored[task] = samples
             else:
                 task.end(Samples(samples))

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
+import torch
 
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
@@ -21,6 +22,7 @@ from isograd.server.backend.shared_model import Parameters, SharedModel
 from isograd.server.requests import SampleRequest, SamplingParams
 
 _LOADED_VERSIONS = 2
+_ROWS_OF_LOGITS = 128  # that are in memory at once
 # A turn's first token pays for swapping the weights in, and for any keys that were evicted. The turn then goes on for
 # this many times as long, within these bounds, so that most of it is spent on sampling.
 _PAYBACK = 3
@@ -100,6 +102,14 @@ class SamplingBackend:
     def _score_prompts(self, queue: SampleQueue) -> None:
         """Add the prompt's log-probabilities to finished tasks. The first token, and any not asked for, get NaN."""
         unscored, queue.unscored = queue.unscored, {}
+        for task in [task for task in unscored if task.top_logprobs is not None]:
+            samples = unscored.pop(task)
+            try:
+                task.end(
+                    Samples(samples, ranked=self._ranked([*task.prompt, *samples[0].tokens], task.top_logprobs or 0))
+                )
+            except Exception as error:
+                queue.failures[task] = error
         if not unscored:
             return
         try:
@@ -111,6 +121,19 @@ class SamplingBackend:
             logprobs = np.concatenate([[np.nan], output["logprobs"].numpy()])
             logprobs[: -task.scored_tokens] = np.nan
             task.end(Samples(samples, logprobs))
+
+    @torch.no_grad()
+    def _ranked(self, ids: list[int], count: int) -> list[dict[int, float]]:
+        """Return the log-probabilities of each token but the first, and of the `count` likeliest in its place."""
+        model = self._shared.model
+        head, targets = model([Example.from_labels(ids, ids)]).head, model.tensor(np.array(ids[1:]))
+        ranked: list[dict[int, float]] = []
+        for start in range(0, len(targets), _ROWS_OF_LOGITS):
+            rows = slice(start, start + _ROWS_OF_LOGITS)
+            logprobs = head.logits(rows).log_softmax(1)
+            tokens = torch.cat([targets[rows, None], logprobs.topk(min(count, model.vocabulary)).indices], 1)
+            ranked += map(dict, map(zip, tokens.tolist(), logprobs.gather(1, tokens).tolist()))
+        return ranked
 
     def _stops(self, params: SamplingParams) -> tuple[tuple[int, ...] | None, tuple[str, ...]]:
         """Return the stop tokens, where None means the model's own, and the stop strings."""

@@ -104,10 +104,17 @@ class SamplingService:
         return {"request_id": request_id, "sample_sequence_ids": sequence_ids}
 
     def sample_once(
-        self, path: str | None, prompt: Sequence[int], settings: Sampling, seed: tuple[int, ...], size: int
+        self,
+        path: str | None,
+        prompt: Sequence[int],
+        settings: Sampling,
+        seed: tuple[int, ...],
+        size: int,
+        top_logprobs: int | None = None,
     ) -> Future[Samples]:
         """Start one sample from a checkpoint or the base model, for a caller that has no session."""
         task = self._backend.checked_task(_CHAT, prompt, settings, seed)
+        task.top_logprobs = top_logprobs
         self._jobs.check_room(_CHAT, size)
         snapshot = self._link(path) if path else None
         try:
@@ -129,7 +136,7 @@ class SamplingService:
 
     def _hold(self, task: SampleTask, size: int) -> str:
         """Hold a job that finishes when the task does, and return its id. Cancelling the job cancels the task."""
-        job = Job(lambda: samples_as_proto(*task.result.result()), task.owner, size=size)
+        job = Job(lambda: samples_as_proto(*task.result.result()[:2]), task.owner, size=size)
         self._jobs.hold(job)
         job.reply.add_done_callback(lambda _: task.result.cancel())
 

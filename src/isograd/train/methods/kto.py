@@ -2,6 +2,7 @@
 
 from isograd import losses
 from isograd.config.options.offline import KTOConfig
+from isograd.core.errors import notify
 from isograd.engine.policy import Policy
 from isograd.rollout.source import Batch, RecordSource
 from isograd.sequences.example import Example
@@ -10,6 +11,8 @@ from isograd.train.methods.base import Method, UnitSizes, add_inputs, add_output
 from isograd.train.methods.objective import build_objective
 from isograd.train.methods.reference import Reference
 from isograd.train.schedule import Schedule
+
+_MOST_IMBALANCE = 2
 
 
 class KTO(Method):
@@ -23,6 +26,7 @@ class KTO(Method):
         self.measures_from_start, self.frozen_models = self._reference.is_starting_model, self._reference.frozen_models
         self.source = RecordSource(config, inputs.encoder, inputs.in_memory, "labelled")
         self._max_length = inputs.encoder.max_length
+        _notify_if_unbalanced(config, sum(self.source.data.formats.values()), self.source.data.undesirable)
 
     def unit_sizes(self) -> UnitSizes:
         """Return the sizes of a unit, which is one record."""
@@ -42,6 +46,21 @@ class KTO(Method):
         log_ratios = [own["logprobs"] - other["logprobs"] for own, other in zip(ours, theirs, strict=True)]
         point = losses.kto_reference_point(log_ratios, [example.weight for example in mismatched])
         return add_inputs(batch, reference_point=[point] * len(batch.examples))
+
+
+def _notify_if_unbalanced(config: KTOConfig, records: int, undesirable: int) -> None:
+    """Say so if one label outweighs the other. KTO's authors advise that both weigh about the same in all."""
+    counts = {"desirable": records - undesirable, "undesirable": undesirable}
+    weights = {label: getattr(config, f"{label}_weight") or 1.0 for label in counts}
+    lighter, heavier = sorted(counts, key=lambda label: counts[label] * weights[label])
+    if not counts[lighter]:
+        notify(f"all {records:,} records are {heavier}, and KTO learns by contrasting the two labels. Check them")
+    elif counts[heavier] * weights[heavier] > _MOST_IMBALANCE * counts[lighter] * weights[lighter]:
+        balancing = counts[heavier] * weights[heavier] / counts[lighter]
+        notify(
+            f"{counts[lighter]:,} of {records:,} records are {lighter}, so the others outweigh them. To balance the "
+            f"two, add --{lighter}-weight {balancing:.3g}"
+        )
 
 
 def _mismatched(batch: Batch, max_length: int) -> list[Example]:

@@ -10,6 +10,7 @@ from isograd.core.errors import notify
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.memory.plan import Plan
 from isograd.engine.policy import Policy, Weights
+from isograd.exporting.card import card_written
 from isograd.exporting.model import export_source, stored_dtype
 from isograd.loading.in_memory import LoadedModel, remember_training
 from isograd.loading.open_model import Adapter, base_fingerprint
@@ -21,6 +22,7 @@ from isograd.runs.reader import run_metrics, steps_taken
 from isograd.runs.result_record import record_of
 from isograd.runtime.json_values import to_json
 from isograd.train.saving.run_writer import RunWriter
+from isograd.train.saving.stage import with_stage
 from isograd.weight_formats.low_bit import round_as_quantised
 from isograd.weight_formats.safetensors_files import save_model
 
@@ -87,11 +89,12 @@ class Exporter:
             self.writer.call(self._export_merged)
 
     def _write_policy(self, draft: Path, name: str, policy: Policy, weights: Iterator[Weights], step: int) -> None:
-        """Write the weights, the tokenizer and isograd.json into the draft of the export of this name."""
+        """Write the weights, the tokenizer, the card and isograd.json into the draft of the export of this name."""
         assert policy.record is not None
         dtype = stored_dtype(self.config.save_dtype, policy.record)
-        policy.export(draft, weights, self.encoder.tokenizer_if_any, dtype)
-        record = policy.record.updated(step=step)
+        record = with_stage(policy.record, self.config, self.writer.path, step).updated(step=step)
+        with card_written(draft, record, self.pretrained.as_scorer):
+            policy.export(draft, weights, self.encoder.tokenizer_if_any, dtype)
         if policy.is_adapter and isinstance(self.pretrained, LoadedModel):
             base = _stored_base(self.pretrained, draft, self.writer.path / name)
             record = record.updated(base=base_fingerprint(base))

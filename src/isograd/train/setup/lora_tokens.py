@@ -9,6 +9,7 @@ from isograd.loading.pretrained import Pretrained
 from isograd.lora.targets import LoraTargets
 from isograd.lora.token_rows import untrained_tokens
 from isograd.models.towers import name_of
+from isograd.rollout.source import BatchSource
 
 _SHOWN = 8
 _NOT_IN_VLLM = "vLLM cannot load an adapter that trains tokens. Train them with isograd sft, and export that first"
@@ -16,6 +17,8 @@ _NOT_IN_VLLM = "vLLM cannot load an adapter that trains tokens. Train them with 
 
 def check_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder) -> None:
     """Check, before the weights load, that the tokens which must be trained can be."""
+    if config.lora_whole or (config.adapter or {}).get("modules_to_save"):
+        require(not getattr(config, "uses_vllm", False), "vLLM cannot load an adapter that trains modules whole")
     if config.lora_tokens:
         require(not config.adapter, "training goes on in the adapter, with the tokens that it has: remove lora_tokens")
         vocabulary, rows = encoder.tokenizer.get_vocab(), model.embedding_rows
@@ -30,7 +33,9 @@ def check_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder)
         require(not obstacle, obstacle)
 
 
-def choose_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder, stock: Any) -> list[int]:
+def choose_lora_tokens(
+    config: MethodConfig, model: Pretrained, encoder: Encoder, stock: Any, source: BatchSource
+) -> list[int]:
     """Return the ids of the tokens to train. `stock` is the loaded transformers model.
 
     They are those of all new embedding rows, plus --lora-tokens. Without that option, they include any added tokens in
@@ -44,7 +49,10 @@ def choose_lora_tokens(config: MethodConfig, model: Pretrained, encoder: Encoder
     if config.lora_tokens is not None:
         return sorted({*new, *tokenizer.convert_tokens_to_ids(config.lora_tokens)})
     added = [index for index in tokenizer.get_added_vocab().values() if index < old_rows]
-    untrained = untrained_tokens(stock, encoder.used_ids, added)
+    never_trained = untrained_tokens(stock, added, added)
+    if not encoder.seen.ids.issuperset(never_trained):
+        source.finish_tokenising("any record may hold a token that the base never trained. --lora-tokens names those")
+    untrained = [token for token in never_trained if token in encoder.seen.ids]
     if not untrained:
         return new
     finding = f"the base has never trained {', '.join(tokenizer.convert_ids_to_tokens(untrained[:_SHOWN]))}"

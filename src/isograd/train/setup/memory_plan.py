@@ -78,7 +78,7 @@ def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
     if config.lora_targets and not config.resume:
         _check_targets(config.lora_targets, source, model)
     if config.lora_rank and not source.has_adapter:
-        size = ModelSize.of(model).with_lora(model, config.lora_rank, config.lora_targets)
+        size = ModelSize.of(model).with_lora(model, config.lora_rank, config.lora_targets, config.lora_whole or ())
     else:
         size = ModelSize.of(model, [weight for weight in model.parameters() if weight.requires_grad])
     return size.quantised(model, config.quantize)

@@ -32,7 +32,7 @@ Recipe = dict[str, Any]
 _FREE_UNLESS_BITWISE = {"share_prefixes", "threads"}
 _MODELS = ("model", "reference", "teacher")
 _BY_CONTENTS = {*_MODELS, "tokenizer", "chat_template", "response_template", "data", *CODE_OPTIONS, "reward_weights"}
-_UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens", "ignore_keys")
+_UNORDERED = ("stop", "stop_tokens", "lora_targets", "lora_tokens", "lora_whole", "ignore_keys")
 _JUDGE = "--judge has been added or removed"
 _NEW_RUN = "Restore it, or start a new run"
 
@@ -52,7 +52,7 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
     """Return the recipe of this run. It reads every weight of every model once, to fingerprint them."""
     settings = with_absolute_paths(config.model_dump(mode="json", exclude={*FREE_ON_RESUME, "steps", "epochs"}))
     settings |= {"method": config.method, "data": method.source.data.digest, "max_length": inputs.encoder.max_length}
-    if config.lr_decay != "constant":
+    if config.lr_decay != "constant" or config.warmup_ratio:
         settings["steps"] = steps
 
     tokenizer = inputs.encoder.tokenizer_if_any
@@ -67,7 +67,7 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
         contents["functions"]["--judge"] = method.source.judge
     rows = inputs.model.embedding_rows
     recipe = {"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows}
-    return json_value(recipe | {"thinking": inputs.encoder.common_thinking or {}})
+    return json_value(recipe | {"thinking": inputs.encoder.seen.thinking or {}})
 
 
 def check_same_recipe(
