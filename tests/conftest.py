@@ -33,6 +33,24 @@ def pytest_sessionfinish():
     gc.unfreeze()  # extension modules report what is still alive at exit as a leak
 
 
+@pytest.fixture(autouse=True, scope="session")
+def own_cache_of_tokens(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ISOGRAD_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def as_large_data(monkeypatch):
+    """Call it, and every few characters of data are a chunk of the cache."""
+
+    def switch_on(characters=1):
+        monkeypatch.setattr("isograd.data.store.records.CHUNK_CHARACTERS", characters)
+        monkeypatch.setattr("isograd.data.base.SMALL_CHUNKS", 1)
+
+    return switch_on
+
+
 @pytest.fixture(autouse=True)
 def compiled_if_asked(request, monkeypatch):
     if request.config.getoption("--compile"):

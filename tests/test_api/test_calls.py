@@ -115,7 +115,8 @@ def test_data_in_any_form(cli):
 
     ids = datasets.Dataset.from_dict({"input_ids": [[3, 4, 5], [6, 7]]})
     forms = [ids, ids.with_format("torch"), [{"input_ids": np.array(row)} for row in ids["input_ids"]]]
-    assert [isograd.sft(model=cli.model, data=form).metrics[0]["tokens"] for form in forms] == [3, 3, 3]
+    forms += [ids.to_iterable_dataset(), iter(ids)]
+    assert [isograd.sft(model=cli.model, data=form).metrics[0]["tokens"] for form in forms] == [3] * 5
 
 
 def test_rewards_and_losses_as_any_callable(cli):
@@ -251,9 +252,7 @@ def test_an_error_leaves_the_loaded_model_as_it_was_and_a_fixed_function_resumes
         (lambda: {"data": [{"text": "a"}, "b"]}, "record 1.* must be a dict"),
         (lambda: {"data": [{"text": "a"}, {"text": 5}]}, "data, record 1: text must be text"),
         (lambda: {"data": {"text": ["a"]}}, "not a dict"),
-        (lambda: {"data": iter(TEXTS)}, "Read a stream into a list"),
         (lambda: {"data": datasets.Dataset.from_list(TEXTS).to_pandas()}, "to_dict"),
-        (lambda: {"data": datasets.Dataset.from_list(TEXTS).to_iterable_dataset()}, "Read a stream"),
         (lambda: {"model": torch.nn.Linear(1, 1)}, "not a Linear"),
         (lambda: {"model": AutoModel.from_config(tiny.model().config)}, "not a LlamaModel"),
         (lambda: {"model": tiny.model()}, "pass tokenizer="),

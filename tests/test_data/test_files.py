@@ -1,14 +1,17 @@
 """The same records in every container and spelling give the same tokens, and the same first step."""
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 from pathlib import Path
 
 import datasets
 import numpy as np
+import pyarrow
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -203,7 +206,7 @@ def test_folders_and_patterns(tmp_path, check):
         check(tmp_path / "d")
 
 
-@pytest.mark.parametrize("name", ["b.jsonl.bz2", "b.json.zst", "sub/b.xlsx", "b.txt", "notice.csv.xz", "part-00001"])
+@pytest.mark.parametrize("name", ["b.jsonl.br", "b.json.zip", "sub/b.xlsx", "b.txt", "part-00001"])
 def test_a_folder_with_records_that_would_not_be_read(cli, name):
     save(cli.path / "d/a.jsonl", jsonl(QA))
     save(cli.path / "d" / name, "records")
@@ -253,8 +256,8 @@ def test_a_hub_split_that_mixes_formats(tmp_path, monkeypatch, cli):
     assert cli.call("sft --dry-run --data train") == 0, cli.stderr
 
 
-def test_a_pipe(check, monkeypatch):
-    monkeypatch.setattr(base, "_EAGER_CHARACTERS", 1)
+def test_a_pipe(check, as_large_data):
+    as_large_data()
     reader, writer = os.pipe()
     with open(reader), open(writer, "wb") as pipe:
         pipe.write(gzip.compress(jsonl(CHATS).encode()))
@@ -313,16 +316,18 @@ def test_verls_parquet_reaches_a_verl_reward(cli):
     assert "3 records (verl)" in cli.stderr
 
 
-def test_of_large_data_only_the_records_in_use_are_tokenised(cli, monkeypatch):
-    rows = [{"text": "ab" * (1 + index % 9)} for index in range(40)]
-    line = f"sft --data {cli.write('d.jsonl', rows)} --steps 3 --batch-size 2"
-    eager = cli.run(line, "eager")
-    monkeypatch.setattr(base, "_EAGER_CHARACTERS", 1)
-    monkeypatch.setattr(base, "_BYTES_IN_MEMORY", 100)
-    assert [row["loss"] for row in cli.run(line)] == [row["loss"] for row in eager]
-    assert "tokenising 6 more of its 40 records" in cli.stderr
-    cli.write("d.jsonl", [*rows, {"text": None}])
-    assert "line 41: a record with the keys text (null)" in cli.error(line)
+@pytest.mark.parametrize(
+    ("ending", "compress"),
+    [("bz2", bz2.compress), ("xz", lzma.compress), ("zst", lambda data: pyarrow.compress(data, "zstd", asbytes=True))],
+)
+def test_the_usual_compressions_also_of_joined_parts(tmp_path, check, ending, compress):
+    file = tmp_path / "d" / f"a.jsonl.{ending}"
+    save(file, b"".join(compress(jsonl([record]).encode()) for record in CHATS))
+    check(file)
+    check(file.parent)
+    file.write_bytes(compress(jsonl(CHATS).encode())[:-9])
+    with pytest.raises(InputError, match=f"a.jsonl.{ending}"):
+        check(file)
 
 
 LONG = "a" * 2**22

@@ -13,7 +13,6 @@ from test_files import table
 import isograd
 from isograd import InputError
 from isograd.config.options.data import DataOptions
-from isograd.data import base
 from isograd.data.read.in_memory import InMemory
 from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
@@ -309,8 +308,8 @@ def test_ignoring_a_key_leaves_a_tools_arguments_alone(cli):
 
 
 @pytest.mark.parametrize("command", ["sft --output run --steps 1 --batch-size 1", "sft --dry-run", "eval", "inspect"])
-def test_every_command_refuses_a_late_record_and_takes_the_flag(cli, monkeypatch, command):
-    monkeypatch.setattr(base, "_EAGER_CHARACTERS", 1)
+def test_every_command_refuses_a_late_record_and_takes_the_flag(cli, as_large_data, command):
+    as_large_data()
     cli.write("d.csv", table([COMPLETION | {"train": "true"}] * 8 + [COMPLETION | {"train": "FALSE"}]))
     assert cli.call(f"{command} --data d.csv") == 2
     assert "d.csv, line 10: the key train" in cli.stderr and not Path("run/metrics.jsonl").exists()

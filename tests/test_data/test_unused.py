@@ -140,7 +140,7 @@ def test_replies_that_kto_marks_to_avoid_are_not_scored(load, smol):
         {"prompt": "q", "completion": "a", "label": "FALSE"},
         {"instruction": "q", "output": "a", "kto_tag": False},
     )
-    assert list(data.scored) == [2, 0, 0, 0] and scored(smol, data[0]) == ["a"]
+    assert list(data.measures.scored) == [2, 0, 0, 0] and scored(smol, data[0]) == ["a"]
     assert "2 of 4 records have label false" in notices[0] and "kto_tag false" in notices[1]
 
 

@@ -133,3 +133,34 @@ def test_the_servers_key_and_limits_apply(server, key, changes, status, message)
         with pytest.raises((openai.APIStatusError, anthropic.APIStatusError), match=message) as caught:
             create(**request)
         assert caught.value.status_code == status
+
+
+def test_a_completion_scores_its_prompts_as_stock_transformers_does(server):
+    prompts, as_ids = [PROMPT, PROMPT[:2], list(range(3, 90)) * 2], {"return_tokens_as_token_ids": True}
+    asked = {"model": "tiny", "max_tokens": 2, "temperature": 0, "logprobs": 3, "echo": True, "extra_body": as_ids}
+    response = openai_client(server).completions.create(prompt=prompts, **asked)
+    for prompt, choice in zip(prompts, response.choices, strict=True):
+        ids = tiny.model().generate(torch.tensor([prompt]), max_new_tokens=2, do_sample=False)
+        right = tiny.model()(ids).logits[0, :-1].log_softmax(1)
+        assert choice.text == tiny.tokenizer().decode(ids[0]) and choice.logprobs.token_logprobs[0] is None
+        assert choice.logprobs.token_logprobs[1:] == approx(right.gather(1, ids[0, 1:, None])[:, 0].tolist(), abs=1e-4)
+        for top, row in zip(choice.logprobs.top_logprobs[1:], right, strict=True):
+            likeliest = {f"token_id:{token}": float(row[token]) for token in row.topk(3).indices}
+            assert {name: top[name] for name in likeliest} == approx(likeliest, abs=1e-4)
+
+
+def test_a_completion_of_plain_text(server):
+    def create(**options):
+        return openai_client(server).completions.create(model="tiny", prompt="Once", temperature=0, **options)
+
+    (whole,) = create(max_tokens=8, logprobs=0).choices
+    assert "".join(whole.logprobs.tokens) == whole.text and whole.finish_reason == "length"
+    (stopped,) = create(max_tokens=8, stop=whole.text[-1]).choices
+    assert stopped.text == whole.text.partition(whole.text[-1])[0] and stopped.finish_reason == "stop"
+    assert "".join(chunk.choices[0].text for chunk in create(max_tokens=8, stream=True)) == whole.text
+    (scored,) = create(max_tokens=0, echo=True, logprobs=0).choices
+    assert scored.text == "Once" and scored.logprobs.text_offset == [0, 1, 2, 3]
+    with pytest.raises(openai.BadRequestError, match="suffix"):
+        create(suffix="the end")
+    with pytest.raises(openai.BadRequestError, match="prompt"):
+        openai_client(server).completions.create(model="tiny", prompt=[[10**6]])

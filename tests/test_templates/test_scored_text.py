@@ -62,12 +62,13 @@ def test_what_the_template_would_lose_is_refused(cli, template, record, words):
     assert words in inspect(cli, template, record, code=2)
 
 
-def test_a_record_that_is_tokenised_late_is_refused_before_the_first_step(cli, monkeypatch):
-    monkeypatch.setattr("isograd.data.base._EAGER_CHARACTERS", 1)
+def test_a_record_that_is_tokenised_late_is_refused_before_it_is_trained_on(cli, as_large_data):
+    as_large_data()
     call = {"messages": [QUESTION, ANSWER | {"tool_calls": [{"name": "add"}]}]}
     cli.write("d.jsonl", [{"messages": [QUESTION, ANSWER]}] * 3 + [call])
     assert "line 4: the chat template leaves out" in cli.error("sft --data d.jsonl --batch-size 1 --no-shuffle")
-    assert not (cli.path / "failed/metrics.jsonl").exists()
+    log = cli.path / "failed/metrics.jsonl"
+    assert not log.exists() or len(cli.rows(log)) <= 3
 
 
 def test_a_command_that_the_template_takes_out_of_a_message_is_not_lost(cli):

@@ -144,10 +144,10 @@ def test_an_environments_task_is_not_split_by_its_id(cli):
     assert cli.call(f"{line} seed.jsonl --dry-run") == 0, cli.stderr
 
 
-def test_a_split_of_data_that_is_tokenised_late(model_dir, tmp_path, monkeypatch):
+def test_a_split_of_data_that_is_tokenised_late(model_dir, tmp_path, as_large_data):
     options = {"data": prompts("a", 40), "eval_split": 4, "batch_size": 3, "steps": 2}
     early = seen_prompts(model_dir, tmp_path / "early", **options)
-    monkeypatch.setattr("isograd.data.base._EAGER_CHARACTERS", 5)
+    as_large_data(5)
     assert seen_prompts(model_dir, tmp_path / "late", **options) == early
 
 
