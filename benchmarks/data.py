@@ -45,6 +45,14 @@ def write(path: Path, rows: Iterator[workloads.Row]) -> None:
         file.write(closing)
 
 
+def save_tiny_model(folder: str) -> str:
+    """Save a real tokenizer and a tiny model, whose own peak cannot hide that of the data."""
+    AutoTokenizer.from_pretrained(harness.MODEL).save_pretrained(folder)
+    config = LlamaConfig(vocab_size=49152, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
+
+
 def main() -> None:
     """Each file is named by its size in megabytes. A child process writes it, so that this one stays small."""
     parser = harness.parser(__doc__, repeats=1)
@@ -56,10 +64,7 @@ def main() -> None:
         write(path, chats(workloads.gsm8k(args.gsm8k), int(path.stem)))
         return
     with tempfile.TemporaryDirectory() as folder:
-        # A real tokenizer and a tiny model, whose own peak cannot hide that of the data.
-        AutoTokenizer.from_pretrained(harness.MODEL).save_pretrained(folder)
-        config = LlamaConfig(vocab_size=49152, hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
-        AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        os.environ["ISOGRAD_CACHE"] = save_tiny_model(folder)
         for name in args.files:
             data = f"{folder}/{name}"
             subprocess.run([sys.executable, *sys.argv, "--child", data], check=True)

@@ -26,6 +26,7 @@ OTHERS = [
     "hybrid.py {released} {device}",
     "long.py {device}",
     "data.py {data}",
+    "corpus.py {data}",
     "templates.py {released}",
     "template_counts.py",
     "gpu_memory.py",
