@@ -175,6 +175,22 @@ def test_a_short_run_on_large_data_tokenises_little_but_checks_every_records_for
     assert "line 61: a record with the keys text (null)" in cli.error(line)
 
 
+def test_a_run_that_a_late_record_has_stopped_can_be_finished_without_it(cli, cache, as_large_data, monkeypatch):
+    line = "sft --data d.jsonl --batch-size 8 --lr 1e-2 --no-shuffle"
+    cli.write("d.jsonl", [*CHATS[:50], CHATS[50] | {"weight": 0}, *CHATS[51:]])
+    cli.run(line, "right")
+    as_large_data(200)
+    monkeypatch.setattr(
+        "isograd.data.store.stage.Stage.start_helpers", lambda *_, **__: None
+    )  # they would be too quick
+    cli.write("d.jsonl", [*CHATS[:50], CHATS[50] | {"answer": "a<|end|>b"}, *CHATS[51:]])
+    assert "--resume goes on without such records" in cli.error(f"{line} --output run")
+    assert len(cli.rows("run/metrics.jsonl")) == 6
+    cli.run("sft --resume")
+    assert "line 51" in cli.stderr and torch.equal(saved(cli, "run"), saved(cli, "right"))
+    assert "line 51" in cli.error(f"{line} --dry-run")
+
+
 def test_a_resume_on_large_data_is_the_same_run(cli, cache, as_large_data):
     as_large_data(200)
     cli.run(f"{SFT} --steps 6", "whole")

@@ -1,5 +1,6 @@
 """Traces, the records of ms-swift and NeMo Gym, and JSON text are read as the plain chats that they stand for."""
 
+import csv
 import json
 
 import pytest
@@ -77,6 +78,9 @@ TRACES = {
     "OpenAI's chat": {"request": REQUEST, "response": completion()},
     "in a table": {"Request": json.dumps(REQUEST), "Response": json.dumps(completion())},
     "side by side": REQUEST | {"response": completion()},
+    "the reply twice": REQUEST | {"messages": [*HISTORY, ANSWER], "response": completion()},
+    "a batch": {"body": REQUEST, "response": {"status_code": 200, "body": completion()}},
+    "merged responses": RESPONSES | {"status": "completed", "output": [said("Lima.")]},
     "merged": REQUEST | completion(),
     "OpenAI's responses": {"request": RESPONSES, "response": {"status": "completed", "output": [said("Lima.")]}},
     "NeMo Gym": {"responses_create_params": RESPONSES, "response": {"output": [said("Lima.")]}},
@@ -147,9 +151,32 @@ def test_other_chats(record):
     assert read(record)[0].messages == [SYSTEM, QUESTION, ANSWER]
 
 
+@pytest.mark.parametrize(
+    "other",
+    [
+        {"params": {"input": "cat"}},
+        {"system": "", "stop_reason": "end_turn"},
+        {"input": ["1 2"], "output": [{"type": 1}]},
+    ],
+)
+def test_keys_that_only_look_like_a_trace_change_nothing(other):
+    for record in ({"prompt": [QUESTION]}, {"messages": [QUESTION]}):
+        assert Formats("prompt").recognise(record | other).contents[0].messages == [QUESTION]
+
+
+def test_a_table_of_traces_and_a_text_that_names_a_column(cli):
+    with open("d.csv", "w", newline="") as file:
+        csv.writer(file).writerows([["request", "response"], [{"messages": [QUESTION]}, completion()]])
+    assert cli.call("inspect --data d.csv") == 0 and "⟦Lima." in cli.stdout
+    assert cli.call(f"inspect --data {cli.write('d.txt', 'You can insert, query, or delete rows')}") == 0
+
+
 def test_json_that_the_model_is_to_write_stays_text():
     for text in (json.dumps([QUESTION, ANSWER]), '{"role": "admin"}', '[{"role": "cook", "name": "Ann"}]'):
         assert read({"prompt": [QUESTION], "completion": text})[0].messages[-1]["content"] == text
+        if "user" not in text:
+            pair = {"messages": [QUESTION, ANSWER], "rejected_response": text}
+            assert read(pair, "preference")[1].messages[-1]["content"] == text
     assert read({"text": json.dumps([QUESTION])}, columns={"text": "text"})[0].completion == json.dumps([QUESTION])
 
 
@@ -159,6 +186,9 @@ def test_json_that_the_model_is_to_write_stays_text():
         ({"text": json.dumps([QUESTION, ANSWER])}, "--columns messages=text"),
         ({"request": REQUEST, "messages": [QUESTION, ANSWER]}, "--ignore-keys request"),
         ({"request": REQUEST, "response": completion("length")}, "cut off"),
+        ({"request": REQUEST, "question": "Why?", "answer": "So."}, "--ignore-keys question"),
+        ({"request": {"messages": [QUESTION, WRONG]}, "response": MESSAGE}, "may continue"),
+        ({"request": REQUEST, "response": {"error": {"code": 500}}}, "is an error"),
         ({"request": REQUEST, "response": completion(count=2)}, "2 choices"),
         ({"request": RESPONSES | {"previous_response_id": "x"}}, "earlier turns are missing"),
         ({"messages": [QUESTION, ANSWER | {"loss": False}, SWIFT[3]]}, "only a piece"),

@@ -123,6 +123,9 @@ class DataSet(Generic[T]):
         self._tokenised.want(np.arange(self._records.starts[chunks]))
         self._tokenised.finish(chunks)
         self._select(np.arange(len(self._records)))
+        # A late fault stops a run that has trained. Its data must not change, so it could otherwise never finish.
+        if getattr(options, "resume", False) and not (is_whole or held_out):
+            self._tokenised.in_place_of_faulty = lambda: self._weightless(self._tokenised.part(0, 0))
 
     # Choosing records
 
@@ -256,7 +259,13 @@ class DataSet(Generic[T]):
         return len(self._numbers)
 
     def __getitem__(self, index: int) -> T:
-        return self._tokenised.part(self.number_of(index), int(self._part_indices[index]))
+        try:
+            return self._tokenised.part(self.number_of(index), int(self._part_indices[index]))
+        except InputError as error:
+            is_late = self._records.chunk_count > SMALL_CHUNKS and hasattr(self._options, "resume")
+            is_of_a_record = is_late and self._tokenised.has_faults
+            advice = ". Then start again. Or leave the data as it is: --resume goes on without such records"
+            raise InputError(f"{error}{advice if is_of_a_record else ''}") from None
 
     def __iter__(self) -> Iterator[T]:
         return (self[index] for index in range(len(self)))
@@ -366,6 +375,9 @@ class DataSet(Generic[T]):
 
     def _encode(self, number: int, record: Recognised, report: FaultHandler) -> tuple[Sequence[T], Measures]:
         """Return the items that a record becomes, and its measures. This may run in another process."""
+        raise NotImplementedError
+
+    def _weightless(self, item: T) -> T:
         raise NotImplementedError
 
     def _report_tokens(self) -> None:

@@ -125,6 +125,10 @@ class ExampleSet(DataSet[list[Example]]):
         teaches = bool(scored and sides[0].weight)
         return [sides], Measures(1, length, scored, all_scored - scored, tree, teaches, lacks_preference)
 
+    @override
+    def _weightless(self, item: list[Example]) -> list[Example]:
+        return [replace(side, weight=0.0) for side in item]
+
     def _whole_examples(self, number: int, record: Recognised, report: FaultHandler) -> list[Example]:
         """Return a record's example, or a pair's two, with their group and their inputs."""
         group = _group_number(record.fields.get("group_id"), number)
@@ -245,6 +249,9 @@ class PromptSet(DataSet[Prompt]):
         if self._check_fields:
             self._check_fields(record.fields)
         return record
+
+    def _weightless(self, item: Prompt) -> Prompt:
+        return replace(item, weight=0.0)
 
     def _prompt_hash(self, record: Recognised) -> int:
         return task_hash(record.fields) if self._are_tasks else prompt_hash(record.contents, has_reply=False)

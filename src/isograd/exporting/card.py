@@ -39,7 +39,7 @@ def _card(record: ResultRecord, is_adapter: bool, is_scorer: bool) -> str:
     licence = origin.licence.get("license_name") or origin.licence.get("license")
     parts = [
         f"---\n{yaml.safe_dump({key: x for key, x in metadata.items() if x}, sort_keys=False)}---",
-        f"# A {kind} trained from {_code(origin.name)}",
+        f"# A {kind} {'trained' if record.stages else 'exported'} from {_code(origin.name)}",
         f"That model's licence is {_code(licence)}." if licence else "No licence was found for that model.",
         *(_section(number, stage) for number, stage in enumerate(record.stages, 1)),
         "isograd wrote this card.",

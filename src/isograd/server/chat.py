@@ -93,9 +93,11 @@ class ChatHost(Host):
         completions = []
         with ExitStack() as unless_done:
             started = []
-            for ids in prompts:
+            for place, ids in enumerate(prompts):
                 started.append(
-                    service.sampling.sample_once(checkpoint, ids, asked.settings, (seed,), len(ids), asked.logprobs)
+                    service.sampling.sample_once(
+                        checkpoint, ids, asked.settings, (seed, place), len(ids), asked.logprobs
+                    )
                 )
                 unless_done.callback(started[-1].cancel)
             for ids, future in zip(prompts, started, strict=True):

@@ -109,7 +109,7 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     overwrite: bool = False
     """Replace the run in --output, once the new run has taken a step."""
     dry_run: bool = False
-    """Check the data, print the memory plan, and stop. Loads no weights and writes nothing."""
+    """Check the data, print the memory plan, and stop. Loads no weights, and writes no run folder."""
     save_every: PositiveInt | None = None
     """Save a checkpoint every N steps and at the end. One is saved about every ten minutes anyway."""
     keep_checkpoints: PositiveInt = 1

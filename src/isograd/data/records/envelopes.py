@@ -14,9 +14,12 @@ from isograd.data.spelling import normal_name, parse_structure, structure_of
 # NeMo Gym, a client's log, OpenAI's batches and Anthropic's batches keep a request under these keys.
 _REQUEST_KEYS = ("responses_create_params", "request", "body", "params")
 _TRACE_KEYS = frozenset((*_REQUEST_KEYS, "response", "choices", "input", "system"))
-OWN_COLUMNS = frozenset(("responses_create_params", "rejected_response", "query"))  # these make a table's header
+# Each set of columns makes a table's header, though it is no format by itself.
+OWN_COLUMNS = ({"responses_create_params"}, {"rejected_response"}, {"request", "response"}, {"query", "response"})
 _SHOWN_TO_THE_MODEL = ("system", "tools", "functions", "chat_template_kwargs")
-_REASONS_FOR_A_CUT = ("length", "max_tokens", "incomplete", "content_filter")
+_REASONS_FOR_A_CUT = ("length", "max_tokens", "model_context_window_exceeded", "incomplete", "content_filter")
+_RESPONSE_KEYS = ("choices", "output", "role", "content", "stop_reason", "status")
+_OUTPUT_TYPES = ("message", "reasoning", "function_call")
 _SIDE_KEYS = frozenset(key for sides in PAIR_KEYS for key in sides)
 _MAY_BE_JSON_TEXT = frozenset(("prompt", "completion", "response", *CHAT_KEYS, *_SIDE_KEYS))
 _STARTS_LIKE_JSON = re.compile(r"""\s*(\[\s*)?\{\s*["']""")
@@ -28,9 +31,11 @@ def without_trace(record: Fields, use: Use) -> Fields:
     if _TRACE_KEYS.isdisjoint(own_keys):
         return record
     fields = {name: record[key] for name, key in own_keys.items()}
-    request_key = next((key for key in _REQUEST_KEYS if _is_request(_parsed(fields.get(key)))), None)
+    request_key = next((key for key in _REQUEST_KEYS if _is_request(key, _parsed(fields.get(key)))), None)
+    response = _response_in(fields)
     if request_key:
-        for key in ("prompt", *CHAT_KEYS):
+        is_nemo_gym = request_key == _REQUEST_KEYS[0]  # whose bare question is there for the reward
+        for key in ("prompt", *CHAT_KEYS, *(() if is_nemo_gym else (*QUESTION_KEYS, "text"))):
             require(
                 not is_filled(fields.get(key)),
                 f"both {request_key} and {key} hold a prompt. Drop one with --ignore-keys {key} or --ignore-keys "
@@ -40,36 +45,67 @@ def without_trace(record: Fields, use: Use) -> Fields:
         fields |= _taken_from_request(rest) | {request_key: rest}  # what is left is reported as unused
         if "expected_answer" in fields:
             fields.setdefault("answer", fields["expected_answer"])
-    elif _is_request(fields) and (_is_response(fields) or _is_response(_parsed(fields.get("response")))):
+    elif (
+        response
+        and fields.keys().isdisjoint(("prompt", *QUESTION_KEYS))
+        and (fields.get("messages") or fields.get("input"))
+    ):
         fields |= _taken_from_request(fields)
-    elif _is_request(fields) and not isinstance(fields.get("system") or "", str):
+    elif is_filled(fields.get("messages")) and isinstance(fields.get("system"), list):
         fields["system"] = _text_of_blocks(fields["system"])
     else:
         return record
 
-    if _is_response(_parsed(fields.get("response"))):
-        reply = _reply_in(_parsed(fields.pop("response")), use)
-    else:
-        reply = _reply_in({"choices": fields.pop("choices")}, use) if _is_response(fields) else []
-    if reply:
-        fields["messages"] = [*structure_of("messages", fields["messages"]), *reply]
+    if response and "messages" in fields:
+        reply = [] if use == "prompt" else _reply_in(response)  # RL takes only the request
+        for key in _RESPONSE_KEYS if response is fields else ("response",):
+            fields.pop(key, None)
+        fields["messages"] = _followed_by(structure_of("messages", fields["messages"]), reply)
     return {own_keys.get(name, name): value for name, value in fields.items()}
 
 
-def _is_request(value: Any) -> bool:
+def _is_request(key: str, value: Any) -> bool:
     if not isinstance(value, dict):
         return False
-    is_question = isinstance(value.get("input"), str) and value.keys().isdisjoint(QUESTION_KEYS)
-    return is_question or isinstance(value.get("input"), list) or is_filled(value.get("messages"))
+    is_question = isinstance(value.get("input"), str) and ("model" in value or key == _REQUEST_KEYS[0])
+    return is_question or any(_all_have(value.get(key), "role", "type") for key in ("messages", "input"))
 
 
-def _is_response(value: Any) -> bool:
-    """Return whether a value is a whole response of OpenAI's two protocols, or of Anthropic's."""
-    if not isinstance(value, dict):
+def _all_have(items: Any, *keys: str) -> bool:
+    """Return whether a value is a list of objects, each of which has one of these keys."""
+    if not (isinstance(items, list) and items):
         return False
-    choices = value.get("choices")
-    has_choices = isinstance(choices, list) and choices and isinstance(choices[0], dict) and "message" in choices[0]
-    return bool(has_choices) or "stop_reason" in value or isinstance(value.get("output"), list)
+    return all(isinstance(item, dict) and not item.keys().isdisjoint(keys) for item in items)
+
+
+def _response_in(fields: Fields) -> Fields | None:
+    """Return a whole response of OpenAI's two protocols or of Anthropic's: under `response`, or the record itself."""
+    under_key = _parsed(fields.get("response"))
+    in_a_batch = under_key.get("body") if isinstance(under_key, dict) else None
+    for value in (under_key, in_a_batch, fields):
+        if not isinstance(value, dict):
+            continue
+        is_anthropics = "stop_reason" in value and isinstance(value.get("content"), list)
+        has_items = _all_have(value.get("output"), "type") and value["output"][0]["type"] in _OUTPUT_TYPES
+        has_failed = value is not fields and value.get("error")
+        if is_anthropics or has_items or has_failed or _all_have(value.get("choices"), "message"):
+            return value
+    return None
+
+
+def _followed_by(history: Any, reply: list[Any]) -> Any:
+    """Add a response's reply to its request's messages, unless a log has done so already."""
+    last = history[-1] if isinstance(history, list) and history and isinstance(history[-1], dict) else {}
+    if not (reply and last):
+        return history
+    if last.get("role") != "assistant":
+        return [*history, *reply]
+    require(
+        isinstance(reply[-1], dict) and last.get("content") == reply[-1].get("content"),
+        "its request ends in an assistant's turn, which the response may continue. If it does, give the request's "
+        f"messages as prompt, and the rest as completion. {how_to_ignore('response')}",
+    )
+    return history
 
 
 def _taken_from_request(request: Fields) -> Fields:
@@ -97,17 +133,19 @@ def _text_of_blocks(system: Any) -> Any:
     return system
 
 
-def _reply_in(response: Fields, use: Use) -> list[Any]:
-    """Return the messages or the items that a response adds to its request. RL takes only the request."""
-    if use == "prompt":
-        return []
-    if choices := response.get("choices"):
+def _reply_in(response: Fields) -> list[Any]:
+    """Return the messages or the items that a response adds to its request."""
+    require(not response.get("error"), "its response is an error, and holds no reply. Remove such records")
+    if _all_have(response.get("choices"), "message"):
+        choices = response["choices"]
         require(len(choices) == 1, f"its response has {len(choices)} choices. Save a record for each one to learn")
-        reply, ending = [choices[0]["message"]], choices[0].get("finish_reason")
+        message, ending = choices[0]["message"], choices[0].get("finish_reason")
+        is_refusal = isinstance(message, dict) and message.get("refusal") and not message.get("content")
+        reply = [message | {"content": message["refusal"], "refusal": None} if is_refusal else message]
     elif "stop_reason" in response:
         reply, ending = [{"role": "assistant", "content": response.get("content")}], response["stop_reason"]
     else:
-        reply, ending = response["output"], response.get("status")
+        reply, ending = response.get("output") or [], response.get("status")
     require(
         ending not in _REASONS_FOR_A_CUT,
         f"its response was cut off ({ending}), and would teach the model to stop there. Remove such records",
@@ -123,7 +161,8 @@ def from_swift(record: Fields, use: Use) -> Fields:
     if "messages" in fields and rejected:
         chosen = fields["chosen"] = structure_of("messages", fields.pop("messages"))
         require(isinstance(chosen, list) and chosen, "messages must be a list of messages, with one at least")
-        other = _parsed(fields.pop(rejected[0]))
+        given = fields.pop(rejected[0])
+        other = _parsed(given) if _roles_in(_parsed(given)) else given
         if rejected == ["rejected_messages"]:
             return fields | {"rejected": other}
         return fields | {"rejected": _with_other_reply(chosen, other)}

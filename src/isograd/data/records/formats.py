@@ -87,7 +87,7 @@ class Formats:
         The formats of every use count, so that a table of the wrong kind gets the clearer error of its first record.
         """
         present = self._columns.keys_in_header(cells)
-        if not OWN_COLUMNS.isdisjoint(map(normal_name, cells)):
+        if any(columns <= set(map(normal_name, cells)) for columns in OWN_COLUMNS):
             return len(present) + 1
         has_format = present and any(present.issuperset(keys) for formats in FORMATS.values() for keys in formats)
         return len(present) if has_format or "environment" in present else 0  # an environment may make the prompt

@@ -54,6 +54,7 @@ class Tokenised:
     """Holds the tokens of stored records. A record's fault is raised as soon as it is known, if the record is wanted.
 
     on_finish: is called when chunks that were made in the background are all done.
+    in_place_of_faulty: if set, a faulty record only gets a notice, and this makes the part that takes its place.
     """
 
     def __init__(self, records: StoredRecords, encoder: Encoder, encode: Encode) -> None:
@@ -67,6 +68,7 @@ class Tokenised:
         self._faults: dict[int, str] = {}
         self._notices: set[str] = set()
         self.on_finish: Callable[[], None] | None = None
+        self.in_place_of_faulty: Callable[[], Any] | None = None
 
     @property
     def measures(self) -> Measures:
@@ -77,6 +79,11 @@ class Tokenised:
     def has_all_wanted(self) -> bool:
         """Return whether every wanted record is tokenised."""
         return bool(self._is_known[self._is_wanted].all())
+
+    @property
+    def has_faults(self) -> bool:
+        """Return whether some record has been found that cannot be trained on."""
+        return bool(self._faults)
 
     def want(self, numbers: np.ndarray) -> None:
         """Mark records as ones that the run will use."""
@@ -113,15 +120,18 @@ class Tokenised:
                 on_finish, self.on_finish = self.on_finish, None
                 self._stage.stop_helpers()
                 on_finish()
-        chunk = self._records.chunk_of(number)
-        if chunk < self._stage.taken:
-            item = self._records.chunks.item(_TOKENS, chunk, int(self._first_items[number]) + index)
-        elif number in self._singles:
-            item = self._singles[number][index]
-        else:
+        chunk, parts = self._records.chunk_of(number), self._singles.get(number)
+        if chunk >= self._stage.taken and parts is None:
             (parts,), summary = self._tokenise([number], [self._records[number]])
             self._is_wanted[number] = True
             self._note(summary)
+        if number in self._faults and self.in_place_of_faulty:
+            return self.in_place_of_faulty()
+        if number in self._faults:
+            raise InputError(self._faults[number])
+        if parts is None:
+            item = self._records.chunks.item(_TOKENS, chunk, int(self._first_items[number]) + index)
+        else:
             item = parts[index]
         return pickle.loads(zlib.decompress(item))
 
@@ -170,9 +180,11 @@ class Tokenised:
         self._encoder.seen.add(summary.seen)
 
     def _raise_first_fault(self, faults: dict[int, str]) -> None:
-        for number in sorted(faults):
-            if self._is_wanted[number]:
-                raise InputError(faults[number])
+        wanted = [number for number in faults if self._is_wanted[number]]
+        if wanted and self.in_place_of_faulty:
+            notify(f"{faults[min(wanted)]}. The resumed run gives such records the weight 0")
+        elif wanted:
+            raise InputError(faults[min(wanted)])
 
 
 @contextmanager
