@@ -203,7 +203,7 @@ def test_each_call_shows_its_own_notices(cli):
     with warnings.catch_warnings(record=True) as shown:
         warnings.simplefilter("default", Notice)
         for _ in range(3):
-            isograd.sft(model=cli.model, data=TEXTS, max_length=20)
+            isograd.sft(model=cli.model, data=TEXTS, max_length=20, overlong="cut")
     assert sum("are cut" in str(warning.message) for warning in shown) == 3
 
 

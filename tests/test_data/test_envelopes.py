@@ -111,6 +111,8 @@ def test_a_trace_is_its_conversation(name):
     assert outline(chat) == RIGHT and outline(prompt) == RIGHT[:-1] and chat.start == 0
     assert [(x["function"]["name"], x["function"]["parameters"]) for x in chat.tools] == [("atlas", SCHEMA)]
     assert json.dumps(TRACES[name]) == before
+    for key, value in TRACES[name].items():
+        assert key in ("messages", "system") or Formats("prompt").recognise(TRACES[name]).fields[key] == value
 
 
 def test_nemo_gyms_prompt_wins_over_its_bare_question_and_its_answer_is_the_reference():

@@ -28,7 +28,7 @@ def test_every_hint_leads_to_an_option_that_exists():
 @pytest.mark.parametrize(
     ("line", "hint"),
     [
-        ("sft --min-lr", "No option sets a floor: --lr-decay can only lower the rate towards 0"),
+        ("sft --min-lr-ratio", "Multiply it by --lr, and give the result to --min-lr"),
         ("grpo --max_response_length", "Here it is --max-new-tokens"),
         ("kto --max_response_length", None),
         (

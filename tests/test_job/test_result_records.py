@@ -262,7 +262,7 @@ def test_a_checkpoints_export_takes_no_trust_and_needs_no_reward_from_its_run(jo
     [
         ("", "says how the model was trained"),
         ("[]", "says how the model was trained"),
-        ('{"format_version": 2}', "from another isograd"),
+        ('{"format_version": 3}', "from another isograd"),
         ('{"format_version": 1, "quantize": "nf3"}', "cannot read quantize in"),
     ],
 )

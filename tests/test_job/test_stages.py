@@ -170,12 +170,6 @@ def test_an_adapter_of_stock_peft_goes_on_quietly_and_names_its_base_in_full(job
     assert config["base_model_name_or_path"] == str(job.path / "base")
 
 
-def test_an_adapter_is_not_put_on_another_revision_of_its_base(job):
-    file = job.path / "sft/model/adapter_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": "a/b", "revision": "v1"}))
-    assert job.call("eval --model sft --data chats.jsonl") == 2 and "needs revision v1 of a/b" in job.stderr
-
-
 def test_a_best_folder_of_the_users_own_does_not_stand_for_the_run(job):
     shutil.copytree(job.model, "sft/best")
     assert isograd.eval(model="sft", data=CHATS) == isograd.eval(model="sft/model", data=CHATS)

@@ -46,7 +46,7 @@ def test_an_export_gives_the_adapters_logits_in_the_published_type(job):
     exact, small = (load_file(f"{name}/model.safetensors") for name in ("exact", "small"))
     torch.testing.assert_close({name: x.float() for name, x in small.items()}, exact, rtol=2**-7, atol=0)
     assert {path.name for path in (job.path / "small").iterdir()} == {
-        "isograd.json",
+        *("isograd.json", "README.md"),
         *(path.name for path in job.model.iterdir()),
     }
 

@@ -131,8 +131,9 @@ def test_side_files_come_along_unless_they_are_out_of_date(cli):
         names = {file.name for file in (cli.path / output / "model").iterdir()}
         assert (
             names - {file.name for file in tiny.save(cli.path / "plain").iterdir()}
-            == {"LICENSE", "isograd.json"} | more
+            == {"LICENSE", "isograd.json", "README.md"} | more
         )
+        assert "Stage 1" in (cli.path / output / "model/README.md").read_text()
 
 
 def test_an_unloaded_layer_is_carried_over_but_no_stale_copy_of_a_trained_weight(cli):

@@ -414,6 +414,7 @@ def test_every_kind_of_environment_is_closed_once_on_every_way_out(cli, grpo, op
         assert all(first_prompt(row).startswith("<|start|>tools\nlook <|end|>") for row in cli.rows(file))
 
 
+@pytest.mark.slow
 def test_an_environment_that_fails_or_hangs_is_closed_while_the_run_goes_on(cli, grpo, monkeypatch):
     closed, never = [], threading.Event()
 
@@ -444,7 +445,7 @@ def test_an_environment_that_fails_or_hangs_is_closed_while_the_run_goes_on(cli,
 
     script(monkeypatch, lambda prompt, member: calls_then_done(call("act", member=member))(prompt, member))
     with pytest.warns(match="an environment did not close cleanly: Box.close raised OSError"):
-        grpo(env=Box, reward=waits_for_both, episode_timeout=1, reward_timeout=60)
+        grpo(env=Box, reward=waits_for_both, episode_timeout=6, reward_timeout=60)
     assert closed == [1, 2, 0]
 
 

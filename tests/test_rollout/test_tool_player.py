@@ -86,7 +86,9 @@ def qwen():
 def player_of(encoder, *tools, env=None, reward=("any",)):
     functions = [UserFunction.of(tool, name_of(tool)) for tool in tools]
     factory = env and UserFunction.of(env, name_of(env))
-    return ToolPlayer(SimpleNamespace(reward=reward, judge=None, mcp_servers=[]), encoder, functions, {None: factory})
+    return ToolPlayer(
+        SimpleNamespace(reward=reward, judge=None, mcp_servers=[], system=None), encoder, functions, {None: factory}
+    )
 
 
 def play(player, encoder, *replies, **options):

@@ -68,7 +68,7 @@ RECORDS = {
 
 @pytest.mark.parametrize(("use", "record"), RECORDS.values(), ids=RECORDS)
 def test_all_records_of_a_prompt_are_on_one_side_whatever_the_seed_and_the_order(model_dir, use, record):
-    entries = [[record(f"Q{number}?", reply) for number in range(10)] for reply in "abc"]
+    entries = [[record(f"Q{number}:", reply) for number in range(10)] for reply in "abc"]
     train, held_out = held_out_texts(model_dir, use, *entries, eval_split=0.2)
     trained_prompts, held_out_prompts = ({re.search(r"Q\d", text)[0] for text in part} for part in (train, held_out))
     assert (len(train), len(held_out), len(trained_prompts), len(held_out_prompts)) == (24, 6, 8, 2)

@@ -213,7 +213,7 @@ def said(n):
     [
         ("sft", lambda n: {"messages": [say(9), said(9) | {"weight": 0}, say(n), said(n)]}),
         ("sft", lambda n: {"question": f"Say {n}", "answer": f"Worked out.\n#### {n}"}),
-        ("sft", lambda n: {"prompt": f"Say {n}", "completion": "Any text.", "ground_truth": n}),
+        ("sft", lambda n: {"prompt": f"Say {n}", "completion": " Any text.", "ground_truth": n}),
         ("dpo", lambda n: {"prompt": [say(n)], "chosen": [said(n)], "rejected": [said("no")]}),
         ("dpo", lambda n: {"chosen": [say(n), said(n)], "rejected": [say(n), said("no")]}),
     ],

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import yaml
 
-from isograd.loading.origin import CARD
-from isograd.runs.layout import ADAPTER_CONFIG
+from isograd.runs.card_mark import marked
+from isograd.runs.layout import ADAPTER_CONFIG, CARD
 from isograd.runs.result_record import ResultRecord, Stage
 
 
@@ -20,7 +20,7 @@ def card_written(folder: Path, record: ResultRecord, is_scorer: bool) -> Iterato
     users_own = file.read_bytes() if file.is_file() else None
     yield
     ours = _card(record, (folder / ADAPTER_CONFIG).exists(), is_scorer).encode(errors="replace")
-    file.write_bytes(ours if users_own is None else users_own)
+    file.write_bytes(marked(ours) if users_own is None else users_own)
 
 
 def _card(record: ResultRecord, is_adapter: bool, is_scorer: bool) -> str:
@@ -42,9 +42,8 @@ def _card(record: ResultRecord, is_adapter: bool, is_scorer: bool) -> str:
         f"# A {kind} {'trained' if record.stages else 'exported'} from {_code(origin.name)}",
         f"That model's licence is {_code(licence)}." if licence else "No licence was found for that model.",
         *(_section(number, stage) for number, stage in enumerate(record.stages, 1)),
-        "isograd wrote this card.",
     ]
-    return "\n\n".join(parts) + "\n"
+    return "\n\n".join(parts) + "\n\n"
 
 
 def _section(number: int, stage: Stage) -> str:

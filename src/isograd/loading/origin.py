@@ -8,9 +8,8 @@ from huggingface_hub import hf_hub_download, metadata_load
 
 from isograd.loading.pretrained import Pretrained
 from isograd.runs.hub_names import hub_name_of, split_revision
+from isograd.runs.layout import CARD
 from isograd.runs.result_record import Origin
-
-CARD = "README.md"
 
 
 def origin_of(source: Pretrained) -> Origin:

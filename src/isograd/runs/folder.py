@@ -13,8 +13,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from isograd.core.errors import InputError, notify, require
+from isograd.runs.card_mark import is_users_card
 from isograd.runs.checkpoint_files import check_removable, remove_checkpoints, remove_older_checkpoints
-from isograd.runs.layout import CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, SAMPLES
+from isograd.runs.layout import CARD, CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, SAMPLES
 from isograd.runs.logs import LogEnds, Row, append_rows, sync_logs, truncate_logs
 from isograd.runs.manifest import DRAFT as MANIFEST_DRAFT, Manifest
 from isograd.runs.reader import holds_model, run_checkpoints, run_metrics, run_options
@@ -267,15 +268,18 @@ class RunFolder:
         path = self.path / name
         if not path.exists():
             return
-        if set(os.listdir(path)) - self.manifest.files_in(name):
+        if set(os.listdir(path)) - self._our_files_in(name):
             self.export(name, lambda _: None)
         else:
             with write_errors(path):
                 discard(path, draft_of(path))
             self.manifest.update(drop=_within(name, self.manifest.files_in(name)))
 
+    def _our_files_in(self, name: str) -> set[str]:
+        return self.manifest.files_in(name) - ({CARD} if is_users_card(self.path / name / CARD) else set())
+
     def _copy_users_files(self, name: str, draft: Path) -> set[str]:
-        path, ours = self.path / name, self.manifest.files_in(name)
+        path, ours = self.path / name, self._our_files_in(name)
         if path.exists():
             shutil.copytree(path, draft, symlinks=True, ignore=lambda folder, _: ours if folder == str(path) else ())
         draft.mkdir(exist_ok=True)

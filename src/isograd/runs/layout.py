@@ -19,6 +19,7 @@ OTHER_FOLDERS = (CHECKPOINTS, "sampler", "tensorboard", "wandb")
 # These files are inside an export.
 ADAPTER_CONFIG = "adapter_config.json"
 BEST_RECORD = "best.json"
+CARD = "README.md"
 MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 
 

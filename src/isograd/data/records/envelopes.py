@@ -41,8 +41,10 @@ def without_trace(record: Fields, use: Use) -> Fields:
                 f"both {request_key} and {key} hold a prompt. Drop one with --ignore-keys {key} or --ignore-keys "
                 f"{request_key}",
             )
-        rest = dict(_parsed(fields.pop(request_key)))
-        fields |= _taken_from_request(rest) | {request_key: rest}  # what is left is reported as unused
+        rest = dict(_parsed(fields[request_key]))
+        fields |= _taken_from_request(rest)
+        if use != "prompt":  # in RL, the user's own code may read the whole request
+            fields[request_key] = rest
         if "expected_answer" in fields:
             fields.setdefault("answer", fields["expected_answer"])
     elif (
@@ -168,7 +170,7 @@ def from_swift(record: Fields, use: Use) -> Fields:
         return fields | {"rejected": _with_other_reply(chosen, other)}
     if rejected and "response" in fields:
         return {"chosen": fields.pop("response"), "rejected": fields.pop(rejected[0]), **fields}
-    if "query" in fields and ("response" in fields or use == "prompt"):
+    if "query" in fields and "response" in fields:
         return {"question": fields.pop("query"), **fields}
     return record
 

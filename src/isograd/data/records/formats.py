@@ -119,7 +119,7 @@ class Formats:
 
     def recognise(self, record: Fields) -> Recognised:
         """Work out what a record holds for this use, and which of its keys are left unused."""
-        record, named = self._opened(record)
+        given, (record, named) = record, self._opened(record)
         keys = self._best_format(record, named)
         fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
         desirable = True
@@ -158,6 +158,8 @@ class Formats:
         if self.use == "prompt":
             lost |= self._inputs_that_reach_nobody(fields, unused, parsed)
         faults = [*fields.faults, *_key_faults(lost, unused | inside, parsed)]
+        if record is not given:  # a reward or an agent also gets the keys that the envelope had
+            named = given | named
         return Recognised(
             name, contents, weight, named, desirable, [*unused], [*inside], fields.notices, faults, margin
         )
