@@ -29,14 +29,16 @@ def until_a_step(folder: str, options: str) -> str:
     """Start a run, stop it after its next step, and describe that wait. The memory is that of all its processes."""
     log = Path(folder, "run/metrics.jsonl")
     before = log.stat().st_size if "--resume" in options else 0
-    started, peak = time.perf_counter(), 0
+    started, measured, peak = time.perf_counter(), 0.0, 0
     line = f"-m isograd sft --model {folder} --output {folder}/run --max-length {MAX_LENGTH} {options}"
     run = psutil.Popen([sys.executable, *line.split()], stderr=subprocess.DEVNULL)
     while not log.exists() or log.stat().st_size <= before:
         assert run.poll() is None, line
-        with suppress(psutil.Error):
-            peak = max(peak, sum(process.memory_full_info().pss for process in [run, *run.children()]))
-        time.sleep(0.25)
+        if time.perf_counter() > measured + 2:  # reading it is slow enough to disturb the run
+            measured = time.perf_counter()
+            with suppress(psutil.Error):
+                peak = max(peak, sum(process.memory_full_info().pss for process in [run, *run.children()]))
+        time.sleep(0.1)
     seconds = time.perf_counter() - started
     run.terminate()
     run.wait()

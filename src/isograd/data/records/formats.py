@@ -94,7 +94,7 @@ class Formats:
 
     def without_ignored(self, record: Fields) -> Fields:
         """Return a record without the keys that --ignore-keys names. `recognise` drops them from its messages."""
-        return {key: value for key, value in record.items() if not self.ignored.match(key)}
+        return {key: value for key, value in record.items() if not self.ignored.match(key)} if self.ignored else record
 
     def named(self, record: Fields) -> Fields:
         """Return a record with its keys under the names that the formats use."""

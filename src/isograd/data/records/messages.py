@@ -42,6 +42,8 @@ def messages_of(fields: TrackedFields, name: str, value: Any) -> list[Message]:
     if not (isinstance(value, list) and value):
         raise InputError(f"{name} must be a list of messages, with one at least")
     check_message_count(len(value))
+    if not fields.ignores_any and all(map(_is_plain, value)):  # as nearly all are, and data sets have millions
+        return [dict(message) for message in value]
     with located(name):
         value = as_turns(value)
 
@@ -67,6 +69,12 @@ def continued(partial: Message, reply: Message) -> Message:
 def is_blank(message: Message) -> bool:
     """Return whether a message has no text, no reasoning and no tool call."""
     return not (message["content"] or message.get("tool_calls") or _has_reasoning(message))
+
+
+def _is_plain(message: Any) -> bool:
+    """Return whether a message is only a usual role and a text, and so needs no conversion."""
+    is_pair = type(message) is dict and len(message) == 2
+    return is_pair and message.get("role") in ("user", "assistant", "system") and type(message.get("content")) is str
 
 
 def _has_reasoning(message: Message) -> bool:

@@ -32,6 +32,9 @@ class IgnoredKeys:
         self._names = frozenset(map(normal_path, names))
         self.unmatched = set(self._names)
 
+    def __bool__(self) -> bool:
+        return bool(self._names)
+
     def match(self, *paths: str) -> bool:
         """Return whether --ignore-keys names any of the given paths, and note the names that matched."""
         if not self._names:
@@ -54,7 +57,8 @@ class TrackedFields:
         self.notices: list[str] = []
         self.faults: list[str] = []
         self._values = values
-        self._ignored = ignored or IgnoredKeys()
+        self._ignored = IgnoredKeys() if ignored is None else ignored
+        self.ignores_any = bool(self._ignored)
         self._path = path
         self._inner: list[TrackedFields] = []
 

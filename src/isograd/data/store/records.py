@@ -1,5 +1,6 @@
 """Read a data set's records once, into chunks from which any record can be loaded alone, and have them checked."""
 
+import gc
 import hashlib
 import json
 import os
@@ -26,6 +27,8 @@ from isograd.data.store.stage import RECORDS, Stage
 Raw = tuple[int, str, Fields]
 
 CHUNK_CHARACTERS = 2**20
+# More than a chunk has. At Python's default, each chunk would cause a walk through all the objects of torch's import.
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _INDEX, _CHECKED = "index", "checked"
 # A stored run resumes only if the digest of this encoder's output is the same, so its settings must not change.
 # It leaves out the address of an object, which differs from one process to the next.
@@ -68,7 +71,9 @@ class StoredRecords:
             self.chunks = Chunks(None)
 
         checks = Stage(self.chunks, _CHECKED, lambda number: ((), check(self.of_chunk(number))), take)
+        thresholds = gc.get_threshold()
         try:
+            gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
             with self.chunks.claim(_INDEX, 0):
                 if not self._load_index():
                     self._write(chain(head, batches), checks)
@@ -76,6 +81,7 @@ class StoredRecords:
             checks.finish(self.chunk_count)
         finally:
             checks.stop_helpers()
+            gc.set_threshold(*thresholds)
         if settings and not files and self.chunks.entry:  # only now are the contents known
             self.chunks.entry.keep_as(hash_of((settings, self._contents.hexdigest())))
 
