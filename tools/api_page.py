@@ -16,6 +16,7 @@ the types and the whole docstring of each name. [Flags](flags.md) has the keywor
 PUBLIC = {
     "isograd": {
         "Commands as calls": "sft dpo kto reward grpo ppo distill eval export chat Result Step Chat InputError Notice",
+        "Reading a run": "read_run RunLog",
         "Tools and environments": "Tool EpisodeFailed",
         "Your own training loop": "LanguageModel Ledger score from_logits Engine Example Sampler Sampling Sample",
         "Writing a loss": "Tokens Term Aggregation Mean Sum Min Max Derived losses",
@@ -37,6 +38,7 @@ PUBLIC = {
 MEMBERS = {
     "Step": "number metrics save stop",
     "Chat": "messages say reset",
+    "RunLog": "options metrics alarms episodes losses tokens",
     "LanguageModel": "abilities",
     "Ledger": "count backward record settle",
     "Engine": "forward_backward optim_step evaluate",
@@ -50,12 +52,13 @@ MEMBERS = {
     "MegatronLedger": "count assemble result settle",
 }
 _PRIVATE_PARAMETERS = {"self", "ranks", "shard_to", "watched", "spans"}
-_MADE_BY_ISOGRAD = {"Step", "Chat"}  # their constructors are not public
+_MADE_BY_ISOGRAD = {"Step", "Chat", "RunLog"}  # their constructors are not public
 # Constants and attributes have no docstrings, and those of modules are written for developers.
 _DESCRIPTIONS = {
     "VOCAB_SIZE": "The size of the vocabulary that the audit's tokens come from.",
     "PAD_ID": "The id of the audit's padding token.",
     "abilities": "Says which parts of the fast path this model passed the checks for.",
+    "options": "The contents of config.yaml.",
     "number": "The step's number, from 1.",
     "metrics": "The step's row of metrics.jsonl.",
     "messages": "All turns so far, in transformers' chat format. You may change them.",

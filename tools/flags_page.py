@@ -5,7 +5,7 @@ from collections import defaultdict
 from pydantic.fields import FieldInfo
 
 from isograd.config.commands import COMMANDS
-from isograd.config.fields import POSITIONAL, flag, offered_fields
+from isograd.config.fields import POSITIONALS, flag, offered_fields
 from isograd.config.flags import describe, metavar
 from isograd.config.options.methods import METHODS
 from isograd.config.topics import TOPICS
@@ -48,5 +48,5 @@ def _entries_by_commands(names: list[str]) -> dict[str, list[str]]:
 
 
 def _entry(name: str, field: FieldInfo) -> str:
-    usage = flag(name) if name == POSITIONAL else f"{flag(name)} {metavar(field, repeated=True)}".strip()
+    usage = flag(name) if name in POSITIONALS else f"{flag(name)} {metavar(field, repeated=True)}".strip()
     return f"- `{usage}`: {describe(field)}\n"

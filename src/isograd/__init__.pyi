@@ -22,6 +22,7 @@ from .engine.engine import Engine as Engine
 from .engine.padded import score as score
 from .head.rows import from_logits as from_logits
 from .models.language_model import LanguageModel as LanguageModel
+from .runs.run_log import RunLog as RunLog, read_run as read_run
 from .runtime.tool import Tool as Tool
 from .sampling.sampler import Sampler as Sampler
 from .sampling.settings import Sample as Sample, Sampling as Sampling

@@ -54,6 +54,7 @@ class _Training(TypedDict, total=False):
     shuffle: bool
     seed: int
     trackers: Literal['tensorboard', 'wandb'] | Sequence[Literal['tensorboard', 'wandb']] | None
+    log_tokens: bool
     optimizer: Literal['adamw', 'adamw8bit', 'muon', 'sgd']
     lr: float | None
     warmup_steps: int

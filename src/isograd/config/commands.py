@@ -7,11 +7,13 @@ from isograd.config.options.inspect import InspectConfig
 from isograd.config.options.methods import METHODS
 from isograd.config.options.serve import ServeConfig
 from isograd.config.options.trained import ChatConfig, EvalConfig, ExportConfig
+from isograd.config.options.view import ViewConfig
 
 # Each command has a class of options, and a module whose `main` is called with them.
 COMMANDS: dict[str, tuple[type[Options], str]] = {
     **{name: (kind, "train.run") for name, kind in METHODS.items()},
     "eval": (EvalConfig, "commands.eval"),
+    "view": (ViewConfig, "viewer.main"),
     "export": (ExportConfig, "commands.export"),
     "chat": (ChatConfig, "commands.chat"),
     "inspect": (InspectConfig, "commands.inspect"),

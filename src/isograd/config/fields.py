@@ -7,12 +7,12 @@ from pydantic.fields import FieldInfo
 
 from isograd.config.base import Options
 
-POSITIONAL = "step"  # the STEP of `isograd audit` is the only option that is not a flag
+POSITIONALS = {"step": "STEP", "runs": "RUN"}  # of `isograd audit` and `isograd view`. All other options are flags
 
 
 def flag(name: str) -> str:
     """Return an option's name as the command line spells it."""
-    return name.upper() if name == POSITIONAL else "--" + name.replace("_", "-")
+    return POSITIONALS.get(name) or "--" + name.replace("_", "-")
 
 
 def fields_of(kind: type[Options]) -> dict[str, FieldInfo]:

@@ -9,12 +9,15 @@ from pydantic.fields import FieldInfo
 from typing_extensions import override
 
 from isograd.config.base import Options
-from isograd.config.fields import POSITIONAL, fields_of, flag, offered_fields, plain_type
+from isograd.config.fields import POSITIONALS, fields_of, flag, offered_fields, plain_type
 from isograd.config.topics import TOPICS
 from isograd.core.errors import InputError
 
 _PLACEHOLDERS = {int: "N", float: "X", bool: "", dict[str, str]: "KEY=COLUMN", dict[str, JsonValue]: "KEY=VALUE"}
-_AUDIT_USAGE = "isograd audit STEP [options]\n       isograd audit --live [options] -- COMMAND"
+_USAGES = {
+    "audit": "isograd audit STEP [options]\n       isograd audit --live [options] -- COMMAND",
+    "view": "isograd view RUN ... [options]",
+}
 
 
 class Parser(argparse.ArgumentParser):
@@ -56,7 +59,7 @@ class _Switch(argparse.BooleanOptionalAction, _Once):
 def introduction(command: str, kind: type[Options]) -> str:
     """Return the text that opens a command's help: what it does, its usage and an example."""
     required = [f"{flag(name)} {name.upper()}" for name, field in fields_of(kind).items() if field.is_required()]
-    usage = _AUDIT_USAGE if POSITIONAL in kind.model_fields else " ".join(["isograd", command, *required, "[options]"])
+    usage = _USAGES.get(command) or " ".join(["isograd", command, *required, "[options]"])
     example = textwrap.indent(textwrap.dedent(kind.help_example).strip(), "  ")
     return f"{kind.__doc__}\n\nusage: {usage}\n\nExample:\n{example}"
 
@@ -85,8 +88,9 @@ def _add_flag(group: argparse._ArgumentGroup, name: str, field: FieldInfo) -> ar
     """Add one flag. Its values stay strings, which pydantic converts and checks as it does those from YAML."""
     common: dict[str, Any] = {"default": argparse.SUPPRESS, "help": describe(field).replace("%", "%%")}
     value_type = plain_type(field.annotation)
-    if name == POSITIONAL:
-        return group.add_argument(name, nargs="?", action="store", metavar=flag(name), **common)
+    if name in POSITIONALS:
+        count = "*" if get_origin(value_type) is list else "?"
+        return group.add_argument(name, nargs=count, action="store", metavar=flag(name), **common)
     if value_type is bool:
         return group.add_argument(flag(name), action=_Switch, **common)
     if get_origin(value_type) in (list, dict):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 
 from isograd.config.base import Options
 from isograd.config.commands import COMMANDS
-from isograd.config.fields import POSITIONAL, fields_of, flag, offered_fields, plain_type
+from isograd.config.fields import POSITIONALS, fields_of, flag, offered_fields, plain_type
 from isograd.config.options.method import MethodConfig
 from isograd.config.other_trainers import ADVICE, LOOKALIKES, RENAMED
 
@@ -22,7 +22,7 @@ def unknown_option(typed: str, kind: type[Options], command: str, spell: Spell =
 def _advice(name: str, kind: type[Options], command: str, spell: Spell) -> str | None:
     """Return what to do in place of another trainer's option, if the advice holds for this command."""
     advice = ADVICE.get(name) or ADVICE.get(name.removeprefix("no_"))
-    if not advice or command in ("audit", "export"):  # their options mean other things than in training
+    if not advice or command in ("audit", "export", "view"):  # their options mean other things than in training
         return None
     ours = re.findall(r"{(\w+)}", advice)
     applies = offered_fields(kind).keys() >= set(ours) if ours else issubclass(kind, MethodConfig)
@@ -50,7 +50,7 @@ def _mistyped_option(name: str, options: Collection[str]) -> str | None:
     """Return the option that `name` misspells, if there is exactly one. A real name from elsewhere is no typo."""
     if name in options:
         return name  # it was typed with underscores, capitals or a single dash
-    of_any_command = {option for kind, _ in COMMANDS.values() for option in fields_of(kind)} - {POSITIONAL}
+    of_any_command = {option for kind, _ in COMMANDS.values() for option in fields_of(kind)} - POSITIONALS.keys()
     if name in of_any_command or name in RENAMED or name in ADVICE or name in LOOKALIKES:
         return None
     matches = [option for option in options if _is_one_slip(name.replace("_", ""), option.replace("_", ""))]

@@ -4,7 +4,7 @@ TOPICS = {
     "Model and tokenizer": "model revision tokenizer chat_template template_options trust_remote_code device dtype",
     "Data": """data columns ignore_keys system max_length overlong limit data_weights shuffle metrics_by
         data_encoding method examples whole""",
-    "The run": "task output overwrite steps epochs batch_size seed dry_run trackers bitwise",
+    "The run": "task output overwrite steps epochs batch_size seed dry_run trackers log_tokens bitwise",
     "Rewards": "reward reward_weights missing_reward reward_timeout overlong_buffer overlong_penalty",
     "A model as the judge": "judge judge_model judge_prompt judge_concurrency",
     "Tools, environments and agents": "tools mcp env agent max_turns episode_timeout response_template",
@@ -38,5 +38,5 @@ TOPICS = {
     "Limits of the server": "max_body_mib max_tokens max_queue max_models max_lora_rank max_samplers max_results",
     "The audit": "step live script set batches ranks family timeout",
     "Publishing": "push public",
-    "Reports": "json html",
+    "Reports": "runs json html",
 }

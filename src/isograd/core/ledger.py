@@ -240,6 +240,15 @@ def backward_outputs(ledger: Ledger, outputs: Sequence[Tensor], grads: Sequence[
     ledger._gradients.after_backward()
 
 
+def loss_derivatives(entries: Entries, outputs: Tensor) -> Tensor:
+    """Return the derivatives of a step's loss by these model outputs, given the entries of its whole batch."""
+    ledger = Ledger(ranks=Ranks())
+    with torch.no_grad():
+        ledger.count([entries])
+    assert ledger._counted is not None
+    return quotient(ledger.output_grad(entries, outputs), ledger._divisor(ledger._counted))
+
+
 def reason_to_count(terms: dict[str, Term], earlier: Iterable[Denominator] = ()) -> str | None:
     """Return why these terms need `Ledger.count` after `earlier` denominators, or None if they do not."""
     denominators = {*earlier, *(term.denominator for term in terms.values())}

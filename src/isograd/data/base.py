@@ -246,6 +246,11 @@ class DataSet(Generic[T]):
         """Return the position of an item's record among all the records of the files, counted from 0."""
         return int(self._numbers[index])
 
+    def is_part_of_a_record(self, index: int) -> bool:
+        """Return whether an item is one of several windows of a text."""
+        neighbours = self._numbers[max(index - 1, 0) : index + 2]
+        return bool(np.count_nonzero(neighbours == self._numbers[index]) > 1)
+
     def source_of(self, index: int) -> str | None:
         """Return the name under which an item's figures are also reported, if it has one."""
         return self._record_sources[self.number_of(index)]

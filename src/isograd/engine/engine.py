@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from isograd.core.errors import InputError, located, require, require_known
-from isograd.core.ledger import Ledger
+from isograd.core.ledger import Ledger, loss_derivatives
 from isograd.core.ranks import Ranks
 from isograd.engine.memory.budget import Budget
 from isograd.engine.memory.retry import retry_on_out_of_memory
@@ -21,7 +21,7 @@ from isograd.head.options import SOFTMAX_OUTPUTS, HeadOptions
 from isograd.losses.base import Loss, LossFunction, as_loss
 from isograd.models.language_model import LanguageModel
 from isograd.sequences.branches import longest_sequence
-from isograd.sequences.example import ExampleBatch, Unit, examples_of, units_of
+from isograd.sequences.example import Example, ExampleBatch, Unit, examples_of, units_of
 
 
 class Engine:
@@ -145,17 +145,39 @@ class Engine:
         names = tuple(name for name in SOFTMAX_OUTPUTS if name in outputs or name == "logprobs")
         options = replace(self._head_options(temperature), names=names)
         scorer = Scorer(self.model, options, self.share_prefixes, replays_routes="route_flips" in outputs)
+        return self._outputs_on_every_rank(examples_of(self._checked_units(batch)), outputs, scorer)
 
+    def token_figures(
+        self, batch: ExampleBatch, loss: LossFunction, *, temperature: float = 1.0, teacher: LanguageModel | None = None
+    ) -> list[Outputs]:
+        """Return each example's per-token outputs, and the `derivatives` by its `logprobs` of this batch's loss.
+
+        It is a forward pass of its own, and adds nothing to the step.
+        """
+        units, loss = self._checked_units(batch), as_loss(loss)
+        examples = examples_of(units)
+        scorer = self._scorer(loss, temperature, teacher).with_all_outputs()
+        outputs = self._outputs_on_every_rank(examples, scorer.output_names, replace(scorer, routing=False))
+        joined = {name: torch.cat([own[name] for own in outputs]).to(self.model.device) for name in scorer.output_names}
+        with torch.enable_grad():
+            logprobs = joined["logprobs"].requires_grad_()
+            derivatives = loss_derivatives(loss(scorer.placeholders(units).with_inputs(**joined)), logprobs)
+        by_example = derivatives.cpu().split([len(example.targets) for example in examples])
+        return [own | {"derivatives": values} for own, values in zip(outputs, by_example, strict=True)]
+
+    @torch.no_grad()
+    def _outputs_on_every_rank(
+        self, examples: Sequence[Example], names: Sequence[str], scorer: Scorer
+    ) -> list[Outputs]:
         # With no loss, pairs need not stay together, and a sequence of weight 0 is scored like any other.
-        examples = examples_of(self._checked_units(batch))
         units = [(replace(example, weight=1.0, group=None, inputs={}, watched=None),) for example in examples]
-        attempt = partial(compute_outputs, units, outputs, self._batcher(scorer))
+        attempt = partial(compute_outputs, units, names, self._batcher(scorer))
         with self.budget.unchanged_on_error():
             own_share = retry_on_out_of_memory(attempt, self.budget, self.ranks, scorer.models)
         results: dict[int, Outputs] = {}
         for rank_results in self.ranks.gather(own_share):
             results.update(rank_results)
-        empty = dict.fromkeys(outputs, torch.zeros(0, dtype=self.model.master_dtype))
+        empty = dict.fromkeys(names, torch.zeros(0, dtype=self.model.master_dtype))
         return [results.get(index, empty) for index in range(len(examples))]
 
     @torch.no_grad()

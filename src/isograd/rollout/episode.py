@@ -7,7 +7,10 @@ from typing import Any, Protocol
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation, ModelCall
 from isograd.rollout.score import Score
+from isograd.runs.calls import compact_calls
 from isograd.sequences.example import Example
+
+_LOGGED_DECIMALS = 6
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ class Episode:
 
     def as_row(self) -> dict[str, Any]:
         """Return the episode's row for samples.jsonl."""
-        row = {"group": self.group, "prompt": self.prompt.shown, "completion": self.text}
+        row = {"group": self.group, "record": self.prompt.record, "prompt": self.prompt.shown, "completion": self.text}
         if self.prompt.source:
             row["source"] = self.prompt.source
         if self.outcome:
@@ -152,9 +155,14 @@ class Episode:
             row |= {"reward": self.reward, "scores": self.scores, "notes": self.notes}
         if self.failure:
             row["failure"] = self.failure
-        calls = [{"prompt_ids": call.prompt_ids, "completion_ids": call.sample.tokens} for call in self.calls]
+        calls = list(compact_calls(map(_call_as_row, self.calls)))
         row |= {"version": self.version, "stopped": not self.is_truncated}
         return row | {"completion_ids": self.completion_ids, "calls": calls}
+
+
+def _call_as_row(call: ModelCall) -> dict[str, Any]:
+    logprobs = [round(logprob, _LOGGED_DECIMALS) for logprob in call.sample.logprobs]
+    return {"prompt_ids": call.prompt_ids, "completion_ids": call.sample.tokens, "logprobs": logprobs}
 
 
 def with_observation(prompt: Prompt, observation: str) -> Prompt:

@@ -41,7 +41,9 @@ class RewardedRecordSource(RecordSource):
         for index in range(len(self.eval_data)):
             place, record = self.eval_data.recognised(index)
             with located(f"{place}, for its reward"):
-                self._prompts.append(replace(self._prompt(record), source=self.eval_data.source_of(index)))
+                prompt = self._prompt(record)
+            source, number = self.eval_data.source_of(index), self.eval_data.number_of(index)
+            self._prompts.append(replace(prompt, source=source, record=number))
 
     @override
     def check(self) -> None:

@@ -41,8 +41,8 @@ def open_prompts(
 
 
 def prompt_at(data: DataSet[Prompt], index: int) -> Prompt:
-    """Return a data set's prompt, with its source."""
-    return replace(data[index], source=data.source_of(index))
+    """Return a data set's prompt, with its source and its record's number."""
+    return replace(data[index], source=data.source_of(index), record=data.number_of(index))
 
 
 def with_stand_in_records(config: SamplingConfig) -> tuple[SamplingConfig, dict[str, InMemory]]:

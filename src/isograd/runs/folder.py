@@ -15,14 +15,14 @@ from filelock import FileLock, Timeout
 from isograd.core.errors import InputError, notify, require
 from isograd.runs.card_mark import is_users_card
 from isograd.runs.checkpoint_files import check_removable, remove_checkpoints, remove_older_checkpoints
-from isograd.runs.layout import CARD, CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, SAMPLES
+from isograd.runs.layout import CARD, CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, VOCABULARY
 from isograd.runs.logs import LogEnds, Row, append_rows, sync_logs, truncate_logs
 from isograd.runs.manifest import DRAFT as MANIFEST_DRAFT, Manifest
 from isograd.runs.reader import holds_model, run_checkpoints, run_metrics, run_options
 from isograd.runtime.files import atomic_write, discard, draft_of, make_folder, recover, remove, write_errors
 
 # A run's results are removed in this order, so that what a crash leaves can always be resumed or started afresh.
-_RESULTS = (CHECKPOINTS, *EXPORTS, *LOGS, CURVES, "tensorboard")
+_RESULTS = (CHECKPOINTS, *EXPORTS, *LOGS, CURVES, VOCABULARY, "tensorboard")
 
 
 def new_output(command: str) -> Path:
@@ -226,7 +226,7 @@ class RunFolder:
         """Continue a run from its checkpoint: save its options, and drop whatever it logged after that checkpoint."""
         self.replace(CONFIG, config_text)
         with write_errors(self.path):
-            truncate_logs(self.path, ends, has_samples=SAMPLES in self.manifest.written)
+            truncate_logs(self.path, ends, self.manifest.written)
         with write_errors(self.path / CHECKPOINTS):
             remove_older_checkpoints(self.path, keep_checkpoints)  # a crash may have kept the last save from doing so
         self.manifest.stored_recipe = recipe
@@ -238,6 +238,13 @@ class RunFolder:
             self._deferred.append(partial(append_rows, self.path / name, rows))
         else:
             append_rows(self.path / name, rows)
+
+    def write_vocabulary(self, to_text: Callable[[], str]) -> None:
+        """Save the tokenizer by which the logs' ids are read, if the run logs any. It is held back as a log is."""
+        if VOCABULARY in self._names and self._deferred:
+            self._deferred.append(partial(self.replace, VOCABULARY, to_text()))
+        elif VOCABULARY in self._names:
+            self.replace(VOCABULARY, to_text())
 
     def note_failure(self, step: int) -> None:
         """Try to record that an error ended the run after this step. It may then resume with a corrected loss."""

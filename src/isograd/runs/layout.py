@@ -6,11 +6,13 @@ from typing import Any
 
 MANIFEST = ".isograd.json"
 CONFIG = "config.yaml"
-CURVES = "curves.svg"
+CURVES = "curves.svg"  # only an earlier release's run has it
+VOCABULARY = "vocabulary.json"
 CHECKPOINTS = "checkpoints"
 VLLM_LOG = "vllm.log"
 METRICS, SAMPLES, SPEED = "metrics.jsonl", "samples.jsonl", "speed.jsonl"
-LOGS = (METRICS, SAMPLES, SPEED)
+LOSSES, TOKENS, ALARMS = "losses.jsonl", "tokens.jsonl", "alarms.jsonl"
+LOGS = (METRICS, SAMPLES, SPEED, LOSSES, TOKENS, ALARMS)
 # An export is a folder that holds a model or an adapter, in the form that transformers or PEFT loads.
 EXPORTS = ("best", "merged", "model")
 # The folders that a run may write, besides its exports.
@@ -25,9 +27,14 @@ MODEL_FILES = ("config.json", ADAPTER_CONFIG)
 
 def names_written(options: Mapping[str, Any], method: str) -> set[str]:
     """Return the entries of the run folder that a run with these options writes."""
-    names = {CONFIG, METRICS, SPEED, CURVES, CHECKPOINTS, "model"}
-    if method not in ("sft", "dpo", "kto", "reward") or options.get("reward") or options.get("judge"):
-        names.add(SAMPLES)
+    names = {CONFIG, METRICS, SPEED, ALARMS, CHECKPOINTS, "model"}
+    trains_on_records = method in ("sft", "dpo", "kto", "reward")
+    if trains_on_records:
+        names.add(LOSSES)
+    if not trains_on_records or options.get("reward") or options.get("judge"):
+        names |= {SAMPLES, VOCABULARY}
+    if options.get("log_tokens"):
+        names |= {TOKENS, VOCABULARY}
     if options.get("merge_lora"):
         names.add("merged")
     if options.get("keep_best"):

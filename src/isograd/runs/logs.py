@@ -2,16 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from isograd.runs.layout import LOGS, METRICS, SAMPLES, SPEED
+from isograd.runs.layout import ALARMS, LOGS, LOSSES, METRICS, SAMPLES, SPEED, TOKENS
 from isograd.runtime.files import read_errors, sync, write_errors
 from isograd.runtime.json_values import to_json
 
 Row = dict[str, Any]
+# A row's `format_version`. One that has none is of version 1, as the rows of metrics.jsonl and speed.jsonl still are.
+LOG_FORMAT = 2
 
 
 class LogEnds(NamedTuple):
@@ -48,13 +51,24 @@ def sync_logs(run: Path) -> None:
             sync(run / log)
 
 
-def truncate_logs(run: Path, ends: LogEnds, has_samples: bool) -> None:
-    """Drop the rows that a run logged after the checkpoint from which it resumes."""
-    _keep_rows_while(run / METRICS, lambda row: row["step"] <= ends.logged)
-    _keep_rows_while(run / SPEED, lambda row: row["step"] <= ends.trained)
-    if has_samples:
+def truncate_logs(run: Path, ends: LogEnds, written: Collection[str]) -> None:
+    """Drop the rows that a run logged after the checkpoint from which it resumes. `written` names the run's files."""
+    last_steps = {
+        METRICS: ends.logged,
+        ALARMS: ends.logged,
+        SPEED: ends.trained,
+        LOSSES: ends.trained,
+        TOKENS: ends.trained,
+    }
+    for name in last_steps.keys() & written:
+        _keep_rows_while(run / name, partial(_is_up_to, last_steps[name]))
+    if SAMPLES in written:
         last_step = {"train": ends.sampled, "eval": ends.logged}
         _keep_rows_while(run / SAMPLES, lambda row: row["step"] <= last_step[row["split"]])
+
+
+def _is_up_to(step: int, row: Row) -> bool:
+    return row["step"] <= step
 
 
 def _keep_rows_while(log: Path, keep: Callable[[Row], bool]) -> None:

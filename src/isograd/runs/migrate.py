@@ -13,7 +13,20 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from isograd.runs.layout import ADAPTER_CONFIG, CONFIG, EXPORTS, MANIFEST, METRICS, SAMPLES, SPEED, names_written
+from isograd.runs.layout import (
+    ADAPTER_CONFIG,
+    ALARMS,
+    CONFIG,
+    CURVES,
+    EXPORTS,
+    LOSSES,
+    MANIFEST,
+    METRICS,
+    SAMPLES,
+    SPEED,
+    VOCABULARY,
+    names_written,
+)
 from isograd.runs.reader import options_behind, run_options
 
 RUN_FORMAT = 3
@@ -125,6 +138,8 @@ def files_of_run_without_manifest(run: Path) -> set[str]:
         # Either the run failed in its first step, or config.yaml is a copy and nothing else here comes from it.
         return {CONFIG, SAMPLES} if (run / SAMPLES).exists() else {CONFIG}
     written = names_written(options, options.get("method", ""))
+    if options.get("format_version") == 1:
+        written = written - {ALARMS, LOSSES, VOCABULARY} | {CURVES}
     for export in written.intersection(EXPORTS):
         patterns = list(_EXPORTED_FILES)
         if (run / export / ADAPTER_CONFIG).exists():

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from isograd.config.options.method import MethodConfig
 from isograd.core.errors import InputError, Interrupted, notify, require
@@ -11,8 +12,8 @@ from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
 from isograd.engine.weights import copy_weights
 from isograd.parallel.together import mark_on_every_rank
-from isograd.rollout.source import Batch, Metrics, PolicyVersion, Round, TrainerState
-from isograd.runs.layout import METRICS, SAMPLES, SPEED
+from isograd.rollout.source import Batch, Metrics, PolicyVersion, RecordSource, Round, TrainerState
+from isograd.runs.layout import LOSSES, METRICS, SAMPLES, SPEED, TOKENS
 from isograd.runs.reader import run_metrics
 from isograd.runtime.signals import StopRequest
 from isograd.train.callbacks import Callback, run_callbacks
@@ -20,6 +21,7 @@ from isograd.train.methods.base import Method
 from isograd.train.process import seed_generators
 from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.speed import speed_metrics
+from isograd.train.reporting.step_logs import episode_rows, record_rows, take_own_losses, token_rows, with_own_losses
 from isograd.train.saving.best import Best
 from isograd.train.saving.checkpoints import Checkpoints
 from isograd.train.saving.position import Position
@@ -42,6 +44,7 @@ class Run:
     ranks: Ranks
     method: Method
     policy: Policy
+    tokenizer: Any
     schedule: Schedule
     writer: RunWriter
     checkpoints: Checkpoints
@@ -105,10 +108,10 @@ def _collect_round(run: Run, steps_done: int) -> list[Batch]:
     start = run.schedule.round_start(steps_done)
     state = TrainerState(steps_done, run.schedule.steps)
     batches = run.method.source.collect(run.schedule.round_after(start), run.policy, state)
-    for step, batch in enumerate(batches, start + 1):
+    first_pass = [run.method.prepare(batch, run.policy) for batch in batches]
+    for step, batch in enumerate(first_pass, start + 1):
         if step > steps_done:
             _log_samples(run, step, "train", batch)
-    first_pass = [run.method.prepare(batch, run.policy) for batch in batches]
     later_passes = [batch.repeated() for batch in first_pass] * (run.config.passes_per_round - 1)
     return (first_pass + later_passes)[steps_done - start :]
 
@@ -118,13 +121,18 @@ def _take_step(
 ) -> Metrics:
     """Take one optimiser step on the first of these batches, advance `position`, and return the step's speed."""
     policy, method, batch, step = run.policy, run.method, batches[0], position.step + 1
+    is_of_records = isinstance(method.source, RecordSource)
+    examples = with_own_losses(batch) if is_of_records else batch.examples
+    settings: dict[str, Any] = {"temperature": batch.temperature, "teacher": method.teacher}
+    figures = policy.engine.token_figures(batch.examples, method.loss, **settings) if run.config.log_tokens else None
     update_started = time.perf_counter()
     lr = scale_lr(policy.optimizer, run.schedule.lr_factor(step))
-    policy.engine.forward_backward(batch.examples, method.loss, temperature=batch.temperature, teacher=method.teacher)
+    policy.engine.forward_backward(examples, method.loss, **settings)
 
     with run.stop.interruptible(False):  # the weights and the position must change together
         metrics = policy.step(run.config.max_grad_norm)
         ended = time.perf_counter()
+        own_losses = take_own_losses(metrics, len(examples))
         row = {"step": step, **metrics, **batch.metrics, "lr": lr, "step_time": ended - step_started}
         if step == 1:
             row |= {f"initial_eval_{name}": value for name, value in initial_eval.items()}
@@ -133,6 +141,10 @@ def _take_step(
         position.versions = {version: weights for version, weights in position.versions.items() if version in needed}
         if "skipped" not in row:
             _note_update(run, position, row["grad_norm"])
+    if is_of_records and run.writer.folder:
+        run.writer.log(LOSSES, record_rows(step, batch, own_losses, method.source.data, run.tokenizer))
+    if figures and run.writer.folder:
+        run.writer.log(TOKENS, token_rows(step, batch, figures))
     return speed_metrics(row, ended - update_started, policy.engine)
 
 
@@ -172,8 +184,8 @@ def evaluate(run: Run, steps_done: int) -> Metrics:
 
 
 def _log_samples(run: Run, step: int, split: str, batch: Batch) -> None:
-    if batch.episodes:
-        run.writer.log(SAMPLES, [{"step": step, "split": split, **episode.as_row()} for episode in batch.episodes])
+    if batch.episodes and run.writer.folder:
+        run.writer.log(SAMPLES, episode_rows(step, split, batch))
 
 
 def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:

@@ -1,5 +1,6 @@
 """Carry out a run from start to finish. Read `train` first, and then `loop.train_loop`, which takes the steps."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from functools import partial
@@ -107,6 +108,7 @@ def train(
             ranks=ranks,
             method=method,
             policy=policy,
+            tokenizer=inputs.encoder.tokenizer_if_any,
             schedule=schedule,
             writer=writer,
             checkpoints=checkpoints,
@@ -248,6 +250,8 @@ def _start_folder(run: Run, position: Position, config_text: str) -> None:
         run.writer.holds_earlier_run = run.writer.call(RunFolder.start_afresh, config_text, run.recipe)
     else:
         run.writer.call(RunFolder.resume, config_text, run.recipe, position.log_ends, run.config.keep_checkpoints)
+    if hasattr(run.tokenizer, "backend_tokenizer"):
+        run.writer.call(RunFolder.write_vocabulary, run.tokenizer.backend_tokenizer.to_str)
 
 
 def _announce_start(run: Run, display: Display) -> None:
@@ -257,6 +261,7 @@ def _announce_start(run: Run, display: Display) -> None:
         f"Steps: {run.schedule.steps:,}. Batch size: {run.config.batch_size:,}. Learning rate: {run.config.lr:g}. "
         f"Run folder: {run.writer.path}"
     )
+    display.say(f"To watch it: isograd view {shlex.quote(str(run.writer.path))}")
 
 
 def _announce_results(run: Run, steps: int, display: Display) -> None:

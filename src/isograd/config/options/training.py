@@ -138,6 +138,8 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     """Seeds the data order, LoRA's initial weights and all sampling."""
     trackers: Annotated[list[Literal["tensorboard", "wandb"]], ONE_OR_MORE] | None = None
     """Also send the metrics to these trackers."""
+    log_tokens: bool = False
+    """Also log each scored token's entropy, ratio and derivative of the loss. It costs one more forward pass."""
 
     optimizer: Literal["adamw", "adamw8bit", "muon", "sgd"] = "adamw"
     """The optimiser. muon updates the layers' matrices, and leaves the rest to adamw."""

@@ -35,6 +35,7 @@ class Prompt:
     in_reasoning: whether the prompt ends inside the model's reasoning, as it does after `<think>`.
     chat: the messages with their tools and template options, or None if the prompt is text or ids.
     source: the name under which its figures are also reported, if it has one.
+    record: its position in its data set's files.
     """
 
     ids: list[int]
@@ -44,6 +45,7 @@ class Prompt:
     in_reasoning: bool = False
     chat: Chat | None = None
     source: str | None = None
+    record: int | None = None
 
 
 @dataclass

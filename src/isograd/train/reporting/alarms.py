@@ -45,7 +45,7 @@ class Alarms:
             return None
         return (
             "no group has a signal: all replies to a prompt get the same reward, so comparing them teaches nothing. "
-            "Read samples.jsonl. The task may be too hard or too easy, or the reward too coarse"
+            "Read them in isograd view. The task may be too hard or too easy, or the reward too coarse"
         )
 
     def _collapse(self) -> str | None:

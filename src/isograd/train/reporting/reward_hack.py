@@ -61,7 +61,7 @@ class RewardHackWatch:
                         return (
                             f"the reward may be hacked: {rising} has improved {self._change(rising, then, now)}, while "
                             f"{falling} has worsened {self._change(falling, then, now)}. Read the best episodes in "
-                            "samples.jsonl"
+                            "isograd view"
                         )
         return None
 

@@ -1,0 +1,204 @@
+"""Answer the page's questions about one run, as it is at that moment."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from isograd.core.errors import InputError, require
+from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, TOKENS
+from isograd.runs.logs import Row
+from isograd.runs.reader import run_options
+from isograd.runs.run_log import Log
+from isograd.runtime.files import read_errors
+from isograd.runtime.json_values import json_value
+from isograd.viewer.index import Index, Query
+from isograd.viewer.token_text import TokenText
+
+_LOGS = {"episodes": (SAMPLES, "reward"), "records": (LOSSES, "loss"), "tokens": (TOKENS, "index")}
+_SECONDS_OF_READING = 0.4  # for each request
+_PAGE_ROWS, _ROWS_OF_A_STEP = 50, 1024
+_SHOWN_CHARACTERS = 400
+_OF_A_SUMMARY = ("step", "split", "group", "record", "source", "reward", "loss", "advantage", "stopped", "label")
+
+
+class WatchedRun:
+    """Follows a run folder. `name` is what the page calls it. Any thread may call its methods."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self._folder, self.name = folder, name
+        self._lock, self._token_text = threading.Lock(), TokenText(folder)
+        self._metrics = Log(folder / METRICS)
+        self._curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        self._indices: dict[str, Index] = {}
+
+    def version(self) -> str:
+        """Return a text that changes whenever the overview may."""
+        states = []
+        for name in (CONFIG, METRICS, ALARMS):
+            with suppress(OSError):
+                states.append((self._folder / name).stat().st_mtime_ns)
+        return f"{hash(tuple(states)):x}"
+
+    def overview(self) -> Row:
+        """Return the options, curves and alarms, or as many of them as can be read, and the problems."""
+        overview: Row = {"name": self.name, "options": {}, "curves": {}, "alarms": [], "problems": []}
+        overview["logs"] = [log for log in ("episodes", "records") if (self._folder / _LOGS[log][0]).is_file()]
+        for part in (self._options, self._curves_so_far, self._alarms):
+            try:
+                with self._lock:
+                    overview |= part(overview["problems"])
+            except InputError as error:
+                overview["problems"].append(str(error))
+        return overview
+
+    def _options(self, _problems: list[str]) -> Row:
+        with read_errors(self._folder / CONFIG):
+            options = run_options(self._inside(CONFIG).parent)
+        require(options, f"{CONFIG} is missing or damaged, so the run's options are not known")
+        return {"options": json_value(options)}
+
+    def _curves_so_far(self, problems: list[str]) -> Row:
+        path = self._inside(METRICS)
+        if self._metrics.is_rewritten():
+            self._metrics = Log(path)
+            self._curves.clear()
+        for row in self._metrics.read_on():
+            for name, value in row.items():
+                if isinstance(value, int | float) and name not in ("step", "format_version"):
+                    is_initial = name.startswith("initial_eval_")
+                    steps, values = self._curves[name.removeprefix("initial_") if is_initial else name]
+                    steps.insert(0 if is_initial else len(steps), 0 if is_initial else row["step"])
+                    values.insert(0 if is_initial else len(values), value)
+        problems += self._metrics.problems
+        return {"curves": {name: {"x": list(x), "y": list(y)} for name, (x, y) in self._curves.items()}}
+
+    def _alarms(self, problems: list[str]) -> Row:
+        log = Log(self._inside(ALARMS))
+        alarms = list(log.read_on())
+        problems += log.problems
+        return {"alarms": alarms}
+
+    def rows(self, query: Query) -> Row:
+        """Return a page of summaries of the rows that a query finds. Below a `progress` of 1, more may be found."""
+        with self._reading():
+            deadline = time.monotonic() + _SECONDS_OF_READING
+            index = self._index(query.log)
+            progress = index.read_until(deadline)
+            steps, mask = index.column("step"), index.filtered(query)
+            answer: Row = {"sources": sorted(index.sources), "problems": index.log.problems}
+            if query.search:
+                progress *= index.search_until(query.search, deadline + _SECONDS_OF_READING)
+                answer["share"] = _means_by_step(steps[mask], index.found()[mask])
+                mask &= index.found()
+            elif query.record is not None:
+                answer["course"] = _means_by_step(steps[mask], index.column("value")[mask])
+            if query.step is not None:
+                earlier, later = steps[mask & (steps < query.step)], steps[mask & (steps > query.step)]
+                answer["earlier"] = int(earlier.max()) if len(earlier) else None
+                answer["later"] = int(later.min()) if len(later) else None
+                mask &= steps == query.step
+
+            numbers = np.flatnonzero(mask)
+            if query.order != "step":
+                values = index.column("value")[numbers]
+                numbers = numbers[np.argsort(-values if query.order == "highest" else values, kind="stable")]
+            size = _PAGE_ROWS if query.step is None else _ROWS_OF_A_STEP
+            shown = numbers[query.page * size : (query.page + 1) * size].tolist()
+            answer |= {"total": len(numbers), "pages": math.ceil(len(numbers) / size), "progress": progress}
+            return answer | {"rows": [summary(number, index.log.stored(number)) for number in shown]}
+
+    def row(self, query: Query) -> Row:
+        """Return one episode or record whole, with its tokens. Until it is reached, return only the `progress`."""
+        with self._reading():
+            deadline = time.monotonic() + _SECONDS_OF_READING
+            index, tokens = self._index(query.log), self._index("tokens")
+            if query.number >= len(index.log) and (progress := index.read_until(deadline)) < 1:
+                return {"progress": progress}
+            require(query.number < len(index.log), f"the run has only {len(index.log):,} {query.log}")
+            row = index.log.stored(query.number)
+
+            sequences = [row] if "calls" in row else []
+            if row.get("split") != "eval":
+                is_reached = tokens.column("step").max(initial=-1) > row["step"]
+                if not is_reached and (progress := tokens.read_until(deadline)) < 1:
+                    return {"progress": progress}
+                is_of_its_step = (index.column("step") == row["step"]) & (index.column("is_held_out") == 0)
+                place = np.count_nonzero(is_of_its_step[: query.number])
+                own = np.flatnonzero((tokens.column("step") == row["step"]) & (tokens.column("value") == place))
+                logged = [tokens.log.stored(number) for number in own.tolist()]
+                sequences = [one for one in logged if _are_same_tokens(one, row)] or sequences
+            return {
+                "progress": 1,
+                "row": {key: value for key, value in row.items() if key not in ("calls", "completion_ids")},
+                "sequences": [self._token_text.of(sequence, row) for sequence in sequences],
+            }
+
+    def steps(self, log: str, split: str) -> list[int]:
+        """Read a whole log, and return the steps at which it has rows."""
+        with self._reading():
+            index = self._index(log)
+            index.read_until(math.inf)
+            return np.unique(index.column("step")[index.column("is_held_out") == (split == "eval")]).tolist()
+
+    def _index(self, log: str) -> Index:
+        name, value = _LOGS[log]
+        path = self._inside(name)
+        if log not in self._indices or self._indices[log].log.is_rewritten():
+            self._indices[log] = Index(path, value)
+        return self._indices[log]
+
+    def _inside(self, name: str) -> Path:
+        path = self._folder / name
+        require(not path.is_symlink(), f"{name} is a symbolic link, and the viewer reads nothing outside the run")
+        return path
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        with self._lock:
+            try:
+                yield
+            except InputError:
+                raise
+            except (LookupError, TypeError, ValueError, AttributeError, OverflowError, OSError) as error:
+                raise InputError(f"a row of the log is damaged, or the run has just replaced it: {error!r}") from None
+
+
+def summary(number: int, row: Row) -> Row:
+    """Return what a list shows of a row."""
+    texts = {
+        "prompt": _last_text(row.get("prompt")) + _last_text(row.get("observation")),
+        "reply": _last_text(row.get("completion") or row.get("messages")),
+        "rejected": _last_text(row.get("rejected")),
+        "failure": _last_text(row.get("failure")),
+        "answer": "" if row.get("answer") is None else str(row["answer"]),
+    }
+    shown = {
+        key: text if len(text) <= _SHOWN_CHARACTERS else text[:_SHOWN_CHARACTERS] + "…" for key, text in texts.items()
+    }
+    return {"number": number} | {key: row.get(key) for key in _OF_A_SUMMARY} | shown
+
+
+def _last_text(value: Any) -> str:
+    last = value[-1] if isinstance(value, list) and value else value
+    if isinstance(last, dict):
+        return str(last.get("content") or last.get("tool_calls") or "")
+    return last if isinstance(last, str) else ""
+
+
+def _are_same_tokens(logged: Row, row: Row) -> bool:
+    """Return whether a row of tokens.jsonl is an episode's. A failed episode has calls, but trains on none."""
+    scored = [token for call in logged["calls"] for token in call["completion_ids"]]
+    return scored == row.get("completion_ids", scored)
+
+
+def _means_by_step(steps: np.ndarray, values: np.ndarray) -> Row:
+    is_known = ~np.isnan(values)
+    distinct, places = np.unique(steps[is_known], return_inverse=True)
+    return {"x": distinct.tolist(), "y": (np.bincount(places, values[is_known]) / np.bincount(places)).tolist()}
