@@ -76,7 +76,7 @@ def ours(args: Any, tokenizer: Any, rows: list[Row], folder: Path) -> Row:
         for name in ("metrics.jsonl", "samples.jsonl")
     )
     lengths = [
-        len(last["prompt_ids"]) + len(last["completion_ids"]) - len(first["prompt_ids"])
+        last["kept"] + len(last["new_ids"]) + len(last["completion_ids"]) - len(first["prompt_ids"])
         for first, *_, last in (episode["calls"] for episode in episodes)
     ]
     sampling = [row["sample_time"] for row in log]

@@ -27,6 +27,7 @@ OTHERS = [
     "long.py {device}",
     "data.py {data}",
     "corpus.py {data}",
+    "viewer.py {data}",
     "templates.py {released}",
     "template_counts.py",
     "gpu_memory.py",

@@ -8,7 +8,7 @@ import torch
 from command_lines import with_overrides
 from hypothesis import HealthCheck, settings
 
-from isograd import LanguageModel
+from isograd import LanguageModel, read_run
 from isograd.cli import main
 
 settings.register_profile(
@@ -90,6 +90,10 @@ class Workspace:
         assert self.call(line if "--output" in line else f"{line} --output failed") == 2, self.stderr
         assert "Traceback" not in self.stderr
         return self.stderr
+
+    def episodes(self, run="run"):
+        """The rows of samples.jsonl, with their whole prompts."""
+        return list(read_run(self.path / run).episodes)
 
     def rows(self, name):
         return [json.loads(line) for line in (self.path / name).read_text().splitlines()]

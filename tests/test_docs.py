@@ -127,7 +127,9 @@ def test_the_agent_trains(reader, monkeypatch):
     assert (row["failed_frac"], row["turns"]) == (0, 2)
 
 
-@pytest.mark.parametrize("name", ["README.md", "docs/data.md", "docs/training.md", "docs/rl.md", "docs/runs.md"])
+@pytest.mark.parametrize(
+    "name", ["README.md", "docs/data.md", "docs/training.md", "docs/rl.md", "docs/runs.md", "docs/viewer.md"]
+)
 def test_the_opening_commands_run(reader, name):
     ours = [words[1:] for words in opening_commands(name, reader.model) if words[0] not in ("pip", "echo")]
     assert ours

@@ -59,7 +59,7 @@ def stock_gradient(model_dir, episodes, temperature):
 def test_a_real_client_trains_a_step(cli, offline, client):
     cli.write("tasks.jsonl", [RECORD])
     (row,) = cli.run(f"grpo --data tasks.jsonl --agent {EXAMPLES}/with_{client}.py:play {PLAIN_STEP}")
-    episodes, decode = cli.rows("run/samples.jsonl"), calculator.tokenizer().decode
+    episodes, decode = cli.episodes(), calculator.tokenizer().decode
     assert (row["failed_frac"], row["turns"], row["tool_calls"]) == (0, 2, 1), cli.stderr
     for episode in episodes:
         first, second = episode["calls"]
@@ -91,7 +91,7 @@ def grpo(cli):
     def grpo(agent, **options):
         options = {"data": [{"task": 7}], "steps": 1, "batch_size": 1, "group_size": 2, "max_new_tokens": 3} | options
         result = isograd.grpo(model=cli.model, agent=agent, output="run", **options)
-        return result.metrics, cli.rows("run/samples.jsonl")
+        return result.metrics, cli.episodes()
 
     return grpo
 

@@ -94,7 +94,7 @@ def first_prompt(row):
 
 def test_each_record_plays_its_own_environment_and_each_has_its_figures(cli):
     (row,) = cli.run(f"grpo --data d.jsonl {BOTH} --steps 1 --no-shuffle --eval-data d.jsonl")
-    episodes = [episode for episode in cli.rows("run/samples.jsonl") if episode["split"] == "train"]
+    episodes = [episode for episode in cli.episodes() if episode["split"] == "train"]
     faces = [random.Random(episodes[index]["seed"]).randrange(10**6) for index in (0, 6)]
     assert first_prompt(episodes[0]).startswith(f"<|start|>tools\nroll <|end|>\n<|start|>user\nFace {faces[0]}<|end|>")
     assert first_prompt(episodes[3]).startswith("<|start|>tools\nshout <|end|>\n<|start|>user\nHm? Echo.<|end|>")
@@ -150,14 +150,14 @@ def test_a_dict_in_python_and_a_mapping_in_yaml_equal_the_flags(cli, grpo):
 def test_with_no_data_a_group_shares_a_seed_and_held_out_tasks_have_their_own(cli):
     rows = cli.run(f"grpo {BOTH} --steps 3 --eval-every 1 --eval-split 4 --save-every 1")
     assert "open differently" not in cli.stderr and all({"by/dice/reward", "by/echo/reward"} < {*row} for row in rows)
-    dice = [episode for episode in cli.rows("run/samples.jsonl") if episode["source"] == "dice"]
+    dice = [episode for episode in cli.episodes() if episode["source"] == "dice"]
     trained = Counter(episode["seed"] for episode in dice if episode["split"] == "train")
     held_out = Counter(episode["seed"] for episode in dice if episode["split"] == "eval")
     assert list(trained.values()) == [3] * 6 and list(held_out.values()) == [3] * 2 and not {*trained} & {*held_out}
 
     cli.run(f"grpo {BOTH} --steps 1 --eval-every 1 --eval-split 4 --save-every 1", "parts")
     cli.run("grpo --resume --steps 3", "parts")
-    assert cli.rows("parts/samples.jsonl") == cli.rows("run/samples.jsonl")
+    assert cli.episodes("parts") == cli.episodes()
     assert cli.call("eval --env dice=envs.py:Dice echo=envs.py:Echo --max-new-tokens 3 --output e.jsonl") == 0
     assert len(cli.rows("e.jsonl")) == 64 and cli.rows("e.jsonl")[0]["reward"] == dice[-2]["reward"]
 
@@ -166,26 +166,24 @@ def test_with_no_data_a_group_shares_a_seed_and_held_out_tasks_have_their_own(cl
 def test_a_records_own_seed_wins(cli, name, text):
     cli.write(name, text)
     cli.run(f"grpo --data {name} --env envs.py:Dice --max-new-tokens 2")
-    assert {row["observation"] for row in cli.rows("run/samples.jsonl")} == {
-        f"Face {random.Random(5).randrange(10**6)}"
-    }
+    assert {row["observation"] for row in cli.episodes()} == {f"Face {random.Random(5).randrange(10**6)}"}
 
 
 def test_alike_records_of_a_seeded_environment_can_be_split_but_real_questions_stay_apart(cli):
     line = "grpo --data d.jsonl --env envs.py:Dice --max-new-tokens 2 --steps 1 --eval-split 3"
     cli.write("d.jsonl", TASK * 9)
     cli.run(line)
-    assert Counter(row["split"] for row in cli.rows("run/samples.jsonl"))["eval"] == 3
+    assert Counter(row["split"] for row in cli.episodes())["eval"] == 3
     cli.write("d.jsonl", [{"question": text} for text in "abc" * 3])
     cli.run(f"{line} --batch-size 6", "questions")
-    asked = {(row["split"], row["prompt"][0]["content"]) for row in cli.rows("questions/samples.jsonl")}
+    asked = {(row["split"], row["prompt"][0]["content"]) for row in cli.episodes("questions")}
     assert len(asked) == 3
 
 
 def test_a_split_of_seeded_records_holds_out_no_whole_level(cli, grpo):
     levels = type("Levels", (), {"reset": lambda self, seed, level: f"Level {level}", "get_reward": lambda self: 1})
     grpo(env=levels, data=[{"level": n % 3} for n in range(30)], eval_split=12, batch_size=18, group_size=2)
-    assert len({(row["split"], row["observation"]) for row in cli.rows("run/samples.jsonl")}) == 6
+    assert len({(row["split"], row["observation"]) for row in cli.episodes()}) == 6
 
 
 def test_an_environment_may_return_episode_failed_and_no_note_is_overwritten(cli, grpo):
@@ -198,7 +196,7 @@ def test_an_environment_may_return_episode_failed_and_no_note_is_overwritten(cli
 
     data = [*TASK, {"question": "Down."}]
     (row,) = grpo(env=Flaky, reward=lambda solution_str: {"score": 0, "why": "b"}, data=data, eval_data=data)
-    assert (row["eval_reward"], cli.rows("run/samples.jsonl")[-2]["notes"]) == (1, {"why": "a", "lambda/why": "b"})
+    assert (row["eval_reward"], cli.episodes()[-2]["notes"]) == (1, {"why": "a", "lambda/why": "b"})
 
 
 def test_a_group_that_opens_differently_is_reported_once(cli):
@@ -274,7 +272,7 @@ def test_a_call_that_is_only_drafted_in_reasoning_does_not_run(cli, grpo, monkey
     send = Tool({"name": "send", "parameters": {"properties": {"to": {"type": "string"}}}}, lambda to: got.append(to))
     grpo(tools=send, reward="envs.py:variety", chat_template="plain.jinja", group_size=2)
     assert got == sent * 2
-    calls = cli.rows("run/samples.jsonl")[0]["calls"]
+    calls = cli.episodes()[0]["calls"]
     first = calls[0]["prompt_ids"] + calls[0]["completion_ids"]
     assert len(calls) == 1 + len(sent) and (not sent or calls[1]["prompt_ids"][: len(first)] == first)
 
@@ -322,7 +320,7 @@ def test_episode_failed_fails_that_episode_alone_and_it_is_never_scored(cli, grp
     rewards = [paid] if culprit is sandbox else [paid, culprit]
     with pytest.warns(match="the sandbox is down.*an evaluation leaves them out"):
         (row,) = grpo(tools=tool, reward=rewards, eval_data=TASK, eval_samples=3, missing_reward=-9)
-    episodes = cli.rows("run/samples.jsonl")
+    episodes = cli.episodes()
     assert [(e["reward"], "failure" in e) for e in episodes] == [(1, False), (None, True), (3, False)] * 2
     assert (row["reward"], row["eval_reward"], row["eval_pass@1"], row["eval_failed_frac"]) == (2, 2, 1, 1 / 3)
     assert row["tokens"] == sum(len(e["completion_ids"]) for e in episodes[:3] if "failure" not in e)
@@ -467,7 +465,7 @@ def test_a_close_with_arguments_and_a_tool_attribute_are_tools(cli, grpo, monkey
 
     script(monkeypatch, calls_then_done(call("close", door="front") + call("ring_bell")))
     grpo(env=House, reward="envs.py:variety")
-    assert tool_results(cli.rows("run/samples.jsonl")[0]) == ["front is shut", "ding"]
+    assert tool_results(cli.episodes()[0]) == ["front is shut", "ding"]
 
 
 @pytest.mark.slow

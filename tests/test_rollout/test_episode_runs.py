@@ -129,7 +129,7 @@ def update(cli):
 
 
 def assert_same_run(cli, one, other):
-    assert cli.rows(f"{one}/samples.jsonl") == cli.rows(f"{other}/samples.jsonl")
+    assert cli.episodes(f"{one}") == cli.episodes(f"{other}")
     rows = untimed(cli.rows(f"{one}/metrics.jsonl"))
     assert untimed(cli.rows(f"{other}/metrics.jsonl")) == [approx(row, rel=1e-7, abs=1e-9) for row in rows]
     assert formulas.distance(saved(cli, one), saved(cli, other)) < 1e-9
@@ -140,13 +140,14 @@ def assert_same_run(cli, one, other):
 
 def test_a_prompt_with_a_reward_is_an_episode_of_one_call(cli):
     (row,) = cli.run(f"{GRPO} {PLAIN} --steps 1 --seed 7")
-    episodes = cli.rows("run/samples.jsonl")
+    episodes = cli.episodes()
     prompts = [tiny.tokenizer().encode(episode["prompt"]) for episode in episodes]
     seeds = [(7, 0, 0, group, member) for group in range(2) for member in range(4)]
     settings = isograd.Sampling(5, stop_tokens=(2, 60, 61, 62, 63, 64))
     samples = isograd.Sampler(isograd.LanguageModel(tiny.model())).sample(prompts, seeds, settings)
     for episode, prompt, sample in zip(episodes, prompts, samples, strict=True):
-        assert episode["calls"] == [{"prompt_ids": prompt, "completion_ids": sample.tokens}]
+        logprobs = pytest.approx(sample.logprobs, abs=1e-5)
+        assert episode["calls"] == [{"prompt_ids": prompt, "completion_ids": sample.tokens, "logprobs": logprobs}]
         assert (episode["completion_ids"], episode["stopped"]) == (sample.tokens, sample.stopped)
     assert not {"turns", "failed_frac"} & row.keys()
 
@@ -154,7 +155,7 @@ def test_a_prompt_with_a_reward_is_an_episode_of_one_call(cli):
 @pytest.mark.parametrize(("source", "lag"), [(PLAIN, 2), (AGENT, 0), (AGENT, 2)])
 def test_step_n_trains_on_the_weights_of_step_n_minus_the_lag(cli, source, lag):
     cli.run(f"{GRPO} {source} {EXACT} --steps 5 --lag {lag}")
-    episodes = cli.rows("run/samples.jsonl")
+    episodes = cli.episodes()
     assert all(episode["version"] == max(episode["step"] - 1 - lag, 0) for episode in episodes)
     assert formulas.distance(update(cli), replayed(cli.model, episodes, lag)) < 1e-9
 
@@ -166,7 +167,7 @@ def test_vllm_plays_episodes_with_a_lag_and_resumes(cli, vllm):
     cli.error(f"{line} --output run")
     os.remove("broken")
     assert len(cli.run(f"{line} --resume")) == 5
-    assert formulas.distance(update(cli), replayed(cli.model, cli.rows("run/samples.jsonl"), 2)) < 1e-5
+    assert formulas.distance(update(cli), replayed(cli.model, cli.episodes(), 2)) < 1e-5
 
 
 @pytest.mark.slow
@@ -175,7 +176,7 @@ def test_an_adapter_lags_too(cli, vllm, remote):
     line = f"{GRPO} {AGENT} --lora-rank 2 --steps 3" + remote * f" --sampler-url {vllm.url}"
     cli.run(f"{line} --lr 0", "still")
     cli.run(f"{line} --lr 0.03 --lag 1")
-    still, moving = ([episode["calls"] for episode in cli.rows(f"{run}/samples.jsonl")] for run in ("still", "run"))
+    still, moving = ([episode["calls"] for episode in cli.episodes(f"{run}")] for run in ("still", "run"))
     assert still[:12] == moving[:12] and still[12:] != moving[12:]  # the first weights play steps 1 and 2: 8 + 4
 
 
@@ -202,7 +203,7 @@ def test_with_a_lag_episodes_wait_on_their_tools_together_and_while_steps_are_ta
 
 def test_the_logs_hold_whole_episodes(cli):
     (row,) = cli.run(f"{GRPO} {AGENT} {PLAIN} --reward-weights 0.5 --steps 1 --batch-size 3")
-    episodes = cli.rows("run/samples.jsonl")
+    episodes = cli.episodes()
     played = [episode for episode in episodes if "failure" not in episode]
     failed = [episode for episode in episodes if "failure" in episode]
     assert [len(episode["calls"]) for episode in episodes] == [3] * 4 + [1] * 4 + [2] * 4
@@ -267,7 +268,7 @@ def test_environments_are_reused_however_many_episodes_are_held_out_or_find_no_r
     options = {"batch_size": 1, "group_size": 2, "sampler_rows": 3, "max_new_tokens": 2, "shuffle": False, "steps": 4}
     with pytest.warns(UserWarning, match="leaves no room"):
         result = isograd.grpo(model=cli.model, data=data, eval_data=data, env=Room, output="run", **options)
-    held_out = [episode for episode in cli.rows("run/samples.jsonl") if episode["split"] == "eval"]
+    held_out = [episode for episode in cli.episodes() if episode["split"] == "eval"]
     assert [episode["group"] for episode in held_out] == list(range(12))
     assert result.metrics[-1]["eval_failed_frac"] == 0.5 and len(instances) <= 3
 

@@ -2,16 +2,14 @@
 
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from isograd.train.reporting import curves, trackers
+from isograd.train.reporting import trackers
 from isograd.train.reporting.alarms import Alarms
 
 ROWS = [{"prompt": "Q" * size, "completion": "abcd"} for size in (1, 2, 7, 20)]
-SVG = "{http://www.w3.org/2000/svg}"
 
 
 def test_inspect_shows_what_is_scored_and_what_is_lost(cli, monkeypatch):
@@ -81,7 +79,7 @@ def test_a_healthy_run_raises_none():
     assert not alarms(**noisy, mismatch_k3=[1e-11, 1e-12, 1e-11, 1e-9, 1e-8])
 
 
-def test_a_run_warns_in_plain_lines_and_leaves_a_picture(cli):
+def test_a_run_warns_in_plain_lines_and_logs_its_warnings(cli):
     cli.write("r.py", "def f(completions): return [1] * len(completions)")
     cli.run(
         f"grpo --data {cli.write('d.jsonl', ROWS)} --eval-data d.jsonl --reward r.py:f --max-new-tokens 2 --steps 3"
@@ -89,15 +87,10 @@ def test_a_run_warns_in_plain_lines_and_leaves_a_picture(cli):
     for words in ("step 2/3  loss", "warning: at step 1, no group has a signal", "warning: at step 1, most samples"):
         assert cli.stderr.count(words) == 1
     assert "\x1b" not in cli.stderr
-    panels = {panel[0].text: panel for panel in ElementTree.parse("run/curves.svg").iter(f"{SVG}g")}
-    assert panels.keys() >= {"loss", "reward", "grad_norm"}
-    assert len(panels["reward"].findall(f"{SVG}circle")) == 2
-
-
-def test_the_picture_puts_values_where_they_belong():
-    rows = [{"step": step, "loss": loss} for step, loss in ((1, 3.0), (2, None), (3, 2.0), (4, 1.0))]
-    points = ElementTree.fromstring(curves.picture(rows)).find(f".//{SVG}polyline").get("points").split()
-    assert points[1:] == ["131.0,30.0", "261.0,105.0", "326.0,180.0"]
+    assert [(row["step"], row["text"][:8]) for row in cli.rows("run/alarms.jsonl")] == [
+        (1, "no group"),
+        (1, "most sam"),
+    ]
 
 
 @pytest.mark.slow
