@@ -68,9 +68,7 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
             raise
         source = cleanup.enter_context(closing(method.source))
         schedule = Schedule(run, sizes=[])
-        source.eval_data.prepare()
-        source.eval_data.finish()
-        tokenise(inputs, source, schedule)
+        tokenise(inputs, source, schedule, checks_all=True)
         if ranks.size > 1:
             agreed_recipe(run, inputs, method, schedule.steps)
         source.check()

@@ -153,7 +153,7 @@ def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[s
 def _schedule_and_tokenise(config: MethodConfig, inputs: Inputs, method: Method) -> Schedule:
     """Return the schedule, after tokenising the records that it uses and checking that the models know their tokens."""
     schedule = Schedule(config, method.source.data.sizes)
-    tokenise(inputs, method.source, schedule, config.dry_run)
+    tokenise(inputs, method.source, schedule, checks_all=config.dry_run)
     check_lora_tokens(config, inputs.model, inputs.encoder)
     return schedule
 

@@ -27,9 +27,8 @@ def write_report(runs: Sequence[WatchedRun], path: Path) -> None:
     overviews = [run.overview() for run in runs]
     logs = [(run, overview, log) for run, overview in zip(runs, overviews, strict=True) for log in overview["logs"]]
     for run, overview, log in logs:
-        sample = overview.setdefault("sample", {})[log] = []
         try:
-            sample += _sample(run, log, _BYTES_OF_ROWS // len(logs))
+            overview.setdefault("sample", {})[log] = list(_sample(run, log, _BYTES_OF_ROWS // len(logs)))
         except InputError as error:
             overview["problems"].append(str(error))
     with write_errors(path):

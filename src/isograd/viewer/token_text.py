@@ -32,7 +32,7 @@ class TokenText:
             return [stream.step(tokenizer, token) or "" if tokenizer else f" {token}" for token in ids]
 
         for call in compact_calls(whole_calls(sequence["calls"])):
-            kept, new = call.get("kept", 0), call.get("new_ids", call.get("prompt_ids"))
+            kept, new = call.get("kept", 0), call["new_ids" if "kept" in call else "prompt_ids"]
             stretch = {"context": "".join(spelt(new)), "scored": spelt(call["completion_ids"])}
             stretches.append(stretch | ({"kept": kept} if kept < length else {}))
             length = kept + len(new) + len(call["completion_ids"])

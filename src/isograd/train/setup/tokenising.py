@@ -5,12 +5,12 @@ from isograd.train.inputs import Inputs
 from isograd.train.schedule import Schedule
 
 
-def tokenise(inputs: Inputs, source: BatchSource, schedule: Schedule, is_dry_run: bool) -> None:
+def tokenise(inputs: Inputs, source: BatchSource, schedule: Schedule, checks_all: bool) -> None:
     """Tokenise the records that the schedule uses, report on them, and give the models rows for any new tokens."""
     encoder = inputs.encoder
     source.tokenize(schedule.records_used())
-    if is_dry_run:
-        source.finish_tokenising("a dry run checks them all")
+    if checks_all:
+        source.finish_tokenising("they are all to be checked")
     tokenizer, rows = encoder.tokenizer_if_any, encoder.config.vocab_size
     if tokenizer is not None and encoder.tokenizer_size > rows > max(encoder.seen.ids, default=0):
         source.finish_tokenising("the model has no row for some of the tokenizer's tokens, and any record may hold one")
