@@ -41,7 +41,9 @@ class Sources:
 
     def extend(self, names: Sequence[str | None]) -> None:
         """Note the sources of the next records."""
-        self._of_records.extend(self._codes.setdefault(name, len(self._codes)) for name in names)
+        for name in dict.fromkeys(names):
+            self._codes.setdefault(name, len(self._codes))
+        self._of_records.extend(map(self._codes.__getitem__, names))
 
     def finish(self, data_name: str, needs_column: bool) -> None:
         """Pool all but the largest sources. With `needs_column`, check that some record has the column asked for."""

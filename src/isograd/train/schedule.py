@@ -107,6 +107,9 @@ class Schedule:
 
     def records_used(self) -> np.ndarray:
         """Return a boolean mask of the records that the run will use."""
+        has_whole_epoch = self.steps // self._config.passes_per_round >= self._batches_per_epoch
+        if has_whole_epoch and not self._config.data_weights:
+            return np.ones(self._order.records, bool)
         used = np.zeros(self._order.records, bool)
         for batch in self.batches():
             if batch.number == self._batches_per_epoch:
