@@ -117,25 +117,42 @@ def test_from_a_curve_to_a_token_of_an_agent(page, runs):
 def test_filters_and_a_search(page, runs, tmp_path, is_file):
     assert main(["view", str(runs / "agent"), "--html", str(tmp_path / "report.html")]) == 0
     trained = [row for row in isograd.read_run(runs / "agent").episodes if row["split"] == "train"]
-    trained = [row for number, row in enumerate(trained) if not is_file or number % 18 < 16]
+    trained = [row for number, row in enumerate(trained) if not is_file or number % 18 < 12]
     with viewer(runs / "agent") as (address, _):
         address = (tmp_path / "report.html").as_uri() if is_file else address
         for query, keep in {
             "failed=true": lambda row: "failure" in row,
             "low=1&source=sums": lambda row: row["reward"] == 1 and row["source"] == "sums",
             "high=0&step=3": lambda row: row["reward"] == 0 and row["step"] == 3,
+            "search=assistant": lambda row: False,
             "search=ONERROR": lambda row: "failure" in row,
         }.items():
             page.goto(f"{address}#view=list&{query}")
             expect(page.locator("h2")).to_contain_text(f"{sum(map(keep, trained))} episode")
         shares = page.locator(".js-plotly-plot").evaluate("plot => plot.data[0].y")
-        assert shares == pytest.approx([4 / 16 if is_file else 6 / 18] * 3)
+        assert shares == pytest.approx([0 if is_file else 6 / 18] * 3)
         page.keyboard.press("/")
         page.keyboard.press("Control+a")
         page.keyboard.type("no such words\n")
         expect(page.get_by_text("Nothing passes these filters")).to_be_visible()
         page.goto(f"{address}#view=row&number=0")
         expect(page.locator(".token").first).to_have_text("<tool_call>")
+
+
+def test_part_of_a_group_is_not_ranked_and_a_live_page_keeps_the_focus(page, runs, tmp_path):
+    live = Path(shutil.copytree(runs / "agent", tmp_path / "live"))
+    rows = [{"step": 1, "group": 0, "reward": reward, "completion": "Yes."} for reward in (1, 1, 1, 0)]
+    (live / "samples.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    with viewer(live) as (address, _):
+        page.goto(f"{address}#view=list&step=1&low=1")
+        expect(page.locator("main .note")).to_have_text("3 of this group's 4 episodes are shown.")
+        expect(page.get_by_text("Best")).to_have_count(0)
+        page.get_by_text("1 more").click()
+        for name in ("samples.jsonl", "metrics.jsonl"):
+            with (live / name).open("a") as log:
+                log.write(json.dumps(rows[0] | {"step": 4}) + "\n")
+        expect(page.get_by_role("link", name="Step 4 →")).to_be_visible()
+        expect(page.locator("details[open] summary")).to_be_focused()
 
 
 def test_records_by_loss_and_both_sides_of_a_pair(page, runs):

@@ -1,5 +1,6 @@
 """Read a run's logs of any version, for users and for the viewer. The run may be going on, or be damaged."""
 
+import json
 import os
 from array import array
 from collections.abc import Iterator, Sequence
@@ -10,10 +11,18 @@ from pydantic_core import from_json
 
 from isograd.core.errors import notify, require
 from isograd.runs.calls import whole_calls
-from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, TOKENS
+from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, SPEED, TOKENS
 from isograd.runs.logs import LOG_FORMAT, Row
 from isograd.runs.reader import run_options
 from isograd.runtime.files import read_errors
+
+
+def parsed_line(line: bytes) -> Row:
+    """Parse a line of a log. Its text may hold half a surrogate pair, which only the slower parser accepts."""
+    try:
+        return from_json(line, allow_inf_nan=False)
+    except ValueError:
+        return json.loads(line, parse_constant=int)  # which refuses NaN and the infinities
 
 
 class Log(Sequence[Row]):
@@ -63,9 +72,9 @@ class Log(Sequence[Row]):
 
     def _parsed(self, line: bytes) -> Row | None:
         try:
-            row = from_json(line, allow_inf_nan=False)
+            row = parsed_line(line)
             is_known, is_sound = row.get("format_version", 1) <= LOG_FORMAT, 0 <= row["step"] < 2**31
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             is_known, is_sound = True, False
         self._damaged += not is_sound and bool(line.strip())
         self._newer += is_sound and not is_known
@@ -81,13 +90,13 @@ class Log(Sequence[Row]):
 
     def stored(self, number: int) -> Row:
         """Return a row as it is stored."""
-        return from_json(next(self.lines(range(len(self))[number])))
+        return parsed_line(next(self.lines(range(len(self))[number])))
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[Row]:
-        return (_with_whole_prompts(from_json(line)) for line in self.lines())
+        return (_with_whole_prompts(parsed_line(line)) for line in self.lines())
 
     @overload
     def __getitem__(self, number: int) -> Row: ...
@@ -120,6 +129,11 @@ class RunLog:
     def metrics(self) -> list[Row]:
         """Return a row for each step."""
         return list(self._log(METRICS))
+
+    @property
+    def speed(self) -> list[Row]:
+        """Return each step's speed and memory."""
+        return list(self._log(SPEED))
 
     @property
     def alarms(self) -> list[Row]:

@@ -108,10 +108,14 @@ def _collect_round(run: Run, steps_done: int) -> list[Batch]:
     start = run.schedule.round_start(steps_done)
     state = TrainerState(steps_done, run.schedule.steps)
     batches = run.method.source.collect(run.schedule.round_after(start), run.policy, state)
-    first_pass = [run.method.prepare(batch, run.policy) for batch in batches]
-    for step, batch in enumerate(first_pass, start + 1):
-        if step > steps_done:
-            _log_samples(run, step, "train", batch)
+    first_pass: list[Batch] = []
+    try:
+        for batch in batches:
+            first_pass.append(run.method.prepare(batch, run.policy))
+    finally:  # even without their advantages, the episodes may show what went wrong
+        for step, batch in enumerate([*first_pass, *batches[len(first_pass) :]], start + 1):
+            if step > steps_done:
+                _log_samples(run, step, "train", batch)
     later_passes = [batch.repeated() for batch in first_pass] * (run.config.passes_per_round - 1)
     return (first_pass + later_passes)[steps_done - start :]
 

@@ -9,12 +9,13 @@ from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
-from pydantic_core import from_json
 
 from isograd.runs.logs import Row
-from isograd.runs.run_log import Log
+from isograd.runs.run_log import Log, parsed_line
 
 _COLUMNS = {"step": "i", "record": "q", "value": "d", "source": "i", "is_held_out": "b", "has_failed": "b"}
+_COLUMNS |= {"group": "q"}
+_SEARCHES_KEPT = 8  # each tab may have its own
 
 
 class Query(BaseModel):
@@ -42,7 +43,7 @@ class Index:
         self.log, self._value = Log(path), value
         self.sources: dict[str, int] = {}
         self._columns: dict[str, array[Any]] = {name: array(kind) for name, kind in _COLUMNS.items()}
-        self._search, self._found = "", array("b")
+        self._found: dict[str, array[int]] = {}  # by the text searched for, with the latest last
 
     def read_until(self, deadline: float) -> float:
         """Read on, and return the share of the log that is done."""
@@ -55,6 +56,7 @@ class Index:
                 self.sources.setdefault(source, len(self.sources)) if isinstance(source, str) else -1,
                 row.get("split") == "eval",
                 bool(row.get("failure")),
+                group if isinstance(group := row.get("group"), int) and abs(group) < 2**63 else -1,
             )
             for column, number in zip(self._columns.values(), numbers, strict=True):
                 column.append(number)
@@ -65,15 +67,16 @@ class Index:
     def search_until(self, text: str, deadline: float) -> float:
         """Search on for a text, in any case, and return the share of the rows that is done."""
         text = text.lower()
-        if text != self._search:
-            self._search, self._found = text, array("b")
+        found = self._found[text] = self._found.pop(text, array("b"))
+        if len(self._found) > _SEARCHES_KEPT:
+            del self._found[next(iter(self._found))]
         is_stored_as_typed = text.isascii() and text.isprintable() and not set(text) & set('"\\')
-        for line in self.log.lines(len(self._found)):
+        for line in self.log.lines(len(found)):
             may_hold_it = not is_stored_as_typed or text.encode() in line.lower()
-            self._found.append(may_hold_it and any(text in own.lower() for own in _reply_texts(from_json(line))))
+            found.append(may_hold_it and any(text in own.lower() for own in reply_texts(parsed_line(line))))
             if time.monotonic() > deadline:
                 break
-        return len(self._found) / len(self.log) if self.log else 1.0
+        return len(found) / len(self.log) if self.log else 1.0
 
     def column(self, name: str) -> np.ndarray:
         """Return a copy of one of the `_COLUMNS`."""
@@ -92,12 +95,13 @@ class Index:
             mask &= self.column("value") <= query.high
         return mask
 
-    def found(self) -> np.ndarray:
-        """Return a mask of the rows in which the last search has found its text so far."""
-        return np.pad(np.array(self._found, bool), (0, len(self.log) - len(self._found)))
+    def found(self, text: str) -> np.ndarray:
+        """Return a mask of the rows in which `search_until` has found a text so far."""
+        found = self._found[text.lower()]
+        return np.pad(np.array(found, bool), (0, len(self.log) - len(found)))
 
 
-def _reply_texts(row: Row) -> Iterator[str]:
+def reply_texts(row: Row) -> Iterator[str]:
     """Yield all that followed the prompt, and the cause of any failure."""
     return _texts_in([row.get(key) for key in ("completion", "messages", "rejected", "failure")])
 

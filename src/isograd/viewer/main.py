@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from isograd.config.options.view import ViewConfig
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, notify, require
 from isograd.core.terminal import printable
 from isograd.runs.layout import MANIFEST, METRICS, SAMPLES
 from isograd.runtime.files import read_errors
@@ -39,6 +39,9 @@ def _run_folders(name: str) -> list[Path]:
     require(folder.is_dir(), f"{name} is no folder. Give the --output of a run")
     with read_errors(folder):
         runs = [folder] if _is_run(folder) else [path for path in sorted(folder.iterdir()) if _is_run(path)]
+    for link in [run for run in runs if run.is_symlink()]:
+        notify(f"{link} is a symbolic link, and is left out. To see that run, name it")
+        runs.remove(link)
     require(runs, f"{name} holds no run. Give the --output of one that has started")
     return runs
 

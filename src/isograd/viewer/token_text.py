@@ -13,6 +13,24 @@ from isograd.runs.logs import Row
 _FILES = (VOCABULARY, "model/tokenizer.json")  # a run of an earlier release has only the second
 
 
+class _Speller:
+    """Spells a sequence token by token. Of the tokens that make up one character, the last gets it."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._stream = tokenizer, DecodeStream(skip_special_tokens=False)
+
+    def spell(self, ids: list[int]) -> list[str]:
+        """Return the text that each of the next tokens adds."""
+        return [self._next(token) if self._tokenizer else f" {token}" for token in ids]
+
+    def _next(self, token: int) -> str:
+        try:
+            return self._stream.step(self._tokenizer, token) or ""
+        except Exception:  # a stray byte has changed the text before it. The library raises no narrower kind
+            self._stream = DecodeStream(skip_special_tokens=False)
+            return self._tokenizer.decode([token], skip_special_tokens=False)
+
+
 class TokenText:
     """Spells ids with a run's own tokenizer or, if it has none that can be read, as numbers."""
 
@@ -25,12 +43,7 @@ class TokenText:
 
         A stretch that has `kept` does not go on from the one before, but from that many of its tokens.
         """
-        tokenizer, stretches = self._tokenizer(), []
-        stream, length = DecodeStream(skip_special_tokens=False), 0
-
-        def spelt(ids: list[int]) -> list[str]:
-            return [stream.step(tokenizer, token) or "" if tokenizer else f" {token}" for token in ids]
-
+        spelt, stretches, length = _Speller(self._tokenizer()).spell, [], 0
         for call in compact_calls(whole_calls(sequence["calls"])):
             kept, new = call.get("kept", 0), call["new_ids" if "kept" in call else "prompt_ids"]
             stretch = {"context": "".join(spelt(new)), "scored": spelt(call["completion_ids"])}
@@ -41,6 +54,11 @@ class TokenText:
         values = {} if sequence is episode else {key: x for key, x in sequence.items() if isinstance(x, list)}
         values.pop("calls", None)
         return {"stretches": stretches, "values": values | ({"sampler_logprobs": drawn} if drawn else {})}
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Return whether ids are spelt as text."""
+        return self._tokenizer() is not None
 
     def _tokenizer(self) -> Any:
         for path in (self._folder / name for name in _FILES):

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from isograd.core.errors import InputError, require
-from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, TOKENS
+from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, SPEED, TOKENS
 from isograd.runs.logs import Row
 from isograd.runs.reader import run_options
 from isograd.runs.run_log import Log
@@ -28,20 +28,41 @@ _SHOWN_CHARACTERS = 400
 _OF_A_SUMMARY = ("step", "split", "group", "record", "source", "reward", "loss", "advantage", "stopped", "label")
 
 
+class _Curves:
+    """Follows a log that has a row of numbers for each step."""
+
+    def __init__(self, path: Path) -> None:
+        self.log = Log(path)
+        self._points: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+
+    def so_far(self) -> Row:
+        """Read on, and return each curve. The evaluation before training is at step 0."""
+        if self.log.is_rewritten():
+            self.log = Log(self.log.path)
+            self._points.clear()
+        for row in self.log.read_on():
+            for name, value in row.items():
+                if isinstance(value, int | float) and name not in ("step", "format_version"):
+                    is_initial = name.startswith("initial_eval_")
+                    steps, values = self._points[name.removeprefix("initial_") if is_initial else name]
+                    steps.insert(0 if is_initial else len(steps), 0 if is_initial else row["step"])
+                    values.insert(0 if is_initial else len(values), value)
+        return {name: {"x": list(x), "y": list(y)} for name, (x, y) in self._points.items()}
+
+
 class WatchedRun:
     """Follows a run folder. `name` is what the page calls it. Any thread may call its methods."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder, self.name = folder, name
         self._lock, self._token_text = threading.Lock(), TokenText(folder)
-        self._metrics = Log(folder / METRICS)
-        self._curves: dict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
+        self._curves = {name: _Curves(folder / name) for name in (METRICS, SPEED)}
         self._indices: dict[str, Index] = {}
 
     def version(self) -> str:
         """Return a text that changes whenever the overview may."""
         states = []
-        for name in (CONFIG, METRICS, ALARMS):
+        for name in (CONFIG, METRICS, SPEED, ALARMS):
             with suppress(OSError):
                 states.append((self._folder / name).stat().st_mtime_ns)
         return f"{hash(tuple(states)):x}"
@@ -65,19 +86,12 @@ class WatchedRun:
         return {"options": json_value(options)}
 
     def _curves_so_far(self, problems: list[str]) -> Row:
-        path = self._inside(METRICS)
-        if self._metrics.is_rewritten():
-            self._metrics = Log(path)
-            self._curves.clear()
-        for row in self._metrics.read_on():
-            for name, value in row.items():
-                if isinstance(value, int | float) and name not in ("step", "format_version"):
-                    is_initial = name.startswith("initial_eval_")
-                    steps, values = self._curves[name.removeprefix("initial_") if is_initial else name]
-                    steps.insert(0 if is_initial else len(steps), 0 if is_initial else row["step"])
-                    values.insert(0 if is_initial else len(values), value)
-        problems += self._metrics.problems
-        return {"curves": {name: {"x": list(x), "y": list(y)} for name, (x, y) in self._curves.items()}}
+        curves: Row = {}
+        for name, own in self._curves.items():
+            self._inside(name)
+            curves |= {metric: curve for metric, curve in own.so_far().items() if metric not in curves}
+            problems += own.log.problems
+        return {"curves": curves}
 
     def _alarms(self, problems: list[str]) -> Row:
         log = Log(self._inside(ALARMS))
@@ -95,11 +109,15 @@ class WatchedRun:
             answer: Row = {"sources": sorted(index.sources), "problems": index.log.problems}
             if query.search:
                 progress *= index.search_until(query.search, deadline + _SECONDS_OF_READING)
-                answer["share"] = _means_by_step(steps[mask], index.found()[mask])
-                mask &= index.found()
+                answer["share"] = _means_by_step(steps[mask], index.found(query.search)[mask])
+                mask &= index.found(query.search)
             elif query.record is not None:
                 answer["course"] = _means_by_step(steps[mask], index.column("value")[mask])
+            group_sizes: Counter[int] = Counter()
             if query.step is not None:
+                is_of_step = (steps == query.step) & (index.column("is_held_out") == (query.split == "eval"))
+                group_sizes.update(index.column("group")[is_of_step].tolist())
+                answer["unfiltered"] = group_sizes.total()
                 earlier, later = steps[mask & (steps < query.step)], steps[mask & (steps > query.step)]
                 answer["earlier"] = int(earlier.max()) if len(earlier) else None
                 answer["later"] = int(later.min()) if len(later) else None
@@ -112,7 +130,8 @@ class WatchedRun:
             size = _PAGE_ROWS if query.step is None else _ROWS_OF_A_STEP
             shown = numbers[query.page * size : (query.page + 1) * size].tolist()
             answer |= {"total": len(numbers), "pages": math.ceil(len(numbers) / size), "progress": progress}
-            return answer | {"rows": [summary(number, index.log.stored(number)) for number in shown]}
+            rows = [summary(number, index.log.stored(number)) for number in shown]
+            return answer | {"rows": [row | {"group_size": group_sizes[row["group"]]} for row in rows]}
 
     def row(self, query: Query) -> Row:
         """Return one episode or record whole, with its tokens. Until it is reached, return only the `progress`."""
@@ -124,21 +143,28 @@ class WatchedRun:
             require(query.number < len(index.log), f"the run has only {len(index.log):,} {query.log}")
             row = index.log.stored(query.number)
 
-            sequences = [row] if "calls" in row else []
+            answer = {"row": {key: value for key, value in row.items() if key not in ("calls", "completion_ids")}}
+            logged = []
             if row.get("split") != "eval":
                 is_reached = tokens.column("step").max(initial=-1) > row["step"]
                 if not is_reached and (progress := tokens.read_until(deadline)) < 1:
                     return {"progress": progress}
-                is_of_its_step = (index.column("step") == row["step"]) & (index.column("is_held_out") == 0)
-                place = np.count_nonzero(is_of_its_step[: query.number])
-                own = np.flatnonzero((tokens.column("step") == row["step"]) & (tokens.column("value") == place))
-                logged = [tokens.log.stored(number) for number in own.tolist()]
-                sequences = [one for one in logged if _are_same_tokens(one, row)] or sequences
-            return {
-                "progress": 1,
-                "row": {key: value for key, value in row.items() if key not in ("calls", "completion_ids")},
-                "sequences": [self._token_text.of(sequence, row) for sequence in sequences],
-            }
+                is_own = (tokens.column("step") == row["step"]) & (tokens.column("value") == row.get("index", -1))
+                logged = [tokens.log.stored(number) for number in np.flatnonzero(is_own).tolist()]
+            return answer | {"progress": 1} | self._sequences(row, logged)
+
+    def _sequences(self, row: Row, logged: list[Row]) -> Row:
+        """Spell a row's tokens: those that tokens.jsonl has for it, or else those of its own calls."""
+        problems = []
+        try:
+            sequences = [self._token_text.of(one, row) for one in logged if _are_same_tokens(one, row)]
+        except (LookupError, TypeError, ValueError):
+            sequences, problems = [], [f"{TOKENS}: its row for this one is damaged, and is left out"]
+        if not sequences and "calls" in row:
+            sequences = [self._token_text.of(row, row)]
+        if sequences and not self._token_text.has_tokenizer:
+            problems.append("The run has no tokenizer that can be read, so its tokens show as their ids")
+        return {"sequences": sequences, "problems": problems}
 
     def steps(self, log: str, split: str) -> list[int]:
         """Read a whole log, and return the steps at which it has rows."""

@@ -31,7 +31,7 @@ def episode_rows(step: int, split: str, batch: Batch) -> list[Row]:
         advantages = batch.examples[index].inputs.get("advantages") if is_trained else None
         advantage = float(advantages.double().mean()) if advantages is not None and len(advantages) else None
         known = {"answer": ground_truth(episode.prompt.fields), "advantage": advantage}
-        rows.append(_heading(step) | {"split": split} | episode.as_row() | known)
+        rows.append(_heading(step) | {"split": split, "index": index} | episode.as_row() | known)
     return rows
 
 
@@ -52,8 +52,8 @@ def record_rows(
 ) -> list[Row]:
     """Return the rows of losses.jsonl. Their texts have the keys of an episode's."""
     rows = []
-    for index, unit, loss in zip(batch.indices, units_of(batch.examples), losses, strict=True):
-        row = _heading(step) | {"record": data.number_of(index), "loss": loss}
+    for place, (index, unit, loss) in enumerate(zip(batch.indices, units_of(batch.examples), losses, strict=True)):
+        row = _heading(step) | {"index": place, "record": data.number_of(index), "loss": loss}
         row["tokens"] = sum(len(side.targets) for side in unit)
         if source := data.source_of(index):
             row["source"] = source

@@ -21,7 +21,7 @@ function curvesView(place) {
     const shown = wanted.map(([title]) => cards.get(title));
     if (shown.length !== grid.children.length || shown.some((card, index) => card !== grid.children[index])) fill(grid, shown);
     const hint = settings.metric ? "No metric has that in its name. Clear the box." : "No step has ended yet. The curves appear as soon as one has.";
-    fill(top, runs.map(runNotices), !shown.length && note(hint));
+    update(top, runs.map(runNotices), !shown.length && note(hint));
     const options = JSON.stringify(runs.map((run) => run.options));
     if (bottom.shown !== options) fill(bottom, optionsTable());
     bottom.shown = options;

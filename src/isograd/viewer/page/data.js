@@ -22,7 +22,7 @@ async function keepAsking(node, question, query, show) {
       progress = answer.progress;
       const waiting = progress < 1 && note(`Reading the log: ${Math.floor(100 * progress)}% `, element("progress", { value: progress }));
       const text = JSON.stringify(answer);
-      if (text !== node.shown) fill(node, waiting, show(answer));
+      if (text !== node.shown) update(node, waiting, show(answer));
       node.shown = text;
     }
   } catch (error) {
@@ -41,10 +41,7 @@ function answerFromFile(question, query) {
     return found.whole;
   }
   const value = (row) => row[valueName(query)] ?? NaN;
-  const holdsText = ({ whole: { row } }) =>
-    JSON.stringify([row.completion, row.messages, row.rejected, row.failure])
-      .toLowerCase()
-      .includes(JSON.stringify(query.search.toLowerCase()).slice(1, -1));
+  const holdsText = (row) => row.texts.some((text) => text.toLowerCase().includes(query.search.toLowerCase()));
   let rows = sample.filter(
     (row) =>
       (row.split ?? "train") === (query.split ?? "train") &&
@@ -61,6 +58,7 @@ function answerFromFile(question, query) {
     answer.course = meansByStep(rows, value);
   }
   if (query.step) {
+    answer.unfiltered = sample.filter((row) => row.step === Number(query.step)).length;
     answer.earlier = rows.findLast((row) => row.step < query.step)?.step;
     answer.later = rows.find((row) => row.step > query.step)?.step;
     rows = rows.filter((row) => row.step === Number(query.step));

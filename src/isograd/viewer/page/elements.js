@@ -19,6 +19,18 @@ function fill(node, ...children) {
   return node;
 }
 
+/** Fill a node anew, but leave in place each child that is as it was, with its focus and whatever is open in it. */
+function update(node, ...children) {
+  const earlier = [...node.children];
+  const wanted = children.flat(Infinity).filter(Boolean).map((child) => {
+    const isChart = child.update; // whose data is not in its markup
+    const same = isChart ? -1 : earlier.findIndex((old) => old.made === child.outerHTML);
+    return same < 0 ? Object.assign(child, { made: child.outerHTML }) : earlier.splice(same, 1)[0];
+  });
+  for (const child of earlier) child.remove();
+  wanted.forEach((child, place) => child === node.children[place] || node.insertBefore(child, node.children[place] ?? null));
+}
+
 /** Return what the address says after its #. That decides all that the page shows. */
 function here() {
   return Object.fromEntries(new URLSearchParams(location.hash.slice(1)));

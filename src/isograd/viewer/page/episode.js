@@ -17,7 +17,7 @@ function rowView(place) {
   return { nodes: [node], refresh: () => keepAsking(node, "row", place, (answer) => answer.row && wholeRow(answer, place)) };
 }
 
-function wholeRow({ row, sequences }, place) {
+function wholeRow({ row, sequences, problems: found }, place) {
   const number = Number(place.number ?? 0);
   const ofStep = { ...listPlace(runs.find((run) => run.name === place.run), row.split), log: place.log, step: row.step };
   const entries = (values) => Object.entries(values ?? {}).map(([name, value]) => fact(name, value));
@@ -44,6 +44,7 @@ function wholeRow({ row, sequences }, place) {
       row.stopped === false && element("span.tag", "truncated"),
       row.label === false && element("span.tag", "to avoid"),
     ),
+    problems(found),
     row.failure && problems([`It failed: ${row.failure}`]),
     element(
       "div.pair.columns",
@@ -100,7 +101,8 @@ function tokensCard(sequences, place) {
     colourBy(target.value);
   }
 
-  const chosen = names.includes(place.colour) ? place.colour : names[0];
+  const saysSomething = (name) => sequences.some((sequence) => sequence.values[name]?.some(Boolean));
+  const chosen = names.includes(place.colour) ? place.colour : (names.find(saysSomething) ?? names[0]);
   colourBy(chosen);
   const choices = names.map((name) => [name, tokenValue(name).title]);
   return element("section.card", element("div.heading", element("h3", "Tokens"), chosen && field("Colour by", menu("colour", choices, chosen, change))), body);

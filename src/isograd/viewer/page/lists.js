@@ -6,7 +6,8 @@ function listView(place) {
 
   function submit(event) {
     event.preventDefault();
-    go({ view: "list", ...Object.fromEntries(new FormData(form)) });
+    const asked = Object.fromEntries(new FormData(form));
+    go({ view: "list", ...asked, ...(asked.run === place.run ? {} : { log: null }) }); // another run may have other logs
   }
 
   const input = (name, more) => element("input", { name, type: "number", step: "any", value: place[name], ...more });
@@ -72,7 +73,7 @@ function whyEmpty(answer, place) {
     if (place.split === "eval" && run.logs.length) return "This run samples no held-out replies. To get some, train with --reward.";
     return "This run has logged none. They appear after its first step, unless an earlier release of isograd ran it.";
   }
-  if (answer.earlier || answer.later) {
+  if (answer.unfiltered === 0 && (answer.earlier || answer.later)) {
     return "This step has none: it may train again on an earlier step's episodes, or be the evaluation before training. Go to a step beside it.";
   }
   return "Nothing passes these filters. Clear one of them.";
@@ -83,12 +84,14 @@ function groups(rows, place) {
   return [...Map.groupBy(rows, (row) => row.group).values()].map((group) => {
     const [best, ...others] = group.toSorted((a, b) => (b.reward ?? -Infinity) - (a.reward ?? -Infinity) || 0);
     const worst = others.pop();
-    const isTied = worst?.reward === best.reward;
+    const isWhole = group.length === best.group_size;
+    const isRanked = isWhole && worst && worst.reward !== best.reward;
     return element(
       "section.card",
       asked(best, place),
-      worst && isTied && best.reward !== null && note("All of these have the same reward, so comparing them teaches nothing."),
-      element("div.pair", reply(best, place, worst && !isTied && "▲ Best"), worst && reply(worst, place, !isTied && "▼ Worst")),
+      !isWhole && note(`${group.length} of this group's ${best.group_size} episodes are shown.`),
+      isWhole && worst && !isRanked && best.reward !== null && note("All of these have the same reward, so comparing them teaches nothing."),
+      element("div.pair", reply(best, place, isRanked && "▲ Best"), worst && reply(worst, place, isRanked && "▼ Worst")),
       others.length > 0 && element("details", element("summary", `${others.length} more`), element("div.pair", others.map((row) => reply(row, place)))),
     );
   });
