@@ -118,7 +118,8 @@ class VLLMProcess:
 
     def __init__(self, executable: str, log: Path, timeout: float) -> None:
         self._executable, self._log, self._timeout = executable, log, timeout
-        self._key, self._port = secrets.token_urlsafe(32), _free_port()
+        self._key, self._reservation = secrets.token_urlsafe(32), _reserved_port()
+        self._port = self._reservation.getsockname()[1]
         self.connection = Connection(f"http://127.0.0.1:{self._port}", timeout, self._key)
         self._supervisor: subprocess.Popen[bytes] | None = None
         self._log_start = 0  # what comes before is from earlier attempts
@@ -186,8 +187,12 @@ class VLLMProcess:
         if self._supervisor is not None:
             self._supervisor.terminate()
             self._supervisor.wait()
+        self._reservation.close()
 
 
-def _free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def _reserved_port() -> socket.socket:
+    """Hold a free port without listening. The system gives it to no other program, but vLLM can still bind it."""
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind(("127.0.0.1", 0))
+    return holder
