@@ -331,7 +331,7 @@ def test_a_reward_gets_the_keys_that_are_not_ignored(model_dir, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "refusal"), [("sft", "would not be read"), ("reward", "would see it twice")])
+@pytest.mark.parametrize(("method", "refusal"), [("sft", "--ignore-keys images"), ("reward", "would see it twice")])
 def test_a_run_of_format_1_goes_on_with_the_data_that_it_began_with(cli, method, refusal):
     """Its data has every kind of fault. The figures are those of the release that began it, in a run of four steps."""
     shutil.copytree(STORED / "stored-faulty-data", cli.path, dirs_exist_ok=True)

@@ -58,7 +58,8 @@ class RunFolder:
         if self.manifest.written:
             self._acquire_lock()
             self.manifest = Manifest(path)  # the run that held the lock may have written more
-        self._earlier_results = [name for name in _RESULTS if name in self.manifest.written and self._holds(name)]
+        written = self.manifest.written - {VOCABULARY}  # a run that fails before it logs anything has that too
+        self._earlier_results = [name for name in _RESULTS if name in written and self._holds(name)]
         self._earlier_events = list(path.glob("tensorboard/events.out.tfevents.*"))
         # These writes wait for `replace_earlier_run`.
         self._deferred: list[Callable[[], None]] = []

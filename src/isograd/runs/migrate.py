@@ -40,7 +40,7 @@ class RunRules:
     checks_data: reject a record that would not be trained on or rewarded as its author meant.
     repairs_data: read margins, and switch thinking on for records with reasoning. Leave out pairs whose sides are the
         same, a README that a pattern matches, and held-out prompts that are also trained on. Read a text file whose
-        name only starts like that of a README or a licence.
+        name only starts like that of a README or a licence, and a folder's files in any compression.
     holds_out_whole_prompts: make --eval-split keep the records of one prompt together, and ignore the seed.
     fills_in_missing_rewards: train on an episode that has no reward, even without --missing-reward.
     reads_result_records: load a model as its isograd.json says.

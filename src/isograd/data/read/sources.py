@@ -11,7 +11,7 @@ from isograd.config.mistakes import without_compression
 from isograd.core.errors import InputError, notify, require
 from isograd.data.read.in_memory import InMemory
 from isograd.data.rules import DataRules
-from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS, VLLM_LOG
+from isograd.runs.layout import EXPORTS, LOGS, MANIFEST, OTHER_FOLDERS, VLLM_LOG, VOCABULARY
 
 _SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".arrow", ".csv", ".tsv")
 _PLAIN_TEXT = ".txt"
@@ -125,10 +125,11 @@ def _files_at(path: str, rules: DataRules) -> list[str]:
         return [path]
     entries = _without_runs(path, sorted(glob.glob("**", root_dir=path, recursive=True)))  # without hidden files
     names = [name for name in entries if Path(path, name).is_file() and Path(name).name not in _METADATA_FILES]
-    data = [name for name in names if suffix_of(name) in _SUFFIXES]
+    readable = [name for name in names if rules.repairs or not _has_newer_compression(name)]
+    data = [name for name in readable if suffix_of(name) in _SUFFIXES]
     if not data:
         notes = _NOTES if rules.repairs else _FORMAT_1_NOTES
-        data = [name for name in names if suffix_of(name) == _PLAIN_TEXT and not notes.fullmatch(_stem(name))]
+        data = [name for name in readable if suffix_of(name) == _PLAIN_TEXT and not notes.fullmatch(_stem(name))]
     require(data, f"{path} holds no data file: none ends in {', '.join(_SUFFIXES)} or .txt, compressed or not")
     others = sorted(set(entries).difference(data))
     if unread := [name for name in others if _may_hide_records(os.path.join(path, name))]:
@@ -144,6 +145,11 @@ def _files_at(path: str, rules: DataRules) -> list[str]:
     return [os.path.join(path, name) for name in data]
 
 
+def _has_newer_compression(name: str) -> bool:
+    """Return whether a file is compressed in a way that a stored run of format 1 skipped: any but gzip."""
+    return without_compression(name.lower()) != name.lower().removesuffix(".gz")
+
+
 def _may_hide_records(path: str) -> bool:
     """Return whether a skipped entry of a folder may hold records, as a broken link or an unreadable folder may."""
     if os.path.isdir(path):
@@ -155,7 +161,7 @@ def _may_hide_records(path: str) -> bool:
 def _without_runs(folder: str, names: list[str]) -> list[str]:
     """Leave out what runs wrote inside a data folder. Otherwise their data would change and they could not resume."""
     runs = [Path(file).parent for file in glob.glob(f"**/{MANIFEST}", root_dir=folder, recursive=True)]
-    written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS, VLLM_LOG)}
+    written = {run / entry for run in runs for entry in (*LOGS, *EXPORTS, *OTHER_FOLDERS, VLLM_LOG, VOCABULARY)}
     return [name for name in names if written.isdisjoint((Path(name), *Path(name).parents))]
 
 
