@@ -42,6 +42,7 @@ def checks(setting: Setting) -> Iterator[Check]:
     yield "sft --bitwise", partial(resumes_to_the_same_bits, setting)
     yield "sft --quantize", partial(trains_in_few_bits, setting)
     others = {"eval": evaluate, "export": export, "chat": chat, "inspect": inspect, "audit": audit, "demo": demo}
+    others["view"] = view
     for command in COMMANDS:
         if command in TRAINING:
             yield command, partial(trains, setting, command, TRAINING[command])
@@ -139,6 +140,13 @@ def demo(setting: Setting) -> Iterator[Result]:
 def inspect(setting: Setting) -> Iterator[Result]:
     """Inspect a data file. This does not use the GPU."""
     _run(setting, "inspect --model qwen3 --data pairs.jsonl")
+    yield Result("exits with 0", "pass")
+
+
+def view(setting: Setting) -> Iterator[Result]:
+    """Log each token's figures on the device, and write a report of that run."""
+    _train(setting, "dpo --data pairs.jsonl --steps 1 --log-tokens", "viewed")
+    _run(setting, "view viewed --html report.html")
     yield Result("exits with 0", "pass")
 
 

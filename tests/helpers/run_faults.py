@@ -47,7 +47,7 @@ SCENARIOS = {
     "lora": Scenario(_LORA),
     "grpo": Scenario(_GRPO),
     "overwrite": Scenario(f"{_SFT} --seed 2 --save-every 2", "--overwrite", f"{_LORA} --steps {STEPS} --seed 1"),
-    "resume after a kill": Scenario(_GRPO, "--resume", f"{_GRPO} --steps {STEPS}", "model"),
+    "resume after a kill": Scenario(_GRPO, "--resume", f"{_GRPO} --steps {STEPS}", ".isograd-model.draft/isograd.json"),
     "resume for longer": Scenario(_LORA, "--resume", f"{_LORA} --steps 1"),
 }
 

@@ -67,6 +67,11 @@ def untimed(rows):
     return [{name: value for name, value in row.items() if not name.endswith("_time")} for row in rows]
 
 
+def without_logprobs(episodes):
+    """The episodes without their log-probabilities, whose last digit depends on what was sampled beside them."""
+    return [row | {"calls": [call | {"logprobs": None} for call in row["calls"]]} for row in episodes]
+
+
 def saved(cli, output):
     """The exported weights, as one vector."""
     files = (cli.path / output / "model").glob("*.safetensors")

@@ -37,7 +37,7 @@ def test_a_commands_help(capsys, command):
     lines = [line for line in example_in(text) if line.startswith("isograd") and "--config" not in line]
     assert {parse(shlex.split(line, comments=True)[1:])[0] for line in lines} == {command}
 
-    listed = re.findall(r"^  (--[\w-]+|STEP)", text, re.MULTILINE)
+    listed = re.findall(r"^  (--[\w-]+|STEP|RUN)", text, re.MULTILINE)
     common = kind.common_options.split()
     assert 0 < len(common) <= 10 and listed[: len(common)] == [flag(name) for name in common]
     assert all(name in common for name, field in fields_of(kind).items() if field.is_required())

@@ -56,8 +56,9 @@ def test_the_files_last_through_a_chain_of_stages(job):
     out = isograd.export(model="grpo", output="out")
     assert same_bytes(job.model, out, ["generation_config.json", *TOKENIZER]) and not changes(job.model, out)
     assert {file.name for file in out.iterdir()} ^ {file.name for file in job.model.iterdir()} == {
-        *("isograd.json", "README.md", "eval_results.json")
+        *("isograd.json", "eval_results.json")
     }
+    assert "The base's scores" not in (out / "README.md").read_text()
     for name in ("sft/model", "grpo/merged", "grpo/model"):
         assert same_bytes(job.model, job.path / name, ["generation_config.json", *TOKENIZER])
     for name in ("sft/model", "grpo/merged"):

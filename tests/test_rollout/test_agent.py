@@ -13,6 +13,7 @@ import httpx
 import pytest
 import torch
 from calculator import AFTER_CALL, CALL, FIRST_PROMPT, RECORD
+from runs import without_logprobs
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -230,7 +231,7 @@ def test_episodes_do_not_depend_on_timing(cli, grpo, ask):
             time.sleep(delays.pop())
             return len(ask(base_url, api_key, ask(base_url, api_key)))
 
-        return grpo(play, group_size=3, max_new_tokens=6, temperature=3, overwrite=True)[1]
+        return without_logprobs(grpo(play, group_size=3, max_new_tokens=6, temperature=3, overwrite=True)[1])
 
     episodes = with_delays([0, 0.1, 0.2])
     assert episodes == with_delays([0.2, 0.1, 0])

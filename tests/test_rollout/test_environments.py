@@ -16,7 +16,7 @@ import calculator
 import pytest
 import tasks
 from pytest import approx
-from runs import command, saved, untimed
+from runs import command, saved, untimed, without_logprobs
 from tasks import call, calls_then_done, script, tool_results
 
 import isograd
@@ -157,7 +157,7 @@ def test_with_no_data_a_group_shares_a_seed_and_held_out_tasks_have_their_own(cl
 
     cli.run(f"grpo {BOTH} --steps 1 --eval-every 1 --eval-split 4 --save-every 1", "parts")
     cli.run("grpo --resume --steps 3", "parts")
-    assert cli.episodes("parts") == cli.episodes()
+    assert without_logprobs(cli.episodes("parts")) == without_logprobs(cli.episodes())
     assert cli.call("eval --env dice=envs.py:Dice echo=envs.py:Echo --max-new-tokens 3 --output e.jsonl") == 0
     assert len(cli.rows("e.jsonl")) == 64 and cli.rows("e.jsonl")[0]["reward"] == dice[-2]["reward"]
 

@@ -14,7 +14,7 @@ import tiny
 import torch
 from forking import on_ranks
 from pytest import approx
-from runs import command, digest, saved, untimed, wait_for_steps
+from runs import command, digest, saved, untimed, wait_for_steps, without_logprobs
 from transformers import AutoModelForCausalLM
 from vllm_server import Refusal, StandIn
 
@@ -176,7 +176,7 @@ def test_an_adapter_lags_too(cli, vllm, remote):
     line = f"{GRPO} {AGENT} --lora-rank 2 --steps 3" + remote * f" --sampler-url {vllm.url}"
     cli.run(f"{line} --lr 0", "still")
     cli.run(f"{line} --lr 0.03 --lag 1")
-    still, moving = ([episode["calls"] for episode in cli.episodes(f"{run}")] for run in ("still", "run"))
+    still, moving = ([episode["calls"] for episode in without_logprobs(cli.episodes(run))] for run in ("still", "run"))
     assert still[:12] == moving[:12] and still[12:] != moving[12:]  # the first weights play steps 1 and 2: 8 + 4
 
 

@@ -22,7 +22,7 @@ LOSS, METHOD = blocks(PAGE, "python")
 def test_the_loss_equals_the_formula_that_is_given_for_its_test(monkeypatch):
     exec(LOSS, names := {"__name__": __name__})
     monkeypatch.setitem(importlib.import_module("isograd.losses.named")._SURROGATES, "damped", names["Damped"])
-    objective, parameters, formula = eval(re.search(r'`"damped":\s(\([^`]*\))`', PAGE)[1])
+    objective, parameters, formula = eval(re.search(r'`"damped":\s+(\([^`]*\))`', PAGE)[1])
     x = SimpleNamespace(p=torch.tensor([-1.0, -2.0, -3.0]), A=torch.tensor([2.0, -1.0, 0.5]))
     (term,) = losses.named(objective, **parameters)(Tokens([1, 1, 1], logprobs=x.p, advantages=x.A)).values()
     assert term.values.tolist() == pytest.approx(formula(x).tolist()) == [2.0, -0.6, 1.5]
