@@ -14,10 +14,12 @@ class _Training(TypedDict, total=False):
     tokenizer: Tokenizer | None
     chat_template: Path | None
     template_options: Mapping[str, Any] | None
+    image_options: Mapping[str, Any] | None
     data: Data
     columns: Mapping[str, str] | None
     ignore_keys: str | Sequence[str] | None
     data_encoding: str | None
+    image_root: str | None
     max_length: int | None
     overlong: Literal['split', 'drop', 'cut']
     limit: int | None
@@ -66,6 +68,7 @@ class _Training(TypedDict, total=False):
     adam_eps: float | None
     momentum: float | None
     max_grad_norm: float
+    train_tower: Literal['projector', 'all'] | None
     lora_rank: int
     lora_alpha: float | None
     lora_targets: str | Sequence[str] | None
@@ -276,10 +279,12 @@ class Eval(TypedDict, total=False):
     tokenizer: Tokenizer | None
     chat_template: Path | None
     template_options: Mapping[str, Any] | None
+    image_options: Mapping[str, Any] | None
     data: Data
     columns: Mapping[str, str] | None
     ignore_keys: str | Sequence[str] | None
     data_encoding: str | None
+    image_root: str | None
     max_length: int | None
     overlong: Literal['split', 'drop', 'cut']
     limit: int | None
@@ -341,6 +346,7 @@ class Chat(TypedDict, total=False):
     tokenizer: Tokenizer | None
     chat_template: Path | None
     template_options: Mapping[str, Any] | None
+    image_options: Mapping[str, Any] | None
     device: str | torch.device | None
     dtype: Literal['float32', 'bfloat16', 'float64'] | torch.dtype | None
     micro_batch_tokens: int | None

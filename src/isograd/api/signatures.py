@@ -25,6 +25,7 @@ _OBJECTS: dict[str, Any] = {
     "env": Function | Mapping[str, Function],
     "tokenizer": Tokenizer,
     "template_options": Mapping[str, Any],
+    "image_options": Mapping[str, Any],
     "reward": Function | Path | Sequence[Function | Path],
     "tools": Function | Sequence[Function],
     "device": str | torch.device,

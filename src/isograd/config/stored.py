@@ -23,7 +23,7 @@ FREE_ON_RESUME = {
     *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
     *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward", "start_vllm"),
-    *("metrics_by", "eval_samples", "eval_temperature", "pass_reward", "mcp", "log_tokens"),
+    *("metrics_by", "eval_samples", "eval_temperature", "pass_reward", "mcp", "log_tokens", "image_root"),
     *("judge", "judge_model", "judge_prompt", "judge_concurrency"),  # like any reward, it may be corrected
 }
 # A resumed run may have moved to other machines, and only the caller can decide to trust a model's code.

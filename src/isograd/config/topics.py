@@ -4,6 +4,7 @@ TOPICS = {
     "Model and tokenizer": "model revision tokenizer chat_template template_options trust_remote_code device dtype",
     "Data": """data columns ignore_keys system max_length overlong limit data_weights shuffle metrics_by
         data_encoding method examples whole""",
+    "Images": "image_options image_root train_tower",
     "The run": "task output overwrite steps epochs batch_size seed dry_run trackers log_tokens bitwise",
     "Rewards": "reward reward_weights missing_reward reward_timeout overlong_buffer overlong_penalty",
     "A model as the judge": "judge judge_model judge_prompt judge_concurrency",

@@ -93,7 +93,7 @@ def _option(name: str, node: yaml.Node, kind: type[Options], command: str) -> tu
         return name.removeprefix("no_"), not _BOOLEANS[value]
     if name not in known:
         raise InputError(unknown_option(name, kind, command))
-    return name, _with_types(node) if name == "template_options" else _as_text(node)
+    return name, _with_types(node) if name in ("template_options", "image_options") else _as_text(node)
 
 
 def _key_value_nodes(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 from typing import Generic, Self, TypeVar
 
 import numpy as np
@@ -23,6 +24,7 @@ from isograd.data.read.in_memory import InMemory
 from isograd.data.read.sources import DataSource, HubSet, expand, is_pipe
 from isograd.data.records.contents import Text
 from isograd.data.records.formats import Formats, Recognised, Use
+from isograd.data.records.images import images_of
 from isograd.data.records.unused import UnusedReport
 from isograd.data.rules import DataRules
 from isograd.data.store.key import settings_key
@@ -37,7 +39,10 @@ T = TypeVar("T")
 SMALL_CHUNKS = 8
 _CHUNKS_ALONE = 2  # if a run uses no more records than this many chunks hold, only those records are tokenised
 _ADDED_TOKENS = 4  # to a text: a start and an end token, and what a tokenizer may put before its first word
-_DECIDING_OPTIONS = ("columns", "ignore_keys", "data_encoding", "limit", "system", "overlong", "metrics_by")
+_DECIDING_OPTIONS = (
+    *("columns", "ignore_keys", "data_encoding", "limit", "system", "overlong", "metrics_by"),
+    *("image_root", "image_options"),
+)
 
 
 @dataclass
@@ -48,6 +53,7 @@ class _Findings:
     formats: Counter[str] = field(default_factory=Counter)
     sources: list[str | None] = field(default_factory=list)
     prompt_hashes: array = field(default_factory=lambda: array("q"))
+    image_keys: array = field(default_factory=lambda: array("q"))
     undesirable: int = 0
     longest_text: int = 0  # in bytes, of the records that are plain text
     unmatched_keys: set[str] = field(default_factory=set)
@@ -63,7 +69,7 @@ class DataSet(Generic[T]):
     is split gives several, and a record that is left out for its length gives none.
 
     formats: how many records have each format. undesirable: how many have a label that marks a reply to avoid.
-    digest: a hash of all records in order, whichever files hold them.
+    digest: a hash of all records and their images in order, whichever files hold them.
     """
 
     # Ends the errors about shared prompts: it says why different records may count as one prompt, and what to do.
@@ -99,18 +105,28 @@ class DataSet(Generic[T]):
         )
         self._by_entry = [expand([entry], "test" if held_out else "train", in_memory, self._rules) for entry in entries]
         self._sources = [source for sources in self._by_entry for source in sources]
+        self._image_roots = list(map(self._image_root_of, self._sources))
         self._check_hub_sets()
 
         self._needs_hashes = bool(options.data and (options.eval_data or getattr(options, "eval_split", None)))
         self._prompt_hashes = array("q")  # each record's `prompt_hash`, if the run has both training and held-out data
         self._record_sources = Sources(getattr(options, "metrics_by", None), self._sources)
         self._unused, self._longest_text = UnusedReport(use, self._record_sources.columns), 0
+        self._image_keys = array("q")
         self._given_notices: set[str] = set()
         are_files = all(isinstance(source, str) and not is_pipe(source) for source in self._sources)
         self._records = StoredRecords(
-            self._read(), self.files if are_files else None, self._key, self._check, self._take
+            self._read(),
+            self.files if are_files else None,
+            self._key,
+            self._check,
+            self._take,
+            lambda: bool(self._image_keys),
         )
         self.digest = self._records.digest
+        if self._image_keys:
+            self.digest = hashlib.sha256(self.digest.encode() + self._image_keys.tobytes()).hexdigest()
+            encoder.expect_images()
         self._report_checks(held_out)
 
         self._tokenised = Tokenised(self._records, encoder, self._tokenise)
@@ -257,8 +273,8 @@ class DataSet(Generic[T]):
 
     def recognised(self, index: int) -> tuple[str, Recognised]:
         """Return the place of an item's record, and that record before it is tokenised."""
-        _, place, fields = self._records[self.number_of(index)]
-        return place, self._recognise(fields)
+        file, place, fields = self._records[self.number_of(index)]
+        return place, self._recognise(fields, file)
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -320,7 +336,8 @@ class DataSet(Generic[T]):
         with recorded_notices() as found.notices:
             for file, place, fields in records:
                 try:
-                    record = self._recognise(fields)
+                    record = self._recognise(fields, file)
+                    found.image_keys.extend(image.key for image in images_of(record.contents))
                     for fault in record.faults:
                         self._rules.refuse(fault)
                     found.sources.append(self._record_sources.name_of(record.fields, file))
@@ -350,6 +367,7 @@ class DataSet(Generic[T]):
         self._unused.merge(found.unused)
         self._record_sources.extend(found.sources)
         self._prompt_hashes += found.prompt_hashes
+        self._image_keys += found.image_keys
         self._longest_text = max(self._longest_text, found.longest_text)
         self._formats.ignored.unmatched &= found.unmatched_keys
 
@@ -367,13 +385,25 @@ class DataSet(Generic[T]):
         may_be_long = self._longest_text > 0 and self._longest_text + _ADDED_TOKENS > self._encoder.max_length
         return may_be_long and self._options.overlong != "cut" and self._options.rules.splits_long_text
 
-    def _tokenise(self, number: int, fields: Fields, notice: Callable[[str], None]) -> tuple[Sequence[T], Measures]:
-        return self._encode(number, self._recognise(fields), FaultHandler(notice, self._rules.refuse))
+    def _tokenise(self, number: int, raw: Raw, notice: Callable[[str], None]) -> tuple[Sequence[T], Measures]:
+        file, _, fields = raw
+        record = self._recognise(fields, file)
+        items, measures = self._encode(number, record, FaultHandler(notice, self._rules.refuse))
+        expansions = [self._encoder.template.image_processor.expansion(x) for x in images_of(record.contents)]
+        return items, measures._replace(pixel_values=max((x.pixel_values for x in expansions), default=0))
+
+    def _image_root_of(self, source: DataSource) -> Path | None:
+        """Return the folder in which the paths of a source's images start, or None if the model reads no images."""
+        if not (self._encoder.takes_images and self._options.rules.checks_more_data):
+            return None
+        if self._options.image_root:
+            return Path(self._options.image_root).expanduser()
+        return Path(source).parent if isinstance(source, str) and not is_pipe(source) else Path()
 
     # What subclasses decide
 
-    def _recognise(self, fields: Fields) -> Recognised:
-        return self._formats.recognise(fields)
+    def _recognise(self, fields: Fields, file: int) -> Recognised:
+        return self._formats.recognise(fields, self._image_roots[file])
 
     def _prompt_hash(self, record: Recognised) -> int:
         return prompt_hash(record.contents)

@@ -11,6 +11,8 @@ from isograd.data.raw_record import Fields
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.tracking import is_filled
 from isograd.data.spelling import normal_name
+from isograd.images.image import Image
+from isograd.images.messages import pieces_of
 
 # Bookkeeping keys say where a record comes from or how it is counted. Ids such as level_id pick a task instead.
 _BOOKKEEPING = re.compile(
@@ -101,8 +103,12 @@ def _all_texts(content: Content) -> list[str]:
     if isinstance(content, Text):
         return [content.prompt + content.completion]
     if isinstance(content, Chat):
-        return [message["content"] for message in content.messages]
+        return [" ".join(map(_as_words, pieces_of(message))) for message in content.messages]
     return [str(content.input_ids.tolist())]
+
+
+def _as_words(piece: str | Image) -> str:
+    return piece if isinstance(piece, str) else str(piece.key)
 
 
 def _hash(texts: Iterable[str]) -> int:

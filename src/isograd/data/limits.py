@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import PIL.Image
+
 from isograd.core.errors import InputError
+from isograd.images.image import loaded
 
 MAX_CHARACTERS = 2**22
 MAX_DEPTH = 32
@@ -13,6 +16,9 @@ MAX_WRITTEN_CHARACTERS = 12 * MAX_CHARACTERS
 TOO_LARGE = f"the record is above the limit of {MAX_CHARACTERS:,} characters. Split it"
 TOO_DEEP = f"the record is nested beyond the limit of {MAX_DEPTH} levels. Flatten it"
 _LONG_TEXT = MAX_CHARACTERS // 8
+# An image's file is never tokenised, so so many of its bytes count as one character.
+_IMAGE_DISCOUNT = 12
+_ENCODED_IMAGES = ("data:image/", "iVBORw0KGgo", "/9j/4", "R0lGOD", "UklGR")  # then PNG, JPEG, GIF and WebP in base64
 
 
 def checked_size(record: Any) -> int:
@@ -27,12 +33,16 @@ def checked_size(record: Any) -> int:
                 continue
             if isinstance(value, str) and len(value) >= _LONG_TEXT and value.startswith(("[", "{")):
                 size += _unescaped_length(value)  # a table holds a list or an object as JSON text
-            elif isinstance(value, (str, bytes)):
-                size += len(value)
+            elif isinstance(value, str):
+                size += len(value) // _IMAGE_DISCOUNT if value.startswith(_ENCODED_IMAGES) else len(value)
+            elif isinstance(value, bytes):
+                size += len(value) // _IMAGE_DISCOUNT
             elif isinstance(value, dict):
                 next_level.extend(value.values())
             elif isinstance(value, list):
                 next_level.extend(value)
+            elif isinstance(value, PIL.Image.Image):
+                loaded(value)
         if size > MAX_CHARACTERS:
             raise InputError(TOO_LARGE)
         if not next_level:

@@ -87,9 +87,10 @@ class ExampleSet(DataSet[list[Example]]):
             f"{name}: no record has a scored token: an assistant turn, a completion or a label, with weight above 0",
         )
         if self.cut:
+            images = f" and {count} images" if (count := measures.lost_images.sum()) else ""
             notify(
                 f"{name}: {self.cut} of {total} records are cut to max_length {limit}, which loses "
-                f"{measures.lost.sum()} scored tokens. --overlong drop leaves them out instead"
+                f"{measures.lost.sum()} scored tokens{images}. --overlong drop leaves them out instead"
             )
         if left_out:
             notify(
@@ -123,7 +124,8 @@ class ExampleSet(DataSet[list[Example]]):
         scored = sum(len(example.targets) for example in sides)
         tree = sum(tree_tokens(branches_of(side)) for side in sides) if any(side.spans for side in sides) else 0
         teaches = bool(scored and sides[0].weight)
-        return [sides], Measures(1, length, scored, all_scored - scored, tree, teaches, lacks_preference)
+        lost_images = len(whole[0].images) - len(sides[0].images)
+        return [sides], Measures(1, length, scored, all_scored - scored, tree, teaches, lacks_preference, lost_images)
 
     @override
     def _weightless(self, item: list[Example]) -> list[Example]:
@@ -205,7 +207,8 @@ def _has_no_preference(sides: list[Example]) -> bool:
 
 
 def _unscored(example: Example) -> Example:
-    return Example.join([Example.from_completion(part.input_ids, []) for part in example.split()])
+    joined = Example.join([Example.from_completion(part.input_ids, []) for part in example.split()])
+    return replace(joined, images=example.images)
 
 
 def _group_number(group_id: object, index: int) -> int:
@@ -244,8 +247,8 @@ class PromptSet(DataSet[Prompt]):
         )
         super().__init__(options, encoder, "prompt", held_out, in_memory, is_passed_on=is_passed_on)
 
-    def _recognise(self, fields: Fields) -> Recognised:
-        record = super()._recognise(fields)
+    def _recognise(self, fields: Fields, file: int) -> Recognised:
+        record = super()._recognise(fields, file)
         if self._check_fields:
             self._check_fields(record.fields)
         return record
@@ -277,10 +280,10 @@ class TaskSet(PromptSet):
     The agent gets every key, and the model sees only what the agent sends, so no key or template causes a refusal.
     """
 
-    def _recognise(self, fields: Fields) -> Recognised:
+    def _recognise(self, fields: Fields, file: int) -> Recognised:
         named = self._formats.named(fields)
         if self._formats.fitting(named):
-            return replace(super()._recognise(fields), faults=())
+            return replace(super()._recognise(fields, file), faults=())
         if self._check_fields:
             self._check_fields(named)
         return Recognised("task", [], weight_of(named.get("weight")), named)

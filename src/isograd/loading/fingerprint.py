@@ -10,8 +10,9 @@ import torch
 import transformers
 import xxhash
 
+from isograd.images.processor import ImageProcessor
 from isograd.loading.pretrained import Pretrained
-from isograd.models.towers import hide_towers
+from isograd.models.towers import hide_towers, tower_weights
 from isograd.runtime.json_values import json_value
 from isograd.weight_formats.safetensors_files import weight_files
 
@@ -53,6 +54,12 @@ def _fingerprint(source: Pretrained) -> Fingerprint:
     for name, weight in model.named_parameters():
         hashes[name] = _NOT_STORED if lacks_head and weight is head else weight_hash(weight)
     return {"transformers": transformers.__version__, "config": json_value(essential), "weights": hashes}
+
+
+def vision_fingerprint(stock: Any, processor: ImageProcessor) -> dict[str, Any]:
+    """Return all that decides an image's features: the processor's settings, and a hash of the tower's weights."""
+    hashes = "".join(map(weight_hash, tower_weights(stock)))
+    return {"image processor": processor.settings, "vision tower": xxhash.xxh3_64_hexdigest(hashes.encode())}
 
 
 def weight_hash(weight: torch.Tensor) -> str:

@@ -111,6 +111,17 @@ class LoadedModel(Pretrained):
         require(self.module.name_or_path, "the model was not loaded from a folder or the Hub, so pass tokenizer=")
         return Pretrained(self.module.name_or_path, self.remote_code).tokenizer()
 
+    @property
+    @override
+    def takes_images(self) -> bool:
+        return super().takes_images and hasattr(self.module, "get_image_features")
+
+    @property
+    @override
+    def processor_source(self) -> Pretrained:
+        require(self.module.name_or_path, "to read images, the model must be loaded from a folder or the Hub")
+        return Pretrained(self.module.name_or_path, self.remote_code)
+
     def skeleton(self) -> Any:
         """Return the caller's model itself, which must not be changed."""
         return self.module
@@ -164,7 +175,7 @@ class LoadedModel(Pretrained):
             model = self.weights()
             model.load_adapter(export, model.active_adapter, is_trainable=True, torch_device="cpu")
         else:
-            model = hide_towers(Pretrained(str(export), self.remote_code).weights(lazy=True))
+            model = Pretrained(str(export), self.remote_code).weights(lazy=True)
         return dict(model.named_parameters())
 
     def base_copy(self) -> Any:
@@ -196,7 +207,7 @@ class LoadedModel(Pretrained):
     def write_back(self, trained: Mapping[str, Tensor], computed_in: str | None) -> None:
         """Copy trained weights into the caller's model, rounded by `round_weight`. Every rank must call this."""
         for name, weight in self.module.named_parameters():
-            if weight.requires_grad and name in trained:  # towers are never trained
+            if weight.requires_grad and name in trained:  # a hidden tower is not
                 weight.copy_(round_weight(whole(trained[name]), weight.dtype, computed_in))
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
 from typing_extensions import override
 
 from isograd.core.errors import InputError, located, notify, require
+from isograd.images.processor import PROCESSOR_FILES
 from isograd.loading.fingerprint import Fingerprint, model_difference, model_fingerprint, weight_hash
 from isograd.loading.origin import origin_of
 from isograd.loading.outdated_model import require_newest
@@ -183,6 +185,12 @@ class Adapter(Pretrained):
         has_own = self.tokenizer_source is not None or Path(self.name, "tokenizer_config.json").exists()
         return super()._stored_tokenizer() if has_own else self.base.tokenizer()
 
+    @property
+    @override
+    def processor_source(self) -> Pretrained:
+        has_own = any(Path(self.name, file).exists() for file in PROCESSOR_FILES)
+        return self if has_own else self.base.processor_source
+
     @override
     def skeleton(self) -> Any:
         from peft import get_peft_model
@@ -205,8 +213,7 @@ class Adapter(Pretrained):
             self._resize_embeddings(model)
             return model.requires_grad_(not frozen)
         stock = self.base_weights(float64, lazy)
-        towers = [f"base_model.model.{name}" for name in find_towers(stock)]
-        if not any(is_within(key, towers) for key in self.tensors):
+        if not self.adapts_tower(stock):
             hide_towers(stock)
         with self._load_errors():
             model = load_adapter(stock, Path(self.name), 0.0 if frozen else self.dropout)
@@ -221,6 +228,11 @@ class Adapter(Pretrained):
                 f"{self.name} also holds its base's {found[1]}, which training would lose. Run isograd export first",
             )
         return model
+
+    def adapts_tower(self, stock: Any) -> bool:
+        """Return whether some of the adapter's weights lie in a tower of its base."""
+        towers = [f"base_model.model.{name}" for name in find_towers(stock)]
+        return any(is_within(key, towers) for key in self.tensors)
 
     def base_weights(self, float64: bool = False, lazy: bool = False) -> Any:
         """Load the frozen transformers model that the adapter fits."""
@@ -252,9 +264,12 @@ class Adapter(Pretrained):
     def side_files(self) -> list[Path]:
         return self.base.side_files
 
-    @override
     def other_tensors(self, stock: Any, names: Collection[str]) -> dict[str, Tensor]:
-        return self.base.other_tensors(stock, names)
+        """Return the base's tensors, or the towers as `stock` holds them if this adapter has been merged into those."""
+        if not (self.is_merged and self.adapts_tower(stock)):
+            return self.base.other_tensors(stock, names)
+        towers = {name: x for name, x in self.weights(frozen=True).state_dict().items() if name not in names}
+        return self.base.other_tensors(stock, [*names, *towers]) | revert_weight_conversion(stock, towers)
 
     @override
     def score_weight(self) -> Tensor | None:

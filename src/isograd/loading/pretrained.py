@@ -2,9 +2,9 @@
 
 import copy
 import inspect
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, cached_file,
 
 from isograd.core.errors import InputError, notify, require
 from isograd.core.out_of_memory import is_out_of_memory
+from isograd.images.processor import ImageProcessor, load_processor
 from isograd.loading.template_defaults import set_template_defaults
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
 from isograd.runs.hub_names import split_revision
@@ -43,6 +44,7 @@ class Pretrained:
     as_scorer: load it as a reward model, which needs no language-model head.
     uses_record: load it as its isograd.json says. This carries `RunRules.reads_result_records` of `runs/migrate.py`.
     base_quantize: the quantisation of these weights with which an adapter on them was trained.
+    image_options: the settings that replace those of the model's own processor.
     """
 
     name: str
@@ -52,6 +54,7 @@ class Pretrained:
     as_scorer: bool = False
     uses_record: bool = True
     base_quantize: str | None = None
+    image_options: Mapping[str, Any] | None = field(default=None, compare=False)
 
     @property
     def _repository(self) -> str:
@@ -151,6 +154,35 @@ class Pretrained:
         # Given no files, transformers makes up a tokenizer of special tokens alone.
         require(len(tokenizer) > len(tokenizer.all_special_ids), f"{source} has no tokenizer. {fix}")
         return tokenizer
+
+    @property
+    def takes_images(self) -> bool:
+        """Return whether the model has a vision tower, going by its config."""
+        config = self.config()
+        has_placeholder = isinstance(getattr(config, "image_token_id", None), int)
+        if not (has_placeholder and is_wrapper(config)):
+            return False
+        causal_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type, "")  # for Gemma, that is the wrapper
+        return self._auto_class(config) is AutoModelForImageTextToText or causal_class.endswith("ConditionalGeneration")
+
+    @property
+    def processor_source(self) -> "Pretrained":
+        """Return the model that has the files of this one's processor."""
+        return self
+
+    @cached_property
+    def image_processor(self) -> ImageProcessor:
+        """Load the processor that turns images into this model's tokens and pixels."""
+        require(self.takes_images, f"{self.name} is a model for text alone. Use one that reads images")
+        from transformers.models.auto.processing_auto import PROCESSOR_MAPPING  # slow to import
+
+        config, source = self.config(), self.processor_source
+        fix = "Put its preprocessor_config.json beside it, and check any --image-options"
+        with load_errors("the image processor", source.name, fix):
+            hub_options = {"revision": source._revision, "trust_remote_code": self.remote_code}
+            kind = PROCESSOR_MAPPING[type(config)]
+            stock = load_processor(kind, source._repository, self.image_options or {}, **hub_options)
+            return ImageProcessor(stock, config.image_token_id)
 
     def skeleton(self) -> Any:
         """Build the model on the meta device, with no weights loaded and its towers hidden."""

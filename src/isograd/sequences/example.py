@@ -12,6 +12,7 @@ from torch import Tensor
 
 from isograd.core.errors import InputError, located, require
 from isograd.core.tokens import CONSTANT_INPUTS, Tokens, check_shape, require_no_grad
+from isograd.images.image import Image
 from isograd.sequences.keys import sequence_key
 from isograd.sequences.replay import Supports, routes_of_rows
 
@@ -32,6 +33,8 @@ class Example:
     supports, routes: what a sampler chose, as `Sample.as_example` sets them: the tokens that each target was drawn
         from, over which its `logprobs` are then normalised, and the experts of each token of `input_ids`.
     tags: names under which the loss of the examples that have them is also reported, as the metric `TAG/loss`.
+    images: by their keys, which stand in `input_ids` for the ids of their placeholders.
+    excluded: the ids that the sampler could not draw, and that are therefore left out of each target's softmax.
     """
 
     input_ids: np.ndarray
@@ -46,6 +49,8 @@ class Example:
     supports: Supports | None = None
     routes: np.ndarray | None = None
     tags: tuple[str, ...] = ()
+    images: Mapping[int, Image] = field(default_factory=dict)
+    excluded: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         for name in ("input_ids", "positions", "targets"):
@@ -115,6 +120,7 @@ class Example:
         require(not any(part.watched for part in parts), "examples with watched positions cannot be joined")
         _require_same_inputs(parts)
         calls = [call for part in parts for call in part.split()]
+        require(len({call.excluded for call in calls}) < 2, "examples that exclude different ids cannot be joined")
         if not calls:
             return cls.from_labels([], [], weight, group)
         input_ids, starts = _merge([call.input_ids for call in calls])
@@ -131,6 +137,8 @@ class Example:
             spans=spans if len(spans) > 1 else (),
             supports=supports_of(calls),
             routes=routes_of_rows(places, [call.routes for call in calls], len(input_ids)),
+            images=images_of(calls),
+            excluded=calls[0].excluded,
         )
 
     def split(self) -> list[Self]:
@@ -164,13 +172,18 @@ class Example:
         return replace(self, inputs={**self.inputs, **per_token})
 
     def truncate(self, length: int) -> Self:
-        """Return a copy with only the first `length` tokens of each sequence. Tokens that are cut are not scored."""
+        """Return a copy with only the first `length` tokens of each sequence. Tokens that are cut are not scored.
+
+        A sequence with images then ends at its last scored token, so that the cut never falls inside an image.
+        """
         if len(self.input_ids) <= length:
             return self
         if self.spans:
             joined = self.join([call.truncate(length) for call in self.split()], self.weight, self.group)
             return replace(joined, group_weight=self.group_weight, tags=self.tags)
         kept = self.positions < length - 1
+        if self.images:
+            length = self.positions[kept].max() + 2 if kept.any() else min(length, int(np.argmax(self.input_ids < 0)))
         inputs = {name: values[torch.from_numpy(kept)] for name, values in self.inputs.items()}
         return replace(
             self,
@@ -180,6 +193,7 @@ class Example:
             inputs=inputs,
             supports=self.supports and self.supports[kept],
             routes=None if self.routes is None else self.routes[:length],
+            images={key: image for key, image in self.images.items() if key in self.input_ids[:length]},
         )
 
     def as_dummy(self) -> Self:
@@ -257,6 +271,11 @@ def _merge(sequences: Sequence[np.ndarray]) -> tuple[np.ndarray, list[int]]:
 def examples_of(units: Sequence[Unit]) -> list[Example]:
     """Return the units' examples in one flat list."""
     return [example for unit in units for example in unit]
+
+
+def images_of(examples: Sequence[Example]) -> dict[int, Image]:
+    """Return the images of all these examples, by their keys."""
+    return {key: image for example in examples for key, image in example.images.items()}
 
 
 def supports_of(examples: Sequence[Example]) -> Supports | None:

@@ -4,15 +4,18 @@ import inspect
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import jinja2
 
-from isograd.core.errors import InputError, require
+from isograd.core.errors import InputError, notify, require
+from isograd.images.image import Image
+from isograd.images.messages import IMAGES, in_parts, pieces_of, with_pieces
+from isograd.images.processor import ImageProcessor
 
 Message = dict[str, Any]
 Tools = Sequence[dict[str, Any]] | None
@@ -86,10 +89,18 @@ def shared_start(one: str, other: str) -> str:
 
 
 class Template:
-    """Wraps a tokenizer's `apply_chat_template`, which renders all text. `options` are the template's keywords."""
+    """Wraps a tokenizer's `apply_chat_template`, which renders all text. `options` are the template's keywords.
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any] | None = None) -> None:
-        self.tokenizer, self.options = tokenizer, dict(options or {})
+    image_processor: returns the model's, or raises an error if it has none. It is called only if there are images.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        options: Mapping[str, Any] | None = None,
+        image_processor: Callable[[], ImageProcessor] | None = None,
+    ) -> None:
+        self.tokenizer, self.options, self._image_processor = tokenizer, dict(options or {}), image_processor
         stored = tokenizer.chat_template or ""
         self.source: str = "\n".join(stored.values()) if isinstance(stored, dict) else stored
 
@@ -99,7 +110,54 @@ class Template:
             self.source,
             "the tokenizer has no chat template: give one with --chat-template, use a chat model, or give text",
         )
-        return self._apply(_in_parts(messages) if self._needs_parts else messages, tools, **keywords)
+        if not any(IMAGES in message for message in messages):
+            return self._apply(self._as_read(messages), tools, **keywords)
+        if any(message["role"] == "tool" and IMAGES in message for message in messages):
+            messages = messages if self._shows_images_of_tools else _with_images_after_results(messages)
+        images = [piece for message in messages for piece in pieces_of(message) if isinstance(piece, Image)]
+        return self._with_images_expanded(self._apply(self._as_read(messages), tools, **keywords), images)
+
+    @property
+    def image_processor(self) -> ImageProcessor:
+        """Return the model's image processor."""
+        assert self._image_processor is not None
+        return self._image_processor()
+
+    @property
+    def shows_images(self) -> bool:
+        """Return whether the template has a place for an image in a user's message."""
+        *earlier, question = self.probe_question
+        return self._shows_an_image([*earlier, with_pieces(question, [None, QUESTION])])
+
+    @cached_property
+    def _shows_images_of_tools(self) -> bool:
+        messages = [*self.probe_question, self.adapt(probe_calls({"key": ARGUMENT}))]
+        if self._shows_an_image([*messages, with_pieces(PROBE_RESULT, [RESULT, None])], PROBE_TOOLS):
+            return True
+        notify("the chat template has no place for an image in a tool's result, so it follows in a user's message")
+        return False
+
+    def _shows_an_image(self, messages: Sequence[Message], tools: Tools = None) -> bool:
+        return self._attempt(self._as_read(messages), tools).count(self.image_processor.mark) == 1
+
+    def _as_read(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with their content in parts, if they have images or if the template reads only parts."""
+        if self._needs_parts:
+            return _in_parts(messages)
+        return [in_parts(message) if IMAGES in message else message for message in messages]
+
+    def _with_images_expanded(self, text: str, images: Sequence[Image]) -> str:
+        """Replace the template's mark for each image with all of that image's tokens."""
+        processor = self.image_processor
+        first, *rest = text.split(processor.mark)
+        require(
+            len(rest) >= len(images),
+            "the chat template leaves out images, so the model would not see them. Give one that renders them with "
+            "--chat-template",
+        )
+        spells_placeholder = any(processor.placeholder_token in piece for piece in (first, *rest))
+        require(len(rest) == len(images) and not spells_placeholder, processor.spelt_in_text)
+        return first + "".join(processor.expansion(image).text + x for image, x in zip(images, rest, strict=True))
 
     def adapt(self, message: Message) -> Message:
         """Return a message with its reasoning, tool arguments and role in the form that this template reads."""
@@ -232,4 +290,19 @@ def any_of(texts: Sequence[str]) -> re.Pattern[str]:
 
 
 def _in_parts(messages: Sequence[Message]) -> list[Message]:
-    return [message | {"content": [{"type": "text", "text": message["content"]}]} for message in messages]
+    return list(map(in_parts, messages))
+
+
+def _with_images_after_results(messages: Sequence[Message]) -> list[Message]:
+    """Move the images of each run of tools' results into a user's message that follows it."""
+    moved: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        images = []
+        for message in run:
+            pieces = pieces_of(message)
+            if is_result:
+                images += [piece for piece in pieces if not isinstance(piece, str)]
+                message = with_pieces(message, [piece for piece in pieces if isinstance(piece, str)])
+            moved.append(message)
+        moved += [with_pieces(user(""), images)] if images else []
+    return moved

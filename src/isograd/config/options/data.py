@@ -103,6 +103,8 @@ class TokenizerOptions(SourceOptions):
     """A Jinja file, or a model, whose chat template replaces the tokenizer's, in exports too."""
     template_options: TemplateOptions | None = None
     """Keywords for the chat template, such as enable_thinking=false. Default: those of --model."""
+    image_options: TemplateOptions | None = None
+    """Settings for the model's image processor, such as do_image_splitting=false. Exports keep them."""
 
 
 class RecordOptions(TokenizerOptions):
@@ -116,6 +118,8 @@ class RecordOptions(TokenizerOptions):
     """Ignore these keys of a record, which would otherwise be an error."""
     data_encoding: Annotated[str, AfterValidator(_text_encoding)] | None = None
     """The encoding of text files, such as cp1252. Default: UTF-8, or UTF-16 or UTF-32 where a file shows it."""
+    image_root: str | None = None
+    """The folder in which the paths of the records' images start. Default: that of each data file."""
     max_length: Annotated[int, Field(ge=2)] | None = None
     """The longest sequence, in tokens. Default: the model's own limit."""
     overlong: Literal["split", "drop", "cut"] = "split"

@@ -13,8 +13,9 @@ class DemoConfig(Options):
     common_options = "task steps output"
     help_example = "isograd demo"
 
-    task: Literal["sums", "tools"] = "sums"
-    """sums: learn to add two numbers. tools: after a short SFT, learn to answer questions by calling two tools."""
+    task: Literal["sums", "tools", "images"] = "sums"
+    """sums: learn to add two numbers. tools: after a short SFT, learn to answer questions by calling two tools.
+    images: learn to read the digit on a ticket, and to name its desk."""
     output: str | None = None
     """The run folder. Default: runs/demo-DATE-TIME."""
     overwrite: bool = False
@@ -22,6 +23,6 @@ class DemoConfig(Options):
     seed: NonNegativeInt = 0
     """Seeds the held-out questions, the data order and all sampling."""
     steps: PositiveInt | None = None
-    """Steps of GRPO to take. Default: 120 for sums, 50 for tools."""
+    """Steps of GRPO to take. Default: 120 for sums, 50 for tools or images."""
     device: str | None = None
     """cpu, cuda or cuda:N. Default: a GPU if there is one."""

@@ -27,6 +27,8 @@ class ServeConfig(ModelOptions):
     """A Jinja file that replaces the chat template, in the OpenAI and Anthropic routes and in exports."""
     template_options: TemplateOptions | None = None
     """Keywords for the chat template in the OpenAI and Anthropic routes. Default: those of --model."""
+    image_options: TemplateOptions | None = None
+    """Settings for the model's image processor, such as do_image_splitting=false. Exports keep them."""
     response_template: Annotated[str, Field(min_length=1)] | None = None
     """A JSON file that tells the OpenAI and Anthropic routes how to parse tool calls. Default: the tokenizer's."""
     state_dir: str = "isograd-state"

@@ -164,6 +164,9 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     max_grad_norm: NonNegativeFloat = 1.0
     """Clip the whole step's gradient to this norm. 0 switches clipping off."""
 
+    train_tower: Literal["projector", "all"] | None = None
+    """Also train the projector from the vision tower to the text model, or all of that tower. Default: neither."""
+
     lora_rank: NonNegativeInt = 0
     """Train a LoRA adapter of this rank. Default: the rank of the adapter in --model, whose training then continues,
     and otherwise 0, which trains all weights."""

@@ -25,6 +25,7 @@ _OTHER_NAMES = re.compile(
 _OTHER_SUFFIXES = (
     *(".md", ".rst", ".pdf", ".bib", ".cff", ".py", ".pyc", ".ipynb", ".sh", ".jinja", ".yaml", ".yml", ".toml"),
     *(".cfg", ".ini", ".lock", ".log", ".md5", ".sha1", ".sha256", ".crc", ".png", ".jpg", ".jpeg", ".gif", ".svg"),
+    *(".webp", ".bmp", ".tif", ".tiff"),
 )
 # `datasets` saves these files beside its data.
 _METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")

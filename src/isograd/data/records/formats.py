@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from isograd.core.errors import InputError, require
@@ -12,6 +14,7 @@ from isograd.data.raw_record import Fields
 from isograd.data.records.columns import Columns
 from isograd.data.records.contents import Chat, Content, Text, content_of, split_off_answer, with_reply, with_system
 from isograd.data.records.envelopes import OWN_COLUMNS, from_swift, with_json_text_parsed, without_trace
+from isograd.data.records.images import with_listed_images
 from isograd.data.records.keys import FORMATS, MASK_KEYS, VERDICT_KEYS, Use
 from isograd.data.records.meaning_checks import Parsed
 from isograd.data.records.meanings import lost_meanings, unseen_inputs
@@ -19,6 +22,7 @@ from isograd.data.records.messages import is_blank
 from isograd.data.records.pairs import pair_of
 from isograd.data.records.tracking import IgnoredKeys, TrackedFields, how_to_ignore, is_filled
 from isograd.data.spelling import normal_name
+from isograd.images.image import Image
 
 # Maps a format's first key to the format's name. Any other format is named after its keys.
 _FORMAT_NAMES = {
@@ -117,11 +121,15 @@ class Formats:
         present = {key for key, value in fields.items() if value is not None}
         return list(filter(present.issuperset, self._formats))
 
-    def recognise(self, record: Fields) -> Recognised:
-        """Work out what a record holds for this use, and which of its keys are left unused."""
+    def recognise(self, record: Fields, image_root: Path | None = None) -> Recognised:
+        """Work out what a record holds for this use, and which of its keys are left unused.
+
+        image_root: the folder in which the paths of its images start, or None if the model reads no images.
+        """
         given, (record, named) = record, self._opened(record)
         keys = self._best_format(record, named)
-        fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored)
+        read_image = partial(Image.of, folder=image_root) if image_root else None
+        fields = TrackedFields(self._columns.without_sources(named, keys), self.ignored, read_image=read_image)
         desirable = True
         if self.use == "preference":
             *prompt_keys, chosen, rejected = keys
@@ -140,6 +148,8 @@ class Formats:
             if keys[0] not in ("text", "input_ids"):  # beside those, a label is a class
                 desirable = _is_desirable(fields)
 
+        if read_image:
+            contents = with_listed_images(fields, contents, has_reply=self.use != "prompt")
         if any(map(_has_empty_question, contents)):
             fields.notices.append("have an empty question or user's message. If that is not meant, check the columns")
         if self._system:

@@ -3,6 +3,7 @@
 from itertools import product
 from typing import Literal
 
+from isograd.images.messages import IMAGES
 from isograd.templates.template import REASONING_KEYS
 
 Use = Literal["supervised", "labelled", "preference", "prompt"]
@@ -18,13 +19,14 @@ PAIR_KEYS = (
     ("preferred_output", "non_preferred_output"),  # OpenAI
 )
 _PAIR_PROMPT_KEYS = ("prompt", *CHAT_KEYS, *QUESTION_KEYS, "query", *CONTEXT_KEYS)
+IMAGE_KEYS = ("images", "image")
 # Beside input_ids, these mark the tokens to score.
 MASK_KEYS = ("completion_mask", "assistant_masks", "assistant_tokens_mask", "loss_mask")
 # TRL and LlamaFactory keep KTO's verdict on a reply under these keys.
 VERDICT_KEYS = ("label", "kto_tag")
 # isograd itself knows these keys of a message. Any other key goes to the chat template as it is.
 MESSAGE_KEYS = frozenset(
-    ("role", "content", "tool_calls", "name", "weight", "tool_call_id", "id", "type", *REASONING_KEYS)
+    ("role", "content", "tool_calls", "name", "weight", "tool_call_id", "id", "type", IMAGES, *REASONING_KEYS)
 )
 
 # A format is the keys that it needs: first the key of its prompt, if it has one, and then the keys of its replies.
@@ -44,7 +46,7 @@ FORMATS: dict[Use, list[tuple[str, ...]]] = {
 }
 
 _OPTIONAL_KEYS = (
-    *("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"),
+    *("system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs", *IMAGE_KEYS),
     *("labels", "attention_mask", *MASK_KEYS),
     *("weight", "group_id", "margin", *VERDICT_KEYS),
     *("ground_truth", "reward_model", "extra_info", "data_source", "environment"),  # for rewards and environments

@@ -37,7 +37,10 @@ class _Kind(NamedTuple):
     cause: str
 
 
-_MEDIA = "holds an image, a video or a sound, and only text is supported. Remove such records"
+_MEDIA = (
+    "holds an image, a video or a sound that the model would not see. Images need a model that reads them, a chat or "
+    "a prompt, and the key images, which --columns images=KEY can name. Video and sound are not supported"
+)
 _PACKED = "marks packed sequences, but in a record each token sees all before it. Give each sequence a record"
 _SCORING = (
     "marks what to train on, in a way that is not followed here. Give input_ids with labels or a completion_mask, or "

@@ -8,6 +8,8 @@ from isograd.data.records.items import as_turns
 from isograd.data.records.tool_calls import tool_call_of, tool_calls_of
 from isograd.data.records.tracking import TrackedFields, how_to_ignore
 from isograd.data.spelling import normal_name, structure_of, text_of
+from isograd.images.image import SOURCE_KEYS
+from isograd.images.messages import IMAGE_PARTS, IMAGES, content_of_pieces
 from isograd.templates.template import REASONING_KEYS, Message
 
 _KEY_ALIASES = {
@@ -103,11 +105,15 @@ def _message(fields: TrackedFields, name: str, given: Any) -> Message:
             calls += tool_calls_of(fields, f"{name}.{key}", value)
 
     content = message.get("content", "")
+    require(isinstance(message.get(IMAGES, ()), tuple), f"the key {IMAGES} is isograd's own. Rename it")
     if isinstance(content, list):
         parts = [part for part in content if not _is_ignored_part(fields, f"{name}.content", part)]
         has_ignored |= len(parts) < len(content)
         is_scored = message["role"] == "assistant" and bool(message.get("weight", 1))
-        content, reasoning, calls_in_parts = _split_parts(fields, f"{name}.content", parts, is_scored)
+        pieces, reasoning, calls_in_parts = _split_parts(fields, f"{name}.content", parts, is_scored)
+        message |= content_of_pieces(pieces)
+        content = message["content"]
+        require(IMAGES not in message or message["role"] != "assistant", "an assistant's turn cannot hold an image")
         calls += calls_in_parts
         if reasoning:
             require(not _has_reasoning(message), "it has reasoning both under a key and as a part. Remove one")
@@ -171,9 +177,10 @@ def _is_ignored_part(fields: TrackedFields, name: str, part: Any) -> bool:
 
 def _split_parts(
     fields: TrackedFields, name: str, parts: list[Any], is_scored: bool
-) -> tuple[str, str, list[dict[str, Any]]]:
-    """Return the text, the reasoning and the tool calls of a content that is a list of parts."""
-    texts, reasoning, calls = [], [], []
+) -> tuple[list[Any], str, list[dict[str, Any]]]:
+    """Return the texts and images, the reasoning and the tool calls of a content that is a list of parts."""
+    texts: list[Any] = []
+    reasoning, calls = [], []
     for given in parts:
         part = fields.inner(name, given if isinstance(given, dict) else {"text": given})
         kind = normal_name(text_of("a part's type", part.take("type") or "text"))
@@ -185,22 +192,30 @@ def _split_parts(
             calls += tool_calls_of(part, "value", part.take("value"))
         elif kind in _TOOL_CALL_PARTS:
             calls.append(tool_call_of(part))
+        elif kind in IMAGE_PARTS and fields.read_image:
+            part.take("detail")
+            source = part.take_first(*SOURCE_KEYS)
+            texts.append(None if source is None else fields.read_image(source))  # None: the record's images have it
         else:
-            raise InputError(f"it has a part of type {kind}: only text is supported. {how_to_ignore(kind)}")
+            supported = "text and images are" if fields.read_image else "text is"
+            raise InputError(
+                f"it has a part of type {kind}: only {supported} supported by this model. {how_to_ignore(kind)}"
+            )
         for key in ("train", "weight"):
             if part.take(key) not in (None, is_scored) and not fields.is_ignored(name, key):
                 fields.faults.append(
                     f"the key {key} marks part of a message, but an assistant turn is scored whole or not at all, and "
                     f"no other is. Give input_ids and labels. {how_to_ignore(key)}"
                 )
-    return "".join(texts), "".join(reasoning), calls
+    return texts, "".join(reasoning), calls
 
 
 def _part_text(part: TrackedFields, kind: str, is_scored: bool) -> str:
     key = next((key for key in ("text", "value", kind) if part.peek(key) is not None), "text")
     value = part.take(key)
     if kind in _REASONING_PARTS and isinstance(value, list):  # Mistral nests text parts here
-        text, reasoning, calls = _split_parts(part, key, value, is_scored)
-        require(not (reasoning or calls), "a part that holds reasoning may hold only text")
-        return text
+        texts, reasoning, calls = _split_parts(part, key, value, is_scored)
+        only_text = all(isinstance(text, str) for text in texts) and not (reasoning or calls)
+        require(only_text, "a part that holds reasoning may hold only text")
+        return "".join(texts)
     return text_of("a part of the content", value)

@@ -1,11 +1,12 @@
 """Track which keys of a record are used. Formats read records only through this, so no key is dropped unnoticed."""
 
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from isograd.core.errors import require
 from isograd.data.spelling import normal_name, normal_path
+from isograd.images.image import Image
 
 _EMPTY_TEXTS = ("", "[]", "{}")  # how a table's cell holds an empty value
 
@@ -50,9 +51,17 @@ class TrackedFields:
     taken: the keys that have been used.
     notices: what else the user should hear about the record, each worded to follow "3 of 10 records".
     faults: the reasons why the record cannot be trained on as it is meant, each with its fix.
+    read_image: returns the image that a value gives. It is None if the model reads no images.
     """
 
-    def __init__(self, values: Mapping[str, Any], ignored: IgnoredKeys | None = None, path: str = "") -> None:
+    def __init__(
+        self,
+        values: Mapping[str, Any],
+        ignored: IgnoredKeys | None = None,
+        path: str = "",
+        read_image: Callable[[Any], Image] | None = None,
+    ) -> None:
+        self.read_image = read_image
         self.taken: set[str] = set()
         self.notices: list[str] = []
         self.faults: list[str] = []
@@ -69,6 +78,10 @@ class TrackedFields:
     def without_ignored(self, name: str, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return a copy of the object under `name`, without the keys that --ignore-keys names."""
         return {key: value for key, value in values.items() if not self.is_ignored(name, key)}
+
+    def has(self, key: str) -> bool:
+        """Return whether there is such a key, even if its value is None."""
+        return key in self._values
 
     def peek(self, key: str) -> Any:
         """Return a key's value, or None, without counting the key as used."""
@@ -90,7 +103,7 @@ class TrackedFields:
         """Start to track an object inside a value that was taken. `name` is its path, such as messages.content."""
         normal = {normal_name(key): value for key, value in values.items()}
         require(len(normal) == len(values), f"two of its keys mean the same: {', '.join(map(str, values))}. Remove one")
-        inner = TrackedFields(normal, self._ignored, f"{self._path}{name}.")
+        inner = TrackedFields(normal, self._ignored, f"{self._path}{name}.", self.read_image)
         inner.notices, inner.faults = self.notices, self.faults
         self._inner.append(inner)
         return inner

@@ -12,7 +12,7 @@ from isograd.data.tokenize.encoder import Encoder
 from isograd.runtime.files import read_errors
 
 _PACKAGES = ("transformers", "tokenizers", "jinja2", "numpy", "pyarrow")
-_OWN_CODE = ("data", "templates", "sequences", "runtime")  # the packages of isograd that read and tokenise
+_OWN_CODE = ("data", "templates", "sequences", "images", "runtime")  # the packages of isograd that read and tokenise
 _PROBE_TEXT = " A probe,\n of 12 words \N{SNOWMAN}"
 
 

@@ -9,6 +9,7 @@ import re
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import Any
@@ -29,7 +30,7 @@ Raw = tuple[int, str, Fields]
 CHUNK_CHARACTERS = 2**20
 # More than a chunk has. At Python's default, each chunk would cause a walk through all the objects of torch's import.
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
-_INDEX, _CHECKED = "index", "checked"
+_INDEX, _CHECKED, _SINGLE_USE = "index", "checked", "single-use"
 # A stored run resumes only if the digest of this encoder's output is the same, so its settings must not change.
 # It leaves out the address of an object, which differs from one process to the next.
 _DIGEST_ENCODER = json.JSONEncoder(default=lambda value: re.sub(r" at 0x[0-9a-f]+>", ">", str(value)), skipkeys=True)
@@ -48,8 +49,10 @@ class StoredRecords:
     """Holds every record of a data set. One chunk stays in memory, and more go to the cache.
 
     records: yields them. With the paths of their `files`, a cache entry that holds them already spares the reading.
-    key: returns a hash of all else that decides what `check` and the tokenising give, or None to keep no entry.
+    key: returns a hash of all else that decides what they become, or None to keep no entry.
     check: returns a summary of a chunk's records, perhaps in another process. `take` gets each, in order.
+    names_files: says, once they are checked, whether they name files, which may change while the records do not. No
+        later run then reuses the entry. Nor does it after an error, which may be about such a file.
     """
 
     def __init__(
@@ -59,6 +62,7 @@ class StoredRecords:
         key: Callable[[], str | None],
         check: Callable[[list[Raw]], Any],
         take: Callable[[Any], None],
+        names_files: Callable[[], bool],
     ) -> None:
         self._index, self._contents = _Index(), xxhash.xxh3_128()
         self._files, self._states = files or (), list(map(_file_state, files or ()))
@@ -69,6 +73,8 @@ class StoredRecords:
             self.chunks = Chunks(CacheEntry(hash_of((settings, files_key(files))) if settings and files else None))
         else:
             self.chunks = Chunks(None)
+        if self.chunks.has(_SINGLE_USE, 0):
+            self.chunks = Chunks(CacheEntry(None))
 
         checks = Stage(self.chunks, _CHECKED, lambda number: ((), check(self.of_chunk(number))), take)
         thresholds = gc.get_threshold()
@@ -79,10 +85,15 @@ class StoredRecords:
                     self._write(chain(head, batches), checks)
             checks.start_helpers(self.chunk_count)
             checks.finish(self.chunk_count)
+        except InputError:
+            self._forbid_reuse()
+            raise
         finally:
             checks.stop_helpers()
             gc.set_threshold(*thresholds)
-        if settings and not files and self.chunks.entry:  # only now are the contents known
+        if names_files():
+            self._forbid_reuse()
+        elif settings and not files and self.chunks.entry:  # only now are the contents known
             self.chunks.entry.keep_as(hash_of((settings, self._contents.hexdigest())))
 
     @property
@@ -142,6 +153,10 @@ class StoredRecords:
         if batch:
             yield batch
         self._index.digest = digest.hexdigest()
+
+    def _forbid_reuse(self) -> None:
+        with suppress(InputError), self.chunks.claim(_SINGLE_USE, 0):
+            self.chunks.write(_SINGLE_USE, 0, ())
 
     def _load_index(self) -> bool:
         """Take the index of an earlier run, and return whether there is one with all its chunks."""

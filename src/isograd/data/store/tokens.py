@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from isograd.core.errors import InputError, Notice, notify
-from isograd.data.raw_record import Fields
-from isograd.data.store.records import StoredRecords
+from isograd.data.store.records import Raw, StoredRecords
 from isograd.data.store.stage import Stage
 from isograd.data.tokenize.encoder import Encoder, Seen
 
@@ -27,6 +26,8 @@ class Measures(NamedTuple):
     tree: its tokens if it has several sequences, counting their shared prefixes once.
     teaches: whether it has both a scored token and a weight.
     lacks_preference: whether it is a pair or a labelled reply that gives the model nothing to get right or wrong.
+    lost_images: how many of its images a cut removed.
+    pixel_values: how many numbers the tower reads for its largest image.
     """
 
     parts: Any = 1
@@ -36,10 +37,12 @@ class Measures(NamedTuple):
     tree: Any = 0
     teaches: Any = False
     lacks_preference: Any = False
+    lost_images: Any = 0
+    pixel_values: Any = 0
 
 
-# Given a record's number and its fields, and a function for notices, returns its parts and its measures.
-Encode = Callable[[int, Fields, Callable[[str], None]], tuple[Sequence[Any], Measures]]
+# Given a record's number, the record, and a function for notices, returns its parts and its measures.
+Encode = Callable[[int, Raw, Callable[[str], None]], tuple[Sequence[Any], Measures]]
 
 
 class _Summary(NamedTuple):
@@ -154,10 +157,11 @@ class Tokenised:
         parts, measures, faults = [], [], {}
         notices: dict[str, str] = {}
         with self._encoder.watching() as seen, recorded_notices() as of_any_record:
-            for number, (_, place, fields) in zip(numbers, records, strict=True):
+            for number, record in zip(numbers, records, strict=True):
+                _, place, _ = record
                 own_notices: list[str] = []
                 try:
-                    values, measured = self._encode(number, fields, own_notices.append)
+                    values, measured = self._encode(number, record, own_notices.append)
                 except InputError as error:
                     values, measured, faults[number] = [], Measures(parts=0), f"{place}: {error}"
                 for notice in own_notices:

@@ -2,20 +2,26 @@
 
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from isograd.config.options.data import options_read_by
 from isograd.core.errors import InputError, require
 from isograd.data.raw_record import Fields
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.data.records.formats import Recognised
+from isograd.data.records.images import images_of
 from isograd.data.tokenize.chat import NOTICES, ChatEncoder, FaultHandler
 from isograd.data.tokenize.seams import encode, encode_turn
 from isograd.data.tokenize.turns import Turn
+from isograd.images.image import Image
+from isograd.images.messages import images_in
+from isograd.images.processor import ids_of_media
 from isograd.loading.open_model import open_model
 from isograd.loading.pretrained import Pretrained
 from isograd.models.language_model import check_ids
@@ -47,6 +53,11 @@ class Prompt:
     source: str | None = None
     record: int | None = None
 
+    @property
+    def images(self) -> list[Image]:
+        """Return its images, whose keys stand in `ids` for their placeholders."""
+        return images_in(self.chat.messages) if self.chat else []
+
 
 @dataclass
 class Seen:
@@ -75,6 +86,7 @@ class Encoder:
     template_options: keyword arguments for the template. A record's own options override them.
     response_template: a JSON file that says how to parse tool calls, in place of what the tokenizer says.
     seen: what the records so far have shown.
+    has_images: whether any record so far has an image.
     """
 
     def __init__(
@@ -92,7 +104,7 @@ class Encoder:
         too_long = max_length and limit and max_length > limit
         require(not too_long, f"max_length {max_length} is above the model's own limit of {limit}")
         self.max_length: int = max_length or limit or 2**31
-        self.seen = Seen()
+        self.seen, self.has_images = Seen(), False
         if chat_template or template_options:
             self._check_template()
 
@@ -100,6 +112,48 @@ class Encoder:
     def settings(self) -> tuple[Any, ...]:
         """Return all that decides the ids, apart from the tokenizer with its template and stop tokens."""
         return self.max_length, self.config.vocab_size, self._model.as_scorer
+
+    @cached_property
+    def takes_images(self) -> bool:
+        """Return whether the model has a vision tower."""
+        return self._model.takes_images
+
+    @cached_property
+    def media_ids(self) -> tuple[int, ...]:
+        """Return the ids of the placeholders for images and video, which a model that sees images must not write."""
+        return ids_of_media(self._model.config()) if self.takes_images else ()
+
+    @cached_property
+    def media_tokens(self) -> frozenset[str]:
+        """Return those placeholders as text, and the token with which Gemma's template marks an image."""
+        ids = [*self.media_ids, getattr(self._model.config(), "boi_token_id", None)] if self.takes_images else []
+        return frozenset(self.tokenizer.convert_ids_to_tokens([id for id in ids if id is not None]))
+
+    def expect_images(self) -> None:
+        """Note that there are images. If the tokenizer's template has no place for one, take that of the processor."""
+        if not (self.has_images or self._template_file or self.template.shows_images):
+            self._take_template_of_processor()
+        self.has_images = True
+
+    def allow_images(self) -> None:
+        """Prepare for later images: if the tokenizer's template has no place for one, take the processor's."""
+        with suppress(InputError):  # if an image does come, rendering it gives this error
+            if self.takes_images and not (self._template_file or self.template.shows_images):
+                self._take_template_of_processor()
+
+    def _take_template_of_processor(self) -> None:
+        if template := self._model.image_processor.stock.chat_template:
+            self.tokenizer.chat_template = template
+            for derived in ("template", "stops", "replies", "_chats"):
+                vars(self).pop(derived, None)
+
+    def with_image_keys(self, ids: list[int], images: Sequence[Image]) -> list[int]:
+        """Return the ids of a rendered chat, with the keys of its images in place of their placeholders."""
+        return self._model.image_processor.with_keys(ids, images).tolist() if images else ids
+
+    def with_real_ids(self, ids: Sequence[int]) -> list[int]:
+        """Undo `with_image_keys`, so that the tokenizer can decode the ids."""
+        return [token if token >= 0 else self._model.image_processor.placeholder for token in ids]
 
     @contextmanager
     def watching(self) -> Iterator[Seen]:
@@ -163,7 +217,8 @@ class Encoder:
         sides = [self._example(self._for_this_model(content), report) for content in record.contents]
         examples = [replace(side, weight=record.weight) for side in sides]
         for example in examples:
-            self._check_and_note_ids("input_ids", example.input_ids.tolist())
+            ids = example.input_ids
+            self._check_and_note_ids("input_ids", (ids[ids >= 0] if example.images else ids).tolist())
             self._check_and_note_ids("labels", example.targets.tolist())
         return examples
 
@@ -181,9 +236,9 @@ class Encoder:
         else:
             self._note_thinking(content)
             shown, text, prefill = content.messages, self._chats.prompt(content, report), content.prefill
-            ids = encode(self.tokenizer, text)
+            ids = self.with_image_keys(encode(self.tokenizer, text), images_of([content]))
         require(ids, "the prompt is empty")
-        self._check_and_note_ids("the prompt", ids)
+        self._check_and_note_ids("the prompt", [id for id in ids if id >= 0] if images_of([content]) else ids)
         in_reasoning = self.replies.ends_in_reasoning(text, prefill)
         chat = content if isinstance(content, Chat) else None
         return Prompt(ids, shown, record.weight, record.fields, in_reasoning, chat)
@@ -194,7 +249,7 @@ class Encoder:
         # A saved result's template has its training options as defaults. A result still in memory must inherit them.
         earlier = {} if self._model.is_stored else self._model.record.template_options
         inherited = options_read_by(str(self.tokenizer.chat_template), earlier)
-        return Template(self.tokenizer, inherited | dict(self._template_options))
+        return Template(self.tokenizer, inherited | dict(self._template_options), lambda: self._model.image_processor)
 
     @property
     def has_thinking_options(self) -> bool:
@@ -218,6 +273,8 @@ class Encoder:
                 vocab_size = max(vocab_size, self.tokenizer_size)
         if lowest < 0 or highest >= vocab_size:
             check_ids(name, ids, vocab_size)
+        if self.has_images:
+            require(self._model.image_processor.placeholder not in distinct, self._model.image_processor.spelt_in_text)
         self.seen.ids |= distinct & self._notable_ids
 
     @cached_property
@@ -245,6 +302,7 @@ class Encoder:
         """Turn a question and its answer into paragraphs of plain text, if the model has no chat template."""
         if not (isinstance(content, Chat) and content.or_text and not self.tokenizer.chat_template):
             return content
+        require(not images_of([content]), "an image needs a chat template, and there is none. Add --chat-template")
         texts = [message["content"] for message in content.messages]
         start = content.start or len(texts)
         return Text("".join(f"{text}\n\n" for text in texts[:start]), "".join(texts[start:]))
@@ -254,7 +312,7 @@ class Encoder:
             return self._for_reward_model(content, report)
         if isinstance(content, Chat):
             self._note_thinking(content)
-            return self._chats.example(content, report)
+            return self._with_images(self._chats.example(content, report), images_of([content]))
         if isinstance(content, Text):
             return self._plain(content)
         return content
@@ -265,7 +323,19 @@ class Encoder:
             ids = encode(self.tokenizer, self._chats.whole(content, report))
         else:
             ids = (self._plain(content) if isinstance(content, Text) else content).input_ids.tolist()
-        return Example.from_labels(ids, ids)
+        example = self._with_images(Example.from_labels(ids, ids), images_of([content]))
+        after_images = np.flatnonzero(example.input_ids < 0).max(initial=0)  # no placeholder is a target
+        return replace(example, positions=example.positions[after_images:], targets=example.targets[after_images:])
+
+    def _with_images(self, example: Example, images: Sequence[Image]) -> Example:
+        """Return the example of a chat with its images' keys. Each of its sequences holds the first few images."""
+        if not images:
+            return example
+        parts = []
+        for part in example.split():
+            ids = self._model.image_processor.with_keys(part.input_ids, images)
+            parts.append(replace(part, input_ids=ids, images={x.key: x for x in images if x.key in ids}))
+        return Example.join(parts)
 
     def _plain(self, text: Text) -> Example:
         """Tokenise text without a template: the tokenizer's own start token, the text, and a scored end token."""

@@ -11,6 +11,7 @@ from isograd.data.records.meanings import is_for_the_model
 from isograd.data.records.messages import is_blank
 from isograd.data.records.tracking import how_to_ignore, is_filled
 from isograd.data.tokenize.turns import ChatRenderer
+from isograd.images.messages import IMAGE_MARK
 from isograd.templates.template import (
     THINKING_ON,
     Message,
@@ -157,10 +158,11 @@ def _missing_from_context(
     reasoning, content = reasoning_of(message), message["content"]
     if message["role"] == "assistant":
         reasoning, content = conversation.dialect.split(message)
-    if not any(_holds(text, content) for text in reversed(texts)):
-        without_commands = conversation.dialect.template.commands.sub(" ", content)
-        if not any(_holds(text, without_commands) for text in reversed(texts)):
-            yield _context_omission(message, is_last)
+    for stretch in content.split(IMAGE_MARK):
+        if not any(_holds(text, stretch) for text in reversed(texts)):
+            without_commands = conversation.dialect.template.commands.sub(" ", stretch)
+            if not any(_holds(text, without_commands) for text in reversed(texts)):
+                yield _context_omission(message, is_last)
     if not any(_holds(text, reasoning) for text in reversed(texts)):
         yield _EARLIER_REASONING
 

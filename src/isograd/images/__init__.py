@@ -1,0 +1,1 @@
+"""Read images, place them in messages, and turn them into tokens and pixels. `models/vision.py` runs the tower."""
