@@ -1,17 +1,18 @@
 """Load a model onto this rank's device, and build its engine and its policy."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
 from isograd.config.options.training import ModelOptions, TrainConfig
-from isograd.core.errors import require
+from isograd.core.errors import InputError, require
 from isograd.core.ranks import Ranks
 from isograd.engine.engine import Engine
 from isograd.engine.optimizers import build_optimizer
 from isograd.engine.policy import Policy
+from isograd.loading.fingerprint import vision_fingerprint
 from isograd.loading.open_model import Adapter, base_fingerprint, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import freeze_unused_head, new_head
@@ -19,7 +20,8 @@ from isograd.lora.adapter import add_lora
 from isograd.models.compiled import Compile
 from isograd.models.language_model import LanguageModel
 from isograd.models.precision import master_and_compute_dtypes
-from isograd.models.towers import hide_towers
+from isograd.models.towers import hide_towers, parts_to_train, tower_weights
+from isograd.models.vision import FeatureCache
 from isograd.parallel.launch import own_device
 from isograd.parallel.placement import place
 from isograd.runs.result_record import ResultRecord
@@ -29,7 +31,10 @@ from isograd.weight_formats.rounding import dtype_name, round_matrices
 
 @dataclass(frozen=True)
 class Loader:
-    """Loads all models of a run or a server alike: same device, dtype, quantisation, sharding and micro-batches."""
+    """Loads all models of a run or a server alike: same device, dtype, quantisation, sharding and micro-batches.
+
+    may_see_images: says, at the time of loading, whether a model that can read images should be prepared to.
+    """
 
     options: ModelOptions
     ranks: Ranks
@@ -37,10 +42,14 @@ class Loader:
     bitwise: bool = False
     quantize: str | None = None
     quantize_others: bool = True
+    may_see_images: Callable[[], bool] = lambda: False
+    _feature_caches: dict[str, FeatureCache] = field(default_factory=dict)  # by tower
 
-    def weights(self, source: Pretrained, frozen: bool = False) -> Any:
-        """Return the stock model, still mapped from its files, and with its vision or audio towers hidden."""
-        stock = hide_towers(source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen))
+    def weights(self, source: Pretrained, frozen: bool = False, train_tower: str | None = None) -> Any:
+        """Return the stock model, still mapped from its files. Its towers are hidden, unless they will train."""
+        stock = source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen)
+        if not source.has_adapter:
+            hide_towers(stock, but=parts_to_train(stock, train_tower))
         _, dtype = master_and_compute_dtypes(stock, self._dtype, own_device(self.options))
         if dtype == torch.bfloat16 and source.computed_in not in (None, "bfloat16"):
             # Placing it, or autocast, would round to the nearest, and so undo most of what an earlier stage learnt.
@@ -50,7 +59,8 @@ class Loader:
     def _weights_of_base(self, stock: Any, source: Pretrained) -> list[torch.Tensor]:
         """Return the model's weights, except for an adapter's own and those that will be quantised."""
         quantised = {layer.weight for layer in quantisable(stock).values()} if self.quantize else set()
-        return [
+        in_tower = tower_weights(stock) if self.may_see_images() and not source.has_adapter else []
+        return in_tower + [
             weight
             for name, weight in stock.named_parameters()
             if weight not in quantised and not (source.has_adapter and stock.active_adapter in name.split("."))
@@ -71,6 +81,17 @@ class Loader:
         if isinstance(source, Adapter) and source.has_adapter:
             source = replace(source.base, as_scorer=source.as_scorer)
         return record.updated(base=base_fingerprint(source))
+
+    def image_options(self, source: Pretrained, stock: Any) -> dict[str, Any]:
+        """Return the keywords of `wrap` with which a model reads images. Models with one tower share its features."""
+        if not (self.may_see_images() and source.takes_images):
+            return {}
+        try:
+            processor = source.image_processor
+        except InputError:  # if an image does come, tokenising it gives this error
+            return {}
+        tower = repr(vision_fingerprint(stock.get_base_model() if hasattr(stock, "peft_config") else stock, processor))
+        return {"image_processor": processor, "feature_cache": self._feature_caches.setdefault(tower, FeatureCache())}
 
     def wrap(self, stock: Any, **options: Any) -> LanguageModel:
         """Move or shard a stock or PEFT model, and wrap it in a `LanguageModel` with these `options`."""
@@ -112,7 +133,8 @@ class Loader:
 
     def _frozen(self, source: Pretrained, compile: bool) -> LanguageModel:
         head = new_head(source) if source.as_scorer else None
-        return self.wrap(self.weights(source, frozen=True), value_head=head, compile=compile)
+        stock = self.weights(source, frozen=True)
+        return self.wrap(stock, value_head=head, compile=compile, **self.image_options(source, stock))
 
     def policy(
         self,
@@ -129,12 +151,13 @@ class Loader:
         lora_tokens: given the stock model, the ids whose rows train beside a new adapter.
         """
         adds_adapter = bool(config.lora_rank) and not source.has_adapter
-        stock = self.weights(source, frozen=adds_adapter)
+        stock = self.weights(source, adds_adapter, config.train_tower)
         if adds_adapter:
             rank, alpha, dropout = config.lora_rank, config.lora_alpha, config.lora_dropout
             assert alpha is not None and dropout is not None
             tokens, whole = lora_tokens(stock), config.lora_whole or ()
-            stock = add_lora(stock, rank, alpha, config.lora_targets, dropout, config.seed, peft_matches, tokens, whole)
+            targets, seed, tower = config.lora_targets, config.seed, config.train_tower
+            stock = add_lora(stock, rank, alpha, targets, dropout, seed, peft_matches, tokens, whole, tower)
         elif source.as_scorer and not source.has_adapter:
             freeze_unused_head(stock)
         require(
@@ -147,6 +170,7 @@ class Loader:
             activation_checkpointing=bool(config.activation_checkpointing),
             value_head=None if value_lr is None else new_head(source),
             compile=compile,
+            **self.image_options(source, stock),
         )
         is_adapter = model.module is not model.stock
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad or not is_adapter}

@@ -11,6 +11,7 @@ from isograd.config.options.training import TrainConfig
 from isograd.core.errors import require
 from isograd.engine.memory.footprint import ModelSize
 from isograd.models.language_model import LanguageModel
+from isograd.models.towers import tower_weights
 
 
 def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float | None) -> Optimizer:
@@ -26,10 +27,14 @@ def build_optimizer(config: TrainConfig, model: LanguageModel, value_lr: float |
         return config.optimizer == "adamw8bit" and weight.ndim > 1 and weight in embeddings
 
     trainable = [weight for weight in model.module.parameters() if weight.requires_grad]
+    in_tower = set(tower_weights(model.stock))
+    trainable, of_tower = [x for x in trainable if x not in in_tower], [x for x in trainable if x in in_tower]
     apart = _groups([weight for weight in trainable if is_set_apart(weight)], config.lr, config.weight_decay)
     others = [weight for weight in trainable if not is_set_apart(weight)]
-    groups = _groups([weight for weight in others if weight in matrices], config.lr, config.weight_decay)
-    groups += _groups([weight for weight in others if weight not in matrices], config.lr, 0.0)
+    groups = []
+    for weights in (others, of_tower):  # a tower is never sharded, and one group cannot hold both kinds of tensor
+        groups += _groups([weight for weight in weights if weight in matrices], config.lr, config.weight_decay)
+        groups += _groups([weight for weight in weights if weight not in matrices], config.lr, 0.0)
     if model.value_head is not None:
         groups += _groups(list(model.value_head.parameters()), value_lr, 0.0)
 

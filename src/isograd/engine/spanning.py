@@ -124,6 +124,7 @@ def _branches_of(units: Sequence[Unit], scorer: Scorer) -> list[_Branch]:
                 alone = Example(branch.input_ids, branch.positions, targets, group=group, spans=branch.spans)
                 supports = example.supports and example.supports[branch.scored]
                 alone = replace(alone, supports=supports, routes=branch.routes)
+                alone = replace(alone, images=example.images, excluded=example.excluded)
                 new_tokens = tree_tokens([branch])
                 routed = np.concatenate([np.full(branch.repeated, -1), routed_so_far + np.arange(new_tokens)])
                 routed_so_far += new_tokens

@@ -17,11 +17,12 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from isograd.core.errors import InputError, notify, require
 from isograd.exporting.card import card_written
 from isograd.exporting.config_and_tokenizer import TOKENIZER_FILES, keep_config_form, save_tokenizer_files
+from isograd.images.processor import PROCESSOR_FILES
 from isograd.loading.open_model import Adapter, first_model, record_from
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import SCORE, declare_classifier
 from isograd.loading.template_defaults import set_template_defaults
-from isograd.models.towers import find_towers, is_within, name_of
+from isograd.models.towers import hide_towers, is_within, name_of
 from isograd.runs.result_record import ResultRecord
 from isograd.templates.stops import save_generation_config
 from isograd.weight_formats.low_bit import round_as_quantised
@@ -54,6 +55,8 @@ def export_source(
         if source.record.computed_in == dtype_name(dtype) == "bfloat16":  # it trained on the rounded base
             round_matrices(stock.parameters(), dtype, source.base.computed_in)
         stock = source.merged_into(stock)
+    if not (isinstance(source, Adapter) and source.adapts_tower(stock)):
+        hide_towers(stock)
 
     weights = dict(stock.named_parameters())
     parts = [{name: weights[name].detach() for name in names} for names in names_in_parts(weights, stock)]
@@ -93,13 +96,12 @@ def _save_weights(
     dtype: torch.dtype | None,
     record: ResultRecord,
 ) -> None:
-    """Write `stock` with the weights in `parts`, emptying each part. Towers and unloaded tensors come from `source`.
+    """Write `stock` with the weights in `parts`, emptying each part. Hidden towers and the rest come from `source`.
 
     dtype: the dtype to store, except for weights that transformers always keeps in float32.
     """
-    towers = find_towers(stock)
     # An adapter that is switched off may still wrap some modules.
-    own = {name.replace(".base_layer", ""): name for name in stock.state_dict() if not is_within(name, towers)}
+    own = {name.replace(".base_layer", ""): name for name in stock.state_dict()}
     buffers = dict(stock.named_buffers())
     kept_in_float32 = getattr(stock, "_keep_in_fp32_modules_strict", None) or ()
 
@@ -114,7 +116,7 @@ def _save_weights(
         """Yield each part after casting it. The first part also gets the model's buffers."""
         state = {name: buffers[wrapped].cpu() for name, wrapped in own.items() if wrapped in buffers}
         for part in parts:
-            state |= {name: cast(name, part.pop(name)) for name in list(part) if not is_within(name, towers)}
+            state |= {name: cast(name, part.pop(name)) for name in list(part)}
             if state:
                 yield state
             state = {}
@@ -149,6 +151,7 @@ def save_beside_weights(stock: Any, source: Pretrained, tokenizer: Any, folder: 
     The chat template gets the training's options as its defaults, and `generate` stops where the template ends a reply.
     """
     record.write(folder)
+    _save_image_processor(source, folder)
     if tokenizer is not None:
         save_generation_config(stock, tokenizer, folder)
     try:
@@ -163,6 +166,17 @@ def save_beside_weights(stock: Any, source: Pretrained, tokenizer: Any, folder: 
             tokenizer = set_template_defaults(copy.deepcopy(tokenizer), record.template_options)
         origins = [str(original or ""), tokenizer.name_or_path]
         save_tokenizer_files(tokenizer, origins, folder, source.remote_code)
+
+
+def _save_image_processor(source: Pretrained, folder: Path) -> None:
+    """Save a processor that differs from that of the whole model, whose own files an export otherwise copies."""
+    if source.image_options:
+        own = source.processor_source
+        source.image_processor.save(Path(own.name) if isinstance(own, Adapter) else own.folder, folder)
+    elif isinstance(source, Adapter) and isinstance(source.processor_source, Adapter):
+        for name in PROCESSOR_FILES:
+            if (file := Path(source.processor_source.name, name)).exists():
+                shutil.copyfile(file, folder / name)
 
 
 def names_in_parts(weights: Mapping[str, Tensor], model: nn.Module) -> list[list[str]]:

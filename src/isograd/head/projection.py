@@ -1,7 +1,7 @@
 """Describe a model's output layer as the operands of its matmuls, so that logits can be computed in chunks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from isograd.core.tokens import upcast
 
+_EXCLUDED_LOGIT = -1e9  # finite, so that an entropy adds 0 for it and not 0 * inf
 _VECTOR_TOKENS, _FEWEST_PADDED_TOKENS = 16, 64
 AddMM = Callable[..., Tensor]  # has the signature of `Tensor.addmm_`
 
@@ -39,6 +40,16 @@ class Projection:
     def take(self, rows: slice | Tensor) -> Self:
         """Return the same head for the selected tokens only."""
         return replace(self, features=tuple(x[rows] for x in self.features))
+
+    def without(self, ids: Sequence[int], tokens: Tensor) -> Self:
+        """Return a head that gives these ids no probability, at the tokens that the mask `tokens` marks."""
+        like = self.features[0]
+        columns = like.new_zeros(self.vocabulary, 1)
+        columns[list(ids)] = 1
+        shift = tokens.to(like)[:, None] * _EXCLUDED_LOGIT
+        if not self.weights:
+            return replace(self, features=(like + shift * columns.T,))
+        return replace(self, features=(*self.features, shift), weights=(*self.weights, columns))
 
     def cast(self, dtype: torch.dtype | None) -> Self:
         """Return the same head with its operands in `dtype`. None stands for the dtype of the first weight."""

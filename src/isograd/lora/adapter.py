@@ -11,8 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import InputError, notify, require
 from isograd.lora import token_rows
-from isograd.lora.targets import LoraTargets, modules_named
-from isograd.models.towers import find_towers, moved_modules, name_of, with_wrapper_names
+from isograd.lora.targets import LoraTargets, modules_named, tower_targets
+from isograd.models.towers import find_towers, is_within, moved_modules, name_of, with_wrapper_names
 from isograd.runs.hub_names import split_revision
 from isograd.weight_formats.rounding import round_matrices
 from isograd.weight_formats.safetensors_files import update_json
@@ -28,12 +28,14 @@ def add_lora(
     peft_matches: bool = False,
     tokens: Collection[int] = (),
     whole: Sequence[str] = (),
+    train_tower: str | None = None,
 ) -> Any:
     """Return a PEFT model with a new adapter on the named targets, or on the default ones of `LoraTargets`.
 
     peft_matches: let PEFT decide what the names and the default mean. Only old runs do so: see `runs/migrate.py`.
     tokens: the ids whose rows in the embeddings and the head are trained too.
     whole: the names of the modules that are trained whole.
+    train_tower: the value of --train-tower. The projector trains whole, and the rest of the tower gets adapters.
     """
     from peft import get_peft_model  # slow to import
 
@@ -43,7 +45,9 @@ def add_lora(
         modules = list(with_wrapper_names(model, dict.fromkeys(targets))) if targets else "all-linear"
         options = available.for_peft(()) | {"target_modules": modules}
     else:
-        options = available.for_peft(_choose_targets(available, targets, dropout))
+        in_tower, whole_in_tower = tower_targets(model, train_tower)
+        options = available.for_peft([*_choose_targets(available, targets, dropout), *in_tower])
+        whole_modules += whole_in_tower
     options["trainable_token_indices"] = token_rows.for_peft(model, tokens, whole_modules)
     if whole_modules:
         options |= _whole_for_peft(model, whole_modules)
@@ -136,7 +140,8 @@ def adapter_config(base: Any, folder: Path) -> Any:
         warnings.filterwarnings("ignore", "Unexpected keyword arguments")  # `require_honoured` has checked those
         config = LoraConfig.from_pretrained(folder)
     if moved_modules(base) and not isinstance(config.target_modules, str):
-        config.target_modules = set(with_wrapper_names(base, dict.fromkeys(config.target_modules)))
+        in_towers = {name for name in config.target_modules if is_within(name, find_towers(base))}
+        config.target_modules = in_towers | set(with_wrapper_names(base, dict.fromkeys(config.target_modules)))
     if config.task_type == "SEQ_CLS":
         config.task_type = "CAUSAL_LM"
         config.modules_to_save = sorted(set(config.modules_to_save or ()) - {"score", "classifier"}) or None

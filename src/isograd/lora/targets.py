@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from isograd.core.errors import InputError, require
-from isograd.models.towers import find_towers, is_within, name_of
+from isograd.models.towers import find_towers, is_within, name_of, parts_to_train, projectors
 
 # PEFT rejects an adapter on `out_proj` in these models, whose fused kernels read its weight without calling it.
 _MAMBA_MODELS = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
@@ -120,6 +121,15 @@ def modules_named(stock: Any, suffixes: Sequence[str]) -> list[str]:
         chosen |= matching
     weights = {weight for name in chosen for weight in own[name].parameters()}
     return [name for name, module in own.items() if not weights.isdisjoint(module.parameters(recurse=False))]
+
+
+def tower_targets(stock: Any, train_tower: str | None) -> tuple[list[str], list[str]]:
+    """Return what --train-tower adds under LoRA: the layers to adapt, and the modules that train whole."""
+    modules, trained = dict(stock.named_modules()), parts_to_train(stock, train_tower)
+    whole = [name for name in projectors(stock) if name in modules] if train_tower else []
+    in_blocks = [name for name in modules if isinstance(modules[name], GradientCheckpointingLayer)]
+    adapted = [name for name, x in modules.items() if type(x) is nn.Linear and is_within(name, trained)]
+    return [name for name in adapted if is_within(name, in_blocks)], whole
 
 
 def _short_name(name: str) -> str:

@@ -1,6 +1,6 @@
 """Define `LanguageModel`, which runs a transformers causal language model on a micro-batch of examples."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
@@ -12,19 +12,25 @@ from torch import Tensor, nn
 from isograd.core.errors import InputError, notify, require
 from isograd.core.ranks import Ranks
 from isograd.head.projection import Projection
+from isograd.images.image import Image
+from isograd.images.processor import ImageProcessor
+from isograd.models.abilities import Abilities
 from isograd.models.attention.flex import FlexAttention
 from isograd.models.attention.tree import TreeAttention
 from isograd.models.compiled import Compile, outside_graphs
 from isograd.models.flex_probe import flex_attention_works
+from isograd.models.image_probe import probe_images
 from isograd.models.moe.routing import RouteReplay, router_shape
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.probe import AttentionCall, find_abilities
+from isograd.models.towers import tower_weights
+from isograd.models.vision import FeatureCache, ImageTokens, Vision, packed_tokens
 from isograd.models.wrapper import ModelWrapper
 from isograd.parallel.context import ContextSlice
 from isograd.parallel.placement import place, reshard, shard, upcast_layer_by_layer
 from isograd.parallel.recovery import keep_in_lockstep
 from isograd.sequences.branches import Branch, Requested, branches_of
-from isograd.sequences.example import Example
+from isograd.sequences.example import Example, images_of
 from isograd.sequences.layout import Layout
 from isograd.sequences.replay import UNROUTED, routes_of_rows
 
@@ -62,6 +68,7 @@ class LanguageModel(ModelWrapper):
     ranks: the processes that an `Engine` spreads its batches over. The default is all of them.
     shard_to: this rank's device. If it is given, the weights are sharded over the ranks with FSDP2, layer by layer.
     compile: run the layers under `torch.compile`. True covers training and decoding; a `Compile` chooses between them.
+    image_processor, feature_cache: with these, as a run gives them, the model also reads examples that have images.
     """
 
     def __init__(
@@ -74,6 +81,8 @@ class LanguageModel(ModelWrapper):
         ranks: Ranks | None = None,
         shard_to: torch.device | None = None,
         compile: bool | Compile = False,
+        image_processor: ImageProcessor | None = None,
+        feature_cache: FeatureCache | None = None,
     ) -> None:
         require(dtype in (None, torch.bfloat16, torch.float32, torch.float64), f"cannot compute in {dtype}")
         require(
@@ -91,12 +100,17 @@ class LanguageModel(ModelWrapper):
         if self._lora_dropouts:
             notify("LoRA dropout draws other masks for other cuts, so the gradient ignores the cut on average only")
 
+        self._vision = Vision(self, image_processor, feature_cache) if image_processor else None
+        self.cannot_see = None if image_processor else "it was loaded for text alone"
+
         # The probe runs first, in the master dtype.
         self._attention_calls: list[AttentionCall] = []
         self.fixed_kernels = True  # the probe's few rows say nothing about which kernels are worth timing
         self._probe()
         self.fixed_kernels = False
         self.dtype = compute_dtype
+        if self._vision:
+            self._vision.place(self.dtype)
         wants_flex = self.abilities.packing and self.device.type == "cuda" and self.dtype == torch.bfloat16
         self._flex = wants_flex and flex_attention_works(self._attention_calls, self.device)
 
@@ -107,7 +121,7 @@ class LanguageModel(ModelWrapper):
         if not self.sharded:
             place(self, self.master_dtype, self.dtype, self.device)
         else:
-            shard(self, self.layers, self.master_dtype, self.dtype, self.device)
+            shard(self, self.layers, self.master_dtype, self.dtype, self.device, whole=tower_weights(self.stock))
             keep_in_lockstep(self)
             self._make_fsdp_root()
 
@@ -129,9 +143,25 @@ class LanguageModel(ModelWrapper):
             )
         with upcast_layer_by_layer(self.module, self.layers, self.master_dtype, self.device):
             self.abilities = find_abilities(self, self._attention_calls)
+            if self._vision:
+                self._probe_images(self._vision)
         if self.ranks.context_size > 1 and not self.abilities.packing:
             raise InputError(f"{refusal}: {self.abilities.lacks['packing']}")
         self.abilities.notify_of(name, "packing", "state_handover", "fused_head")  # a sampler reports the rest
+
+    def _probe_images(self, vision: Vision) -> None:
+        """Set `cannot_see`. A model whose images cannot be packed loses packing altogether."""
+        vision.place(self.master_dtype)
+        self.cannot_see, cannot_pack = probe_images(self, vision)
+        if cannot_pack:
+            self.abilities = Abilities({**self.abilities.lacks, "packing": cannot_pack}, packed_sampling=False)
+
+    @property
+    def vision(self) -> Vision:
+        """Return the part that reads images, or raise `InputError` if the model cannot."""
+        if self._vision is None or self.cannot_see:
+            raise InputError(f"{type(self.stock).__name__} cannot read images: {self.cannot_see}")
+        return self._vision
 
     def _make_fsdp_root(self) -> None:
         """Run one tiny forward pass, because FSDP takes the first module that runs as its root."""
@@ -152,7 +182,10 @@ class LanguageModel(ModelWrapper):
 
     def check(self, example: Example) -> None:
         """Raise `InputError` if the example is too long for this model, or has an id outside its vocabulary."""
-        check_ids("input_ids", example.input_ids, self.vocabulary)
+        for branch in self.branches(example) if example.images else ():
+            self.vision.check(branch.context, example.images)
+        self.check_tokens("input_ids", example.input_ids, example.images)
+        check_ids("excluded", example.excluded, self.vocabulary)
         check_ids("targets", example.targets, self.vocabulary)
         if example.supports:
             check_ids("a support", example.supports.ids, self.vocabulary)
@@ -165,6 +198,14 @@ class LanguageModel(ModelWrapper):
         require(
             not self.max_length or length <= self.max_length, f"{length} tokens exceed the model's {self.max_length}"
         )
+
+    def check_tokens(self, name: str, ids: np.ndarray, images: Mapping[int, Image]) -> None:
+        """Raise `InputError` unless each id is in the vocabulary, or is the key of one of the images."""
+        check_ids(name, ids[~np.isin(ids, list(images))] if images else ids, self.vocabulary)
+
+    def own_inputs(self, ids: np.ndarray, images: Mapping[int, Image]) -> dict[str, Any]:
+        """Return the keywords with which the model's own forward pass runs one sequence."""
+        return self.vision.own_inputs(ids, images) if (ids < 0).any() else {"input_ids": self.tensor(ids)[None]}
 
     def check_routes(self, routes: np.ndarray) -> None:
         """Raise `InputError` unless these are routes that the model could have chosen, and can replay."""
@@ -188,11 +229,24 @@ class LanguageModel(ModelWrapper):
         routing: also return the router logits of a mixture-of-experts model.
         """
         requested = Requested.of(examples, self.long_rope.threshold)
+        images = images_of(examples)
         if self.abilities.packing:
-            return self._forward_packed(requested, share_prefixes, whole, routing)
-        return self._forward_one_by_one(requested, routing)
+            output = self._forward_packed(requested, images, share_prefixes, whole, routing)
+        else:
+            output = self._forward_one_by_one(requested, images, routing)
+        for excluded in sorted({example.excluded for example in examples} - {()}):
+            output = output._replace(head=output.head.without(excluded, self._excluding(excluded, examples, output)))
+        return output
 
-    def _forward_packed(self, requested: Requested, share_prefixes: bool, whole: bool, routing: bool) -> ModelOutput:
+    def _excluding(self, excluded: tuple[int, ...], examples: Sequence[Example], output: ModelOutput) -> Tensor:
+        """Return a mask of the positions of `output.head` whose example excludes these ids. A watched one does not."""
+        scored = np.repeat([x.excluded == excluded for x in examples], [len(x.targets) for x in examples])
+        mask = self.tensor(np.pad(scored, (0, len(output.rows) - len(scored))))
+        return mask if output.held is None else mask[output.held]
+
+    def _forward_packed(
+        self, requested: Requested, images: Mapping[int, Image], share_prefixes: bool, whole: bool, routing: bool
+    ) -> ModelOutput:
         """Run all sequences in one packed pass. Under context parallelism each rank runs a slice of its rows."""
         sequences = [branch.input_ids if whole else branch.context for branch in requested.branches]
         lengths = [len(branch.input_ids) for branch in requested.branches]
@@ -200,12 +254,19 @@ class LanguageModel(ModelWrapper):
         routes = _routes_of_layout(layout, requested.branches)
         if share_prefixes and routes is not None and not _keeps_all_routes(routes, layout, requested.branches):
             # A prefix that has two sets of routes is two different computations. `settle_routes` prevents this.
-            return self._forward_packed(requested, False, whole, routing)
+            return self._forward_packed(requested, images, False, whole, routing)
         self._count_tokens(sum(len(sequence) for sequence in sequences), computed=len(layout.input_ids))
         context = ContextSlice(self.ranks, len(layout.input_ids), self.device)
         attention_class = FlexAttention if self._flex else TreeAttention
-        attention = context.distribute(attention_class(layout, self.device))
         input_ids, positions = context.local(layout.input_ids), context.local(layout.positions)
+        options: dict[str, Any] = _router_options(routing)
+        reach = None
+        if (layout.input_ids < 0).any():
+            described = [self.vision.tokens_of(sequence, images) for sequence in sequences]
+            tokens = packed_tokens(described, layout.rows, len(layout.input_ids))
+            input_ids, with_images = self.vision.pass_inputs(ImageTokens(*map(context.own_rows, tokens)), images)
+            options, reach = options | with_images, self.vision.reach(layout.input_ids)
+        attention = context.distribute(attention_class(layout, self.device, reach))
         # A single row runs eagerly, since torch.compile would build a separate graph for a size of 1.
         is_compiled = self.compiled.training and torch.is_grad_enabled() and len(input_ids) > 1
         if is_compiled:
@@ -214,15 +275,8 @@ class LanguageModel(ModelWrapper):
         if routes is not None and (shape := router_shape(self.config)):
             replay = RouteReplay(context.local(routes, fill=UNROUTED), expert_count=shape[0])
         with self.long_rope.by_row(lambda: context.local(is_long)):
-            output = self.run_backbone(
-                input_ids,
-                positions,
-                attention,
-                self.recurrence(layout),
-                is_compiled,
-                replay,
-                **_router_options(routing),
-            )
+            recurrence = self.recurrence(layout)
+            output = self.run_backbone(input_ids, positions, attention, recurrence, is_compiled, replay, **options)
 
         rows_by_branch = [layout.rows[index][positions] for index, positions in requested.positions]
         rows = np.concatenate(rows_by_branch)[requested.order]
@@ -241,7 +295,7 @@ class LanguageModel(ModelWrapper):
             route_flips, _ = context.select(replay.flips.to(self.master_dtype).mean(1), rows)
         return ModelOutput(self.project(hidden), hidden, held, rows, values, router_logits, route_flips)
 
-    def _forward_one_by_one(self, requested: Requested, routing: bool) -> ModelOutput:
+    def _forward_one_by_one(self, requested: Requested, images: Mapping[int, Image], routing: bool) -> ModelOutput:
         """Run each sequence alone: through the backbone if the head is fused, or else through the whole model."""
         is_fused = self.abilities.fused_head
         options = {"use_cache": False, **_router_options(routing)}
@@ -250,7 +304,7 @@ class LanguageModel(ModelWrapper):
         with self.running():
             run = self.backbone if is_fused else self.module
             outputs = {
-                index: run(input_ids=self.tensor(branch.input_ids)[None], **options)
+                index: run(**self.own_inputs(branch.input_ids, images), **options)
                 for index, branch in enumerate(requested.branches)
                 if len(branch.input_ids)
             }
@@ -304,7 +358,7 @@ def _keeps_all_routes(routes: np.ndarray, layout: Layout, branches: Sequence[Bra
     return True
 
 
-def _router_options(routing: bool) -> dict[str, bool]:
+def _router_options(routing: bool) -> dict[str, Any]:
     return {"output_router_logits": True} if routing else {}
 
 

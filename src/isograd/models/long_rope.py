@@ -39,10 +39,12 @@ class LongRope:
 
         lengths: the lengths of the whole sequences, of which `sequences` may hold only the start.
         """
-        # Equal ids share their rows (see `sequences/keys.py`), so a long sequence's are inverted to make them negative.
+        # Equal ids share their rows (see `sequences/keys.py`), so a long sequence's are inverted.
         marked = [~ids if length > self.threshold else ids for ids, length in zip(sequences, lengths, strict=True)]
         layout = Layout.of(marked, share_prefixes)
-        is_long = layout.input_ids < 0
+        is_long = np.zeros(len(layout.input_ids), bool)
+        for rows, length in zip(layout.rows, lengths, strict=True):
+            is_long[rows] = length > self.threshold
         true_ids = np.where(is_long, ~layout.input_ids, layout.input_ids)
         return replace(layout, input_ids=true_ids), is_long
 

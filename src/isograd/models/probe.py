@@ -49,32 +49,32 @@ def find_abilities(model: ModelWrapper, calls: list[AttentionCall]) -> Abilities
     with torch.inference_mode(False), torch.no_grad():
         cannot_pack = _check_config(model)  # the first reason found against packing, if any
         probe = _Probe(model, calls)
-        cannot_pack = cannot_pack or _why_not(probe.run_own_forward, with_gradients=True)
-        if cannot_pack and (cannot_run := _why_not(probe.run_own_forward, with_gradients=False)):
+        cannot_pack = cannot_pack or why_not(probe.run_own_forward, with_gradients=True)
+        if cannot_pack and (cannot_run := why_not(probe.run_own_forward, with_gradients=False)):
             return Abilities(dict.fromkeys(["packing", "fused_head", "batched_sampling"], cannot_run))
 
-        lacks = {"fused_head": _why_not(probe.check_fused_head)}
+        lacks = {"fused_head": why_not(probe.check_fused_head)}
         if lacks["fused_head"]:  # a packed pass must then be able to use the model's own head
-            cannot_pack = cannot_pack or _why_not(probe.check_own_head)
+            cannot_pack = cannot_pack or why_not(probe.check_own_head)
         if cannot_pack:
             lacks["packing"] = cannot_pack
         else:
-            lacks["packing"] = _why_not(probe.check_packing, handover=True)
-            if lacks["packing"] and model.mixers and not _why_not(probe.check_packing, handover=False):
+            lacks["packing"] = why_not(probe.check_packing, handover=True)
+            if lacks["packing"] and model.mixers and not why_not(probe.check_packing, handover=False):
                 lacks["state_handover"] = lacks.pop("packing")  # only the handover was at fault
 
         packed_sampling = not lacks.get("packing") and probe.mixers_decode
         if not packed_sampling:
-            lacks["batched_sampling"] = _why_not(probe.check_own_cache)
+            lacks["batched_sampling"] = why_not(probe.check_own_cache)
         return Abilities({ability: reason for ability, reason in lacks.items() if reason}, packed_sampling)
 
 
-def _why_not(check: Callable[..., None], *args: Any, **options: Any) -> str | None:
+def why_not(check: Callable[..., None], *args: Any, **options: Any) -> str | None:
     """Run a check with these arguments. Return the reason why it fails, or None if it passes."""
     try:
         check(*args, **options)
     except NotImplementedError as error:
-        return str(error)
+        return str(error).partition("\n")[0]
     except Exception as error:  # a model may fail in any way on what it was not made for
         if is_out_of_memory(error):  # this is no fault of the model, and other ranks would reach another verdict
             raise
@@ -99,7 +99,8 @@ def _has_sliding_window(config: Any) -> bool:
     return bool(getattr(config, "sliding_window", None))
 
 
-def _require_close(what: str, ours: Tensor, own: Tensor, tolerance: float = _TOLERANCE) -> None:
+def require_close(what: str, ours: Tensor, own: Tensor, tolerance: float = _TOLERANCE) -> None:
+    """Raise the error that denies an ability, unless our result is close to that of the model's own forward pass."""
     error = float((ours - own).norm() / own.norm().clamp(min=1e-30))
     if not error <= tolerance:
         raise NotImplementedError(f"{what} differ from its own forward's by {error:.1e}")
@@ -144,14 +145,14 @@ class _Probe:
         if self._gain is None:
             raise NotImplementedError("its forward does not call its output layer")
         logits = self._model.fused_projection(hidden * self._gain).logits()
-        _require_close("the fused head's logits", logits, self._logits.flatten(0, 1))
+        require_close("the fused head's logits", logits, self._logits.flatten(0, 1))
 
     def check_own_head(self) -> None:
         """Check that the model's own head can run separately from the backbone, as it must after a packed pass."""
         hidden = self._own_hidden()
         with self._enlarged_logits():
             logits = self._model.own_logits(hidden)
-        _require_close("with its head run apart, its logits", logits, self._logits.flatten(0, 1))
+        require_close("with its head run apart, its logits", logits, self._logits.flatten(0, 1))
 
     def check_packing(self, handover: bool) -> None:
         """Check that a packed pass gives the same hidden states, and the same gradient in each layer."""
@@ -170,7 +171,7 @@ class _Probe:
 
         def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
             output = tree_recurrence(mixer, hidden)
-            if _why_not(self._check_decoding, mixer, hidden, output):
+            if why_not(self._check_decoding, mixer, hidden, output):
                 self.mixers_decode = False
             return output
 
@@ -183,18 +184,18 @@ class _Probe:
 
         if _has_sliding_window(model.config) and all(call.params.window is None for call in self._calls):
             raise NotImplementedError("it applies its sliding window through a mask, which packing does not see")
-        _require_close("packed, its hidden states", hidden[self._rows], self._own_hidden())
+        require_close("packed, its hidden states", hidden[self._rows], self._own_hidden())
         for ours, own in zip(gradients, self._gradients, strict=True):
             # Shared rows are compared separately. Their gradient comes only through attention or a state, and is small.
             for rows in (self._is_shared, ~self._is_shared):
-                _require_close("packed, its gradients", ours * rows[:, None], own * rows[:, None], _GRADIENT_TOLERANCE)
+                require_close("packed, its gradients", ours * rows[:, None], own * rows[:, None], _GRADIENT_TOLERANCE)
 
     def check_own_cache(self) -> None:
         """Check that the model's own cache continues sequences, even after its rows are copied and reordered."""
         with self._enlarged_logits():
             batch = StockBatch(self._model, self._ids[1:, :_SHARED], use_cache=True)
             batch.advance([0, 0, 1], self._ids[:, _SHARED].tolist())
-        _require_close("from its cache, its logits", batch.logits, self._logits[:, _SHARED])
+        require_close("from its cache, its logits", batch.logits, self._logits[:, _SHARED])
 
     @torch.no_grad()
     def _check_decoding(self, mixer: Mixer, hidden: Tensor, output: Tensor) -> None:
@@ -203,7 +204,7 @@ class _Probe:
         prompt, *last_tokens = hidden[:, rows].split([_LENGTH - 2, 1, 1], 1)
         mixer(prompt, state)
         decoded = torch.cat([mixer(token, state) for token in last_tokens], 1)
-        _require_close("token by token, its outputs", decoded, output[:, rows[-2:]])
+        require_close("token by token, its outputs", decoded, output[:, rows[-2:]])
 
     def _record_hidden(self, backbone: Any, inputs: Any, output: Any) -> None:
         self._hidden = getattr(output, "last_hidden_state", None)

@@ -1,13 +1,15 @@
-"""Handle a text model that is published inside a multimodal wrapper, beside encoders ("towers") for images or sound.
+"""Find the encoders for images or sound ("towers") beside a text model that is published inside a multimodal wrapper.
 
-isograd trains on text, so the towers never run. They are hidden from torch, and an export copies them from the source.
+A tower that does not train is hidden from torch, and an export copies it from the source. `vision.py` runs it.
 """
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, TypeVar
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 Value = TypeVar("Value")
@@ -47,20 +49,62 @@ def is_within(name: str, parts: Sequence[str]) -> bool:
     return any(f"{name}.".startswith(f"{part}.") for part in parts)
 
 
-def hide_towers(stock: Any) -> Any:
+def hide_towers(stock: Any, but: Sequence[str] = ()) -> Any:
     """Make the towers plain attributes. The wrapper still finds them, but nothing moves, shards or trains them.
 
     A PEFT model stays as it is, since its adapter may lie in the towers too.
+
+    but: the parts that will train. A tower that holds one is not hidden, and the rest of it is frozen.
     """
     if hasattr(stock, "peft_config"):
         return stock
     for name in find_towers(stock):
+        if any(is_within(part, [name]) for part in but):
+            for inner_name, weight in stock.named_parameters():
+                if is_within(inner_name, [name]) and not is_within(inner_name, but):
+                    weight.requires_grad_(False)
+            continue
         parent_name, _, attribute = name.rpartition(".")
         parent = stock.get_submodule(parent_name)
         tower = getattr(parent, attribute)
         delattr(parent, attribute)
         vars(parent)[attribute] = tower
     return stock
+
+
+def image_parts(stock: Any) -> dict[str, Any]:
+    """Return the modules and loose weights that turn pixels into features, hidden or not, by name."""
+    return {name: attrgetter(name)(stock) for name in find_towers(stock) if "audio" not in name}
+
+
+def tower_modules(stock: Any) -> list[nn.Module]:
+    """List the modules among the `image_parts`."""
+    return [part for part in image_parts(stock).values() if isinstance(part, nn.Module)]
+
+
+def tower_weights(stock: Any) -> list[nn.Parameter]:
+    """List all weights of the `image_parts`."""
+    parts = image_parts(stock).values()
+    return [weight for part in parts for weight in (part.parameters() if isinstance(part, nn.Module) else [part])]
+
+
+def projectors(stock: Any) -> list[str]:
+    """Name the parts that map the image encoder's output to the text model's width. Qwen keeps them in the encoder."""
+    names = []
+    for name, part in image_parts(stock).items():
+        inner = dict(part.named_modules(prefix=name)) if isinstance(part, nn.Module) else {}
+        if any(isinstance(module, GradientCheckpointingLayer) for module in inner.values()):
+            names += [path for path, module in inner.items() if type(module).__name__.endswith("Merger")]
+        else:
+            names.append(name)
+    return names
+
+
+def parts_to_train(stock: Any, train_tower: str | None) -> list[str]:
+    """Name the parts that --train-tower means."""
+    if train_tower is None:
+        return []
+    return projectors(stock) if train_tower == "projector" else list(image_parts(stock))
 
 
 def name_of(stock: Any, module: nn.Module) -> str:

@@ -27,6 +27,7 @@ from isograd.models.moe.experts import experts_computing_in, find_experts
 from isograd.models.moe.routing import RouteReplay, find_routers
 from isograd.models.precision import computing_in
 from isograd.models.recurrence import HANDOVER_ROWS, Recurrence, TreeRecurrence, find_mixers
+from isograd.models.towers import tower_modules
 from isograd.sequences.layout import Layout
 
 
@@ -83,8 +84,10 @@ class ModelWrapper(nn.Module):
 
     @property
     def layers(self) -> list[nn.Module]:
-        """Return the transformer blocks, which are the units of sharding and of activation checkpointing."""
-        return [module for module in self.module.modules() if isinstance(module, GradientCheckpointingLayer)]
+        """Return the text model's blocks, which are the units of sharding and of activation checkpointing."""
+        in_towers = {module for tower in tower_modules(self.stock) for module in tower.modules()}
+        blocks = [module for module in self.module.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return [block for block in blocks if block not in in_towers]
 
     @property
     def activation_checkpointing(self) -> bool:
@@ -170,7 +173,8 @@ class ModelWrapper(nn.Module):
         """Run the layers below the head on packed tokens. `attention` and `recurrence` keep the sequences apart."""
         saved_tensor_hooks = LeanActivations() if self.lean_activations and is_tuned(self.device) else nullcontext()
         with self.running(PackedPass(attention, recurrence, positions, is_compiled, replay)), saved_tensor_hooks:
-            return self.backbone(input_ids=input_ids[None], position_ids=positions[None], use_cache=False, **options)
+            options.setdefault("position_ids", positions[None])  # with images, they may differ from the indices
+            return self.backbone(input_ids=input_ids[None], use_cache=False, **options)
 
     def recurrence(self, layout: Layout) -> TreeRecurrence | None:
         """Return the object that runs this model's mixers over a layout, or None if it has no mixers."""

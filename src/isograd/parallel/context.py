@@ -50,9 +50,13 @@ class ContextSlice:
         self._stop = self._start + length
 
     def local(self, values: np.ndarray, fill: int = 0) -> Tensor:
+        """Return `own_rows` as a tensor on the device."""
+        return torch.from_numpy(self.own_rows(values, fill)).to(self._device)
+
+    def own_rows(self, values: np.ndarray, fill: int = 0) -> np.ndarray:
         """Return this rank's slice of an array whose first axis is the rows. Padding rows hold `fill`."""
         padded = np.concatenate([values, np.full((self._padding, *values.shape[1:]), fill, values.dtype)])
-        return torch.from_numpy(padded[self._start : self._stop]).to(self._device)
+        return padded[self._start : self._stop]
 
     def select(self, local: Tensor, rows: np.ndarray) -> tuple[Tensor, Tensor | None]:
         """Return the `rows` that lie in this rank's slice `local`, and their indices in `rows`: None if it has all."""

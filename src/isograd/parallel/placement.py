@@ -1,6 +1,6 @@
 """Put a model's weights on their device and in their dtype, without ever holding the whole model in memory."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
@@ -64,13 +64,18 @@ def shard(
     master_dtype: torch.dtype,
     compute_dtype: torch.dtype,
     device: torch.device,
+    whole: Collection[nn.Parameter] = (),
 ) -> None:
-    """Place each layer and shard it over all ranks with FSDP, before the next layer is read."""
+    """Place each layer and shard it over all ranks with FSDP, before the next layer is read.
+
+    whole: the weights that every rank keeps whole. They need no collective, so a rank may use them when others do not.
+    """
+    unsharded = set(whole) & set(root.parameters())
     mesh = init_device_mesh(device.type, (dist.get_world_size(),))
     for module in [*layers, root]:
         place(module, master_dtype, compute_dtype, device)
         # The root keeps its weights after forward, since the fused head uses them.
-        fully_shard(module, mesh=mesh, reshard_after_forward=module is not root)
+        fully_shard(module, mesh=mesh, reshard_after_forward=module is not root, ignored_params=unsharded or None)
         if module is not root and compute_dtype != master_dtype:
             _gather_matrices_in(compute_dtype, module)
     # By default FSDP prefetches by the history of forward passes, which sampling makes differ between ranks.

@@ -15,14 +15,25 @@ from filelock import FileLock, Timeout
 from isograd.core.errors import InputError, notify, require
 from isograd.runs.card_mark import is_users_card
 from isograd.runs.checkpoint_files import check_removable, remove_checkpoints, remove_older_checkpoints
-from isograd.runs.layout import CARD, CHECKPOINTS, CONFIG, CURVES, EXPORTS, LOGS, MODEL_FILES, VOCABULARY
+from isograd.runs.layout import (
+    CARD,
+    CHECKPOINTS,
+    CONFIG,
+    CURVES,
+    EXPORTS,
+    IMAGE_PATH,
+    LOGS,
+    MODEL_FILES,
+    SAMPLE_IMAGES,
+    VOCABULARY,
+)
 from isograd.runs.logs import LogEnds, Row, append_rows, sync_logs, truncate_logs
 from isograd.runs.manifest import DRAFT as MANIFEST_DRAFT, Manifest
 from isograd.runs.reader import holds_model, run_checkpoints, run_metrics, run_options
 from isograd.runtime.files import atomic_write, discard, draft_of, make_folder, recover, remove, write_errors
 
 # A run's results are removed in this order, so that what a crash leaves can always be resumed or started afresh.
-_RESULTS = (CHECKPOINTS, *EXPORTS, *LOGS, CURVES, VOCABULARY, "tensorboard")
+_RESULTS = (CHECKPOINTS, *EXPORTS, *LOGS, SAMPLE_IMAGES, CURVES, VOCABULARY, "tensorboard")
 
 
 def new_output(command: str) -> Path:
@@ -216,12 +227,21 @@ class RunFolder:
                     remove_checkpoints(self.path)
                 elif name in EXPORTS:
                     self.remove_export(name)
+                elif name == SAMPLE_IMAGES:
+                    self._remove_images()
                 elif name == "tensorboard":
                     for events in self._earlier_events:
                         events.unlink(missing_ok=True)
                 else:
                     remove(self.path / name)
         self.manifest.update(drop=self.manifest.written.intersection(_RESULTS) - self._names)
+
+    def _remove_images(self) -> None:
+        for file in self.path.glob(f"{SAMPLE_IMAGES}/*"):
+            if IMAGE_PATH.fullmatch(f"{SAMPLE_IMAGES}/{file.name}"):
+                file.unlink()
+        with suppress(OSError):  # it holds files of the user's
+            (self.path / SAMPLE_IMAGES).rmdir()
 
     def resume(self, config_text: str, recipe: dict[str, Any], ends: LogEnds, keep_checkpoints: int) -> None:
         """Continue a run from its checkpoint: save its options, and drop whatever it logged after that checkpoint."""
@@ -239,6 +259,22 @@ class RunFolder:
             self._deferred.append(partial(append_rows, self.path / name, rows))
         else:
             append_rows(self.path / name, rows)
+
+    def store_image(self, name: str, content: Callable[[], bytes]) -> None:
+        """Save an image that a log names, unless it is there already. It is held back as a log is."""
+
+        def store() -> None:
+            path = self.path / name
+            if not path.exists():
+                with write_errors(path):
+                    path.parent.mkdir(exist_ok=True)
+                    with atomic_write(draft_of(path), path) as draft:
+                        draft.write_bytes(content())
+
+        if self._deferred:
+            self._deferred.append(store)
+        else:
+            store()
 
     def write_vocabulary(self, to_text: Callable[[], str]) -> None:
         """Save the tokenizer by which the logs' ids are read, if the run logs any. It is held back as a log is."""

@@ -1,5 +1,6 @@
 """Name the files and folders in a run folder. docs/runs.md says what each holds."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,8 @@ CONFIG = "config.yaml"
 CURVES = "curves.svg"  # only an earlier release's run has it
 VOCABULARY = "vocabulary.json"
 CHECKPOINTS = "checkpoints"
+SAMPLE_IMAGES = "sample-images"
+IMAGE_PATH = re.compile(rf"{SAMPLE_IMAGES}/[0-9a-f]{{16}}\.(png|jpeg|webp|gif|bmp)")
 VLLM_LOG = "vllm.log"
 METRICS, SAMPLES, SPEED = "metrics.jsonl", "samples.jsonl", "speed.jsonl"
 LOSSES, TOKENS, ALARMS = "losses.jsonl", "tokens.jsonl", "alarms.jsonl"
@@ -16,7 +19,7 @@ LOGS = (METRICS, SAMPLES, SPEED, LOSSES, TOKENS, ALARMS)
 # An export is a folder that holds a model or an adapter, in the form that transformers or PEFT loads.
 EXPORTS = ("best", "merged", "model")
 # The folders that a run may write, besides its exports.
-OTHER_FOLDERS = (CHECKPOINTS, "sampler", "tensorboard", "wandb")
+OTHER_FOLDERS = (CHECKPOINTS, SAMPLE_IMAGES, "sampler", "tensorboard", "wandb")
 
 # These files are inside an export.
 ADAPTER_CONFIG = "adapter_config.json"
@@ -32,7 +35,7 @@ def names_written(options: Mapping[str, Any], method: str) -> set[str]:
     if trains_on_records:
         names.add(LOSSES)
     if not trains_on_records or options.get("reward") or options.get("judge"):
-        names |= {SAMPLES, VOCABULARY}
+        names |= {SAMPLES, SAMPLE_IMAGES, VOCABULARY}
     if options.get("log_tokens"):
         names |= {TOKENS, VOCABULARY}
     if options.get("merge_lora"):
@@ -46,6 +49,11 @@ def names_written(options: Mapping[str, Any], method: str) -> set[str]:
     if "tensorboard" in (options.get("trackers") or ()):
         names.add("tensorboard")
     return names
+
+
+def image_path(key: int, format: str) -> str:
+    """Return where a run folder keeps the image that has this key."""
+    return f"{SAMPLE_IMAGES}/{-key:016x}.{format}"
 
 
 def run_folder_around(folder: Path) -> Path | None:

@@ -110,6 +110,7 @@ def upgraded_recipe(recipe: dict[str, Any]) -> dict[str, Any]:
         "replay_routes": None,
         "system": None,
         "template_options": None,
+        "train_tower": None,
         "warmup_ratio": None,
     }
     return keys_added_since | recipe | {"settings": options_added_since | recipe["settings"]}

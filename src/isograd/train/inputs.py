@@ -57,6 +57,7 @@ def policy_source(config: MethodConfig, objects: Mapping[str, Any]) -> Pretraine
     source = source_of(
         config.model, objects, config.trust_remote_code, config.tokenizer, config.rules.reads_result_records
     )
+    source = replace(source, image_options=config.image_options)
     if isinstance(source, Adapter) and config.lora_rank:
         source = replace(source, dropout=config.lora_dropout).with_base_quantised(config.quantize)
     elif isinstance(source, Adapter):
@@ -91,7 +92,9 @@ class Inputs:
         self._config, self._objects = config, objects
         self.ranks, self.output, self.stop = ranks, output, StopRequest()
         shard = ranks.size > 1 and config.shard and not config.bitwise
-        self.loader = Loader(config, ranks, shard, config.bitwise, config.quantize, config.quantize_others)
+        self.loader = Loader(
+            config, ranks, shard, config.bitwise, config.quantize, config.quantize_others, self.may_see_images
+        )
         require(
             not (shard and config.optimizer == "adamw8bit"),
             "bitsandbytes' optimiser cannot update sharded weights: add --no-shard, or choose another --optimizer",
@@ -116,6 +119,37 @@ class Inputs:
     def model(self) -> Pretrained:
         """Return the pretrained model that the policy starts from."""
         return self.models["model"]
+
+    def may_see_images(self) -> bool:
+        """Return whether the data has images, or tools or an agent could show the model some."""
+        return self.encoder.has_images or (getattr(self._config, "has_turns", False) and self.encoder.takes_images)
+
+    def check_images(self) -> None:
+        """Check, once the data is read, that the run's options and models suit its images or its lack of them."""
+        config = self._config
+        if config.image_options:
+            _ = self.model.image_processor  # which checks the options
+        if config.train_tower:
+            require(self.may_see_images(), "train_tower needs images, and this run has none: remove it")
+            require(
+                not self.model.has_adapter,
+                "training goes on in the adapter, with the parts of the tower that it has: remove train_tower",
+            )
+            require(
+                not (config.lora_rank and getattr(config, "uses_vllm", False)),
+                "vLLM cannot sample from an adapter that holds a projector: remove train_tower or lora_rank",
+            )
+        if not self.encoder.has_images:
+            return
+        own = self.model.image_processor.settings
+        for role, source in self.models.items():
+            theirs = source.image_processor.settings
+            differing = [f"{x}={own.get(x)}" for x in sorted(own | theirs) if own.get(x) != theirs.get(x)]
+            require(
+                not differing,
+                f"the {role} must see each image as the model does, but their image processors differ: only the model "
+                f"has {', '.join(differing)}. Give that in --image-options, or use one of the same family",
+            )
 
     def add_missing_rows(self) -> None:
         """Give every model new embedding rows if the tokenised data holds tokens that only the tokenizer knows."""
@@ -143,7 +177,7 @@ class Inputs:
 
     def add_model(self, name: str, role: str) -> Pretrained:
         """Open a teacher or a reference, and add it to `models`. Its length limit then applies to the policy too."""
-        source = self._source_of(name)
+        source = replace(self._source_of(name), image_options=self._config.image_options)
         if role == "reference" and _is_base_of(self.model, source):  # as the adapter's own run had it
             source = source.with_base_quantised(self.model.quantize)
         source = self.models[role] = with_vocabulary_of(self.model, source, role)

@@ -12,6 +12,7 @@ from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
 from isograd.engine.weights import copy_weights
 from isograd.parallel.together import mark_on_every_rank
+from isograd.rollout.episode import logged_name
 from isograd.rollout.source import Batch, Metrics, PolicyVersion, RecordSource, Round, TrainerState
 from isograd.runs.layout import LOSSES, METRICS, SAMPLES, SPEED, TOKENS
 from isograd.runs.reader import run_metrics
@@ -189,6 +190,8 @@ def evaluate(run: Run, steps_done: int) -> Metrics:
 
 def _log_samples(run: Run, step: int, split: str, batch: Batch) -> None:
     if batch.episodes and run.writer.folder:
+        for image in dict.fromkeys(image for episode in batch.episodes for image in episode.images):
+            run.writer.folder.store_image(logged_name(image), image.for_browsers)
         run.writer.log(SAMPLES, episode_rows(step, split, batch))
 
 

@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import needing_extra, notify, require
 from isograd.models.moe.experts import find_experts
+from isograd.models.towers import tower_weights
 
 _NF4_BLOCK = 64  # weights that share a float32 scale
 _INT8_LARGEST = 127
@@ -82,14 +83,16 @@ class _Matmul(torch.autograd.Function):
         return grad @ context.layer.dequantised(grad.dtype), None
 
 
-def quantisable(model: nn.Module) -> dict[str, nn.Linear]:
-    """Return the plain linear layers in a model's blocks by name. An adapter's own layers are left out."""
+def quantisable(model: Any) -> dict[str, nn.Linear]:
+    """Return the plain linear layers in a model's blocks by name. Those of adapters and towers are left out."""
+    in_towers = set(tower_weights(model.get_base_model() if hasattr(model, "peft_config") else model))
     found = {
         f"{block_name}.{name}": module
         for block_name, block in model.named_modules()
         if isinstance(block, GradientCheckpointingLayer)
         for name, module in block.named_modules()
         if type(module) is nn.Linear and "lora_" not in name and "modules_to_save" not in name
+        if module.weight not in in_towers
     }
     require(found, f"quantize applies to the nn.Linear layers of a model's blocks, and {type(model).__name__} has none")
     return found

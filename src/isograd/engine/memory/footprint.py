@@ -5,6 +5,7 @@ The coefficients count the tensors of a Llama or Qwen3 block. For other families
 
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,9 +16,12 @@ from isograd.cpu.activations import BLOCK_BYTES
 from isograd.lora.targets import LoraTargets, modules_named
 from isograd.models.language_model import LanguageModel
 from isograd.models.moe.routing import router_shape
+from isograd.models.towers import parts_to_train, tower_weights
+from isograd.models.vision import FEATURE_CACHE_BYTES
 from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
 
 _HEAD_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
+_TOWER_WIDTHS = 10  # tensors of the hidden width that a block of a vision tower holds for each patch
 _FRAGMENTATION = 1.5  # the heap, over the activations that lie in it between freed temporaries
 
 
@@ -87,6 +91,32 @@ class ModelSize:
         return replace(self, weights=self.weights - count, low_bit_bytes=int(count * BYTES_PER_WEIGHT[kind]))
 
 
+@dataclass(frozen=True)
+class TowerSize:
+    """Holds a vision tower's numbers of weights, and the numbers that its pass over the largest image holds.
+
+    weights, trained: those that no `ModelSize` counts, for all models of the run. They are whole on each rank.
+    """
+
+    weights: int = 0
+    trained: int = 0
+    activations: int = 0
+
+    @classmethod
+    def of(cls, stock: Any, train_tower: str | None, pixel_values: int, copies: int) -> Self:
+        """Measure a model's tower, given how many numbers the largest image has. Under LoRA, fewer weights train."""
+        config = getattr(stock.config, "vision_config", None)
+        trained = [attrgetter(name)(stock) for name in parts_to_train(stock, train_tower)]
+        trained_weights = [
+            x for part in trained for x in (part.parameters() if isinstance(part, nn.Module) else [part])
+        ]
+        patches = pixel_values // (3 * _width(config, "patch_size") ** 2 or 1)
+        layer = _TOWER_WIDTHS * _width(config, "hidden_size") + 3 * _width(config, "intermediate_size")
+        depth = _width(config, "depth") or _width(config, "num_hidden_layers")
+        layers_held = depth if train_tower == "all" else 1
+        return cls(copies * _count(tower_weights(stock)), _count(trained_weights), patches * layer * layers_held)
+
+
 class Footprint(NamedTuple):
     """Holds the bytes that each part of a step takes on one rank at the step's peak."""
 
@@ -98,6 +128,7 @@ class Footprint(NamedTuple):
     activations: int
     head: int
     versions: int = 0
+    vision: int = 0  # the tower with its gradients and optimiser state, its pass, and the cache of its features
 
     @property
     def total(self) -> int:
@@ -126,6 +157,7 @@ class Workload:
     lean_activations: bool = True
     versions: int = 0
     reward_models: Sequence[ModelSize] = ()
+    tower: TowerSize | None = None
 
     @classmethod
     def of(cls, model: LanguageModel, optimizer: torch.optim.Optimizer, bitwise: bool = False) -> Self:
@@ -155,7 +187,13 @@ class Workload:
             activations=tokens * self._activations_per_token(activation_checkpointing) + last_block,
             head=self._head(tokens),
             versions=trained * self.versions,
+            vision=self._vision(self.tower) if self.tower else 0,
         )
+
+    def _vision(self, tower: TowerSize) -> int:
+        trained = int(tower.trained * self._master * (2 + self.optimizer_states + self.versions))
+        cache = FEATURE_CACHE_BYTES if self.device_type == "cpu" and not tower.trained else 0  # it is in the host
+        return trained + (tower.weights - tower.trained + tower.activations) * self.dtype.itemsize + cache
 
     @property
     def _master(self) -> int:

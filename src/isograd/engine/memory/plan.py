@@ -27,6 +27,7 @@ _LABELS = {
     "activations": "activations",
     "head": "head",
     "versions": "weights kept for the lag",
+    "vision": "vision tower and features",
 }
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx.experimental import _config as shape_config
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from isograd.models.attention.tree import AttentionParams
+from isograd.models.attention.tree import AttentionParams, Reach, last_visible
 from isograd.sequences.layout import Layout
 
 _BLOCK = 128
@@ -23,16 +23,17 @@ _MIN_BLOCKS = 2  # a size of 1 would get a graph of its own
 _MAX_GRAPHS = 128  # for all the models of a process. A call that needs one more raises an error.
 
 
-def visible_blocks(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def visible_blocks(starts: np.ndarray, ends: np.ndarray, lasts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return two masks of [query blocks, key blocks]: the blocks that are partly visible, and the fully visible ones.
 
-    Row i sees row j if starts[i] <= j <= i < ends[j]. No mask of [rows, rows] is built.
+    Row i sees row j if starts[i] <= j <= lasts[i] and i < ends[j]. No mask of [rows, rows] is built.
     """
     starts, ends = starts.reshape(-1, _BLOCK), ends.reshape(-1, _BLOCK)  # [blocks, rows of a block]
     first_rows = np.arange(len(ends)) * _BLOCK
     first_query, first_key = first_rows[:, None], first_rows[None, :]
     last_query, last_key = first_query + _BLOCK - 1, first_key + _BLOCK - 1
-    some = (starts.min(1, keepdims=True) <= last_key) & (first_key <= last_query) & (first_query < ends.max(1))
+    last_seen = lasts.reshape(-1, _BLOCK).max(1, keepdims=True)
+    some = (starts.min(1, keepdims=True) <= last_key) & (first_key <= last_seen) & (first_query < ends.max(1))
     full = (starts.max(1, keepdims=True) <= first_key) & (last_key <= first_query) & (last_query < ends.min(1))
     return some & ~full, full
 
@@ -40,8 +41,8 @@ def visible_blocks(starts: np.ndarray, ends: np.ndarray) -> tuple[np.ndarray, np
 class FlexAttention:
     """Computes the same as `TreeAttention`, by torch's flex attention with a block mask."""
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._layout, self._device = layout, device
+    def __init__(self, layout: Layout, device: torch.device, reach: Reach | None = None) -> None:
+        self._layout, self._device, self._reach = layout, device, reach
         self._rows = len(layout.ends)
         self._padded_rows = max(math.ceil(self._rows / _BLOCK), _MIN_BLOCKS) * _BLOCK
         self._masks: dict[tuple[int | None, bool], BlockMask] = {}
@@ -50,7 +51,7 @@ class FlexAttention:
         """Return the output, [1, rows, heads, width], for a query, key and value of [1, heads, rows, width]."""
         window = params.window, params.chunked
         if window not in self._masks:
-            self._masks[window] = self._block_mask(*window)
+            self._masks[window] = self._block_mask(*window, last_visible(self._reach, params))
         score_mod = None if params.soft_cap is None else self._soft_cap_mod(params.soft_cap)
         # To keep to one graph, all three get a gradient if any needs one. Under LoRA the first layer's key may not.
         needs_grad = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
@@ -73,15 +74,16 @@ class FlexAttention:
         padded[:, :, : self._rows] = x
         return padded
 
-    def _block_mask(self, window: int | None, chunked: bool = False) -> BlockMask:
+    def _block_mask(self, window: int | None, chunked: bool = False, last: np.ndarray | None = None) -> BlockMask:
         padding = np.arange(self._rows, self._padded_rows)  # a padding row sees only itself
         starts = np.concatenate([self._layout.window_starts(window, chunked), padding])
         ends = np.concatenate([self._layout.ends, padding + 1])
-        some, full = visible_blocks(starts, ends)
-        start_of, end_of = (torch.from_numpy(x).to(self._device) for x in (starts, ends))
+        lasts = np.concatenate([np.arange(self._rows) if last is None else last, padding])
+        some, full = visible_blocks(starts, ends, lasts)
+        start_of, end_of, last_of = (torch.from_numpy(x).to(self._device) for x in (starts, ends, lasts))
 
         def mask_mod(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-            return (start_of[query] <= key) & (key <= query) & (query < end_of[key])
+            return (start_of[query] <= key) & (key <= last_of[query]) & (query < end_of[key])
 
         return BlockMask.from_kv_blocks(*self._sparse(some), *self._sparse(full), _BLOCK, mask_mod)
 

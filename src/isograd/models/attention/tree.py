@@ -70,6 +70,22 @@ class AttentionParams:
         return (values * torch.sigmoid(logsumexp - self.sinks)).to(values.dtype)
 
 
+class Reach(NamedTuple):
+    """Lets the tokens of an image attend to its later tokens too.
+
+    last: for each row, the last row that it sees. Outside an image, that is the row itself.
+    only_windowed: this holds only in the layers that have a sliding window.
+    """
+
+    last: np.ndarray
+    only_windowed: bool
+
+
+def last_visible(reach: Reach | None, params: AttentionParams) -> np.ndarray | None:
+    """Return the last row that each row sees in a layer with these settings, or None if the layer is causal."""
+    return None if reach is None or (reach.only_windowed and not params.window) else reach.last
+
+
 class Attention(Protocol):
     """Computes causal attention in which each packed token sees only the tokens of its own sequence."""
 
@@ -132,8 +148,8 @@ class TreeAttention:
     A block takes one call if it has few keys, or if neither a mask nor its scores must be held. Others run in tiles.
     """
 
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, device: torch.device, reach: Reach | None = None) -> None:
+        self._layout, self._reach = layout, reach
         self._blocks: list[_Block] = []
         for start, stop in pairwise(_block_edges(layout.branches)):
             key_count = int(layout.positions[start]) + stop - start
@@ -151,7 +167,7 @@ class TreeAttention:
         whole: list[_Block] = []
         tiled: list[_Block] = []
         for block in self._blocks:
-            if block.key_count > _UNTILED_KEYS and (holds_scores or block.needs_mask(params)):
+            if block.key_count > _UNTILED_KEYS and (holds_scores or self._needs_mask(block, params)):
                 tiled.append(block)
             else:
                 whole.append(block)
@@ -168,6 +184,11 @@ class TreeAttention:
     def _sizes(self) -> list[int]:
         return [block.stop - block.start for block in self._blocks]
 
+    def _needs_mask(self, block: _Block, params: AttentionParams) -> bool:
+        last = last_visible(self._reach, params)
+        looks_ahead = last is not None and (last[block.start : block.stop] > np.arange(block.start, block.stop)).any()
+        return bool(looks_ahead) or block.needs_mask(params)
+
     def _whole_blocks(
         self, blocks: list[_Block], query: Tensor, key: Tensor, value: Tensor, params: AttentionParams
     ) -> Iterator[Tensor]:
@@ -181,7 +202,7 @@ class TreeAttention:
 
         for index, block in enumerate(blocks):
             inputs = queries[block], keys[index], values[index]
-            if params.can_fuse and not block.needs_mask(params):
+            if params.can_fuse and not self._needs_mask(block, params):
                 output = _causal_attention(*inputs, params)
             else:
                 kind = block, params.window, params.chunked, query.dtype
@@ -219,27 +240,36 @@ class TreeAttention:
         # These are not cached: for all blocks together, their memory would grow as rows times keys.
         key_rows = torch.nonzero_static(self._ends[: block.stop] > block.start, size=block.key_count)[:, 0]
         size = _tile_rows(most_pairs, block.key_count, params, _MOST_TILE_ROWS)
+        reach = last_visible(self._reach, params)
         for start in range(block.start, block.stop, size):
             stop = min(start + size, block.stop)
             # A key's position is at most its index among the block's keys, so the window hides all before `first`.
             first = params.first_key(int(self._layout.positions[start:stop].min()))
-            last = block.key_count - (block.stop - stop)
-            yield Tile(start, stop, key_rows[first:last])
+            keys_stop = stop if reach is None else int(reach[stop - 1]) + 1
+            yield Tile(start, stop, key_rows[first : block.key_count - (block.stop - keys_stop)])
 
     def _mask(self, tile: Tile, params: AttentionParams, dtype: torch.dtype) -> Tensor:
         """Return a tile's additive mask, as [queries, keys]."""
         keys = tile.key_rows
         queries = torch.arange(tile.start, tile.stop, device=keys.device)[:, None]
-        visible = (keys <= queries) & (queries < self._ends[keys])
+        visible = (keys <= _last_keys(queries, self._reach, params)) & (queries < self._ends[keys])
         if params.window:
             visible &= self._positions[keys] >= first_visible(self._positions[queries], params.window, params.chunked)
         return additive_mask(visible, dtype)
 
 
-def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
+def _last_keys(queries: Tensor, reach: Reach | None, params: AttentionParams) -> Tensor:
+    last = last_visible(reach, params)
+    return queries if last is None else torch.from_numpy(last).to(queries.device)[queries]
+
+
+def attend_to_prefix(
+    query: Tensor, key: Tensor, value: Tensor, params: AttentionParams, reach: Reach | None = None
+) -> Tensor:
     """Attend from the last tokens of one sequence to all its keys. This `Attention` is for passes without gradient."""
     count, length = query.shape[2], key.shape[2]
-    if count == length and not params.limits(length) and not _holds_scores(query, value, params):
+    last = last_visible(reach, params)
+    if count == length and last is None and not params.limits(length) and not _holds_scores(query, value, params):
         return _causal_attention(query, key, value, params).transpose(1, 2)
 
     most_rows = _MOST_TILE_ROWS if query.is_cpu else _MOST_GPU_PREFIX_TILE_ROWS
@@ -247,10 +277,11 @@ def attend_to_prefix(query: Tensor, key: Tensor, value: Tensor, params: Attentio
     positions = torch.arange(length, device=query.device)
     outputs = []
     for start, tile in zip(range(length - count, length, size), query.split(size, 2), strict=True):
-        stop = start + tile.shape[2]
+        queries = positions[start : start + tile.shape[2], None]
         first = params.first_key(start)
-        queries, keys = positions[start:stop, None], positions[first:stop]
-        visible = keys <= queries
+        stop = start + tile.shape[2] if last is None else int(last[start + tile.shape[2] - 1]) + 1
+        keys = positions[first:stop]
+        visible = keys <= _last_keys(queries, reach, params)
         if params.window:
             visible &= keys >= first_visible(queries, params.window, params.chunked)
         mask = additive_mask(visible, query.dtype)

@@ -1,5 +1,7 @@
 """Implement KTO, which tunes on replies that are each labelled desirable or undesirable."""
 
+from dataclasses import replace
+
 from isograd import losses
 from isograd.config.options.offline import KTOConfig
 from isograd.core.errors import notify
@@ -73,5 +75,5 @@ def _mismatched(batch: Batch, max_length: int) -> list[Example]:
         first = next(part for part in record.split() if len(part.targets))
         prompt = first.input_ids[: first.positions[0] + 1]
         example = Example.from_completion(prompt, records[index - 1].targets, record.weight)
-        mismatched.append(example.truncate(max_length))
+        mismatched.append(replace(example, images=record.images).truncate(max_length))
     return mismatched

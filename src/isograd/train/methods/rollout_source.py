@@ -52,7 +52,7 @@ def _opened_sampler(config: SamplingConfig, inputs: Inputs) -> Iterator[Rewarded
     runner = EpisodeRunner(config, encoder, inputs.stop, player)
     sampler: RolloutSampler
     if config.uses_vllm:
-        sampler = VLLMSampler(config, encoder.tokenizer, ranks, runner, inputs.output, inputs.stop)
+        sampler = VLLMSampler(config, encoder, ranks, runner, inputs.output, inputs.stop)
     else:
         sampler = LocalSampler(config, encoder, ranks, runner)
     episodes = RewardedSampler(config, encoder, ranks, runner, sampler, rewards)
@@ -80,6 +80,7 @@ def _player(config: RLConfig, inputs: Inputs) -> Player | None:
     """Return what answers the model's replies, or None if an episode is a single reply."""
     if not config.has_turns:
         return None
+    inputs.encoder.allow_images()
     if config.agent:
         from isograd.rollout.players.agent import AgentPlayer  # it needs the optional extra `agent`
 

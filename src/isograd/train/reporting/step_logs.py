@@ -10,6 +10,8 @@ from torch import Tensor
 from isograd.data.base import DataSet
 from isograd.data.records.contents import Chat, Content, Text
 from isograd.engine.scoring import Outputs
+from isograd.images.messages import IMAGE_MARK
+from isograd.rollout.episode import logged_name
 from isograd.rollout.rewards.builtin import ground_truth
 from isograd.rollout.source import Batch, Metrics
 from isograd.runs.calls import compact_calls
@@ -31,7 +33,7 @@ def episode_rows(step: int, split: str, batch: Batch) -> list[Row]:
         advantages = batch.examples[index].inputs.get("advantages") if is_trained else None
         advantage = float(advantages.double().mean()) if advantages is not None and len(advantages) else None
         known = {"answer": ground_truth(episode.prompt.fields), "advantage": advantage}
-        rows.append(_heading(step) | {"split": split, "index": index} | episode.as_row() | known)
+        rows.append(_heading(step) | {"split": split, "index": index} | episode.as_row(logged_name) | known)
     return rows
 
 
@@ -83,7 +85,7 @@ def _as_shown(content: Content, tokenizer: Any) -> tuple[Any, list[Row]]:
 
 
 def _short_message(message: Row) -> Row:
-    shown = {"role": message["role"], "content": _short(message["content"])}
+    shown = {"role": message["role"], "content": _short(message["content"]).replace(IMAGE_MARK, "[image]")}
     shown["reasoning_content"] = _short(reasoning_of(message))
     shown["tool_calls"] = [
         {"function": {"name": call["function"]["name"], "arguments": _short(to_json(call["function"]["arguments"]))}}

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from isograd.engine.policy import Weights
+from isograd.images.image import Image
 from isograd.rollout.source import Batch
 from isograd.runs.logs import LogEnds
 from isograd.sequences.example import Example
@@ -14,7 +15,7 @@ from isograd.sequences.replay import Supports
 
 # These are an example's keys in round.pt. They are part of the checkpoint format, so adding one needs a new version.
 _STORED_ARRAYS = ("input_ids", "positions", "targets")
-_STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans", "tags")
+_STORED_VALUES = ("weight", "group", "inputs", "watched", "group_weight", "spans", "tags", "excluded")
 
 
 @dataclass
@@ -72,6 +73,8 @@ def _example_to_dict(example: Example) -> dict[str, Any]:
         stored["supports"] = torch.tensor(example.supports.ids), torch.tensor(example.supports.sizes)
     if example.routes is not None:
         stored["routes"] = torch.tensor(example.routes)
+    if example.images:
+        stored["images"] = [image.content() for image in example.images.values()]
     return stored
 
 
@@ -81,4 +84,5 @@ def _example_from_dict(stored: dict[str, Any]) -> Example:
         stored["supports"] = Supports(ids.numpy(), sizes.numpy())
     if "routes" in stored:
         stored["routes"] = stored["routes"].numpy()
-    return Example(**stored)
+    images = [Image.of(content) for content in stored.pop("images", ())]
+    return Example(**stored, images={image.key: image for image in images})

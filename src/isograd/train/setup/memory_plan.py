@@ -8,7 +8,7 @@ from isograd.config.options.method import MethodConfig
 from isograd.core.errors import notify, require
 from isograd.engine.build import Loader
 from isograd.engine.memory.budget import SMALLER_STATE
-from isograd.engine.memory.footprint import ModelSize, Workload
+from isograd.engine.memory.footprint import ModelSize, TowerSize, Workload
 from isograd.engine.memory.free import free_bytes
 from isograd.engine.memory.plan import FAST_BUDGET, Plan, make_plan, size_text
 from isograd.engine.optimizers import states_per_weight
@@ -35,6 +35,7 @@ def plan_run(config: MethodConfig, inputs: Inputs, method: Method) -> Plan:
         frozen_models=[_frozen_size(source, inputs.loader) for source in method.frozen_models],
         versions=config.versions_kept,
         reward_models=[_frozen_size(source, inputs.loader) for source in inputs.reward_models],
+        tower=_tower_size(config, inputs, method) if inputs.may_see_images() else None,
     )
     shared = 0 if inputs.loader.shard else _shared_with_caller(config, inputs.model, device, dtype)
     sizes = method.unit_sizes()
@@ -82,6 +83,13 @@ def _policy_size(config: MethodConfig, source: Pretrained) -> ModelSize:
     else:
         size = ModelSize.of(model, [weight for weight in model.parameters() if weight.requires_grad])
     return size.quantised(model, config.quantize)
+
+
+def _tower_size(config: MethodConfig, inputs: Inputs, method: Method) -> TowerSize:
+    largest = max(int(data.measures.pixel_values.max(initial=0)) for data in method.source.data_sets)
+    stock = inputs.model.whole_model().skeleton()
+    stock = stock.get_base_model() if hasattr(stock, "peft_config") else stock
+    return TowerSize.of(stock, config.train_tower, largest, copies=1 + len(method.frozen_models))
 
 
 def _frozen_size(source: Pretrained, loader: Loader) -> ModelSize:

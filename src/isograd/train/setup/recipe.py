@@ -3,7 +3,7 @@
 It is a dict of JSON values, stored in the manifest and in each checkpoint's state.json:
 
 settings: the values in effect of the options that shape the training, and a digest of the data.
-contents: fingerprints of the models, the tokenizer and the user's functions.
+contents: fingerprints of the models, the tokenizer, the user's functions and, with images, the vision tower.
 peft_matches: whether --lora-targets is matched by PEFT's own rules, as it was in checkpoint format 1.
 lora_tokens: the ids of the tokens whose embedding rows are trained together with the adapter.
 embedding_rows: the number of embedding rows after the run has added some, or None.
@@ -19,7 +19,7 @@ from isograd.config.mistakes import CODE_OPTIONS, code_specs
 from isograd.config.options.method import MethodConfig
 from isograd.config.stored import FREE_ON_RESUME
 from isograd.core.errors import notify, require
-from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint
+from isograd.loading.fingerprint import model_difference, model_fingerprint, tokenizer_fingerprint, vision_fingerprint
 from isograd.loading.in_memory import LoadedModel
 from isograd.loading.pretrained import Pretrained
 from isograd.runtime.json_values import json_value
@@ -65,6 +65,9 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
     }
     if method.source.judge:
         contents["functions"]["--judge"] = method.source.judge
+    if inputs.encoder.has_images and inputs.model.is_stored:
+        whole = inputs.model.whole_model().weights(lazy=True, frozen=True)
+        contents["images"] = vision_fingerprint(whole, inputs.model.image_processor)
     rows = inputs.model.embedding_rows
     recipe = {"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows}
     return json_value(recipe | {"thinking": inputs.encoder.seen.thinking or {}})
@@ -88,6 +91,9 @@ def check_same_recipe(
         _check_model("reference", before, now, inputs.model, set())
     for role, source in inputs.models.items():
         _check_model(role, before, now, source, _weights_from_checkpoint(role, source, method, history))
+    for part, earlier in (before["contents"] or {}).get("images", {}).items():
+        same = now["contents"].get("images", {}).get(part, earlier) == earlier
+        require(same, f"cannot resume: the {part} has changed. {_NEW_RUN}")
     if before["contents"] and before["contents"]["tokenizer"] and now["contents"]["tokenizer"]:
         for part, digest in before["contents"]["tokenizer"].items():
             same = now["contents"]["tokenizer"][part] == digest

@@ -22,7 +22,10 @@ from isograd.weight_formats.rounding import dtype_name
 # Their defaults depend on other options or on the machine, so config.yaml states them.
 _ALWAYS_STATED = ("lr", "epochs", "threads", "aggregation")
 _NEVER_STORED = {"overwrite", "resume", "dry_run", "trust_remote_code"}  # these apply to one call only
-_MAY_BE_PATHS = ("model", "tokenizer", "chat_template", "response_template", "judge_prompt", "reference", "teacher")
+_MAY_BE_PATHS = (
+    *("model", "tokenizer", "reference", "teacher"),
+    *("chat_template", "response_template", "judge_prompt", "image_root"),
+)
 
 
 def options_to_store(config: MethodConfig, output: Path, dtype: torch.dtype) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from isograd.train.schedule import Schedule
 def tokenise(inputs: Inputs, source: BatchSource, schedule: Schedule, checks_all: bool) -> None:
     """Tokenise the records that the schedule uses, report on them, and give the models rows for any new tokens."""
     encoder = inputs.encoder
+    inputs.check_images()
     source.tokenize(schedule.records_used())
     if checks_all:
         source.finish_tokenising("they are all to be checked")
