@@ -9,6 +9,7 @@ from typing import Any
 
 from isograd.core.errors import require
 from isograd.data.base import DataSet
+from isograd.images.messages import with_images_as
 from isograd.rollout.metrics import groups_of, pass_chance
 from isograd.rollout.rewards.builtin import ground_truth
 from isograd.rollout.source import Batch, Metrics
@@ -47,7 +48,7 @@ def reward_rows(batch: Batch, data: DataSet[Any], pass_reward: float | None) -> 
         yield _heading(data, index) | {
             "pass_rate": pass_chance(counted, 1, pass_reward) if counted else None,
             "reward": fmean(rewards) if rewards and len(rewards) == len(counted) else None,
-            "prompt": prompt.shown,
+            "prompt": with_images_as(str, prompt.shown),
             "answer": ground_truth(prompt.fields),
             "replies": [{key: x for key, x in episode.as_row().items() if key in _OF_A_REPLY} for episode in group],
         }

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 from typing import get_args
 
 import numpy as np
@@ -15,11 +16,10 @@ from rich.text import Text
 from isograd.config.options.inspect import InspectConfig
 from isograd.core.errors import InputError, require
 from isograd.core.terminal import printable
-from isograd.data.raw_record import Fields
 from isograd.data.read.files import read
 from isograd.data.read.sources import expand, is_pipe
 from isograd.data.records.contents import Chat
-from isograd.data.records.formats import Formats, Use
+from isograd.data.records.formats import Formats, Recognised, Use
 from isograd.data.records.keys import VERDICT_KEYS
 from isograd.data.sets import ExampleSet, PromptSet
 from isograd.data.tokenize.encoder import Encoder
@@ -35,9 +35,9 @@ def main(config: InspectConfig) -> None:
     """Print each data set's format, first records and lengths, and what the chat template does."""
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     model = open_model(config.model, config.trust_remote_code, config.tokenizer)
-    model = replace(model, as_scorer=config.method == "reward")
+    model = replace(model, as_scorer=config.method == "reward", image_options=config.image_options)
     encoder = Encoder(model, config.max_length, config.chat_template, config.template_options)
-    use = _USES.get(config.method, "prompt") if config.method else _guess_use(config)
+    use = _USES.get(config.method, "prompt") if config.method else _guess_use(config, encoder)
     _show_data(config, encoder, use, console, held_out=False)
     if config.eval_data:
         _show_data(config, encoder, use, console, held_out=True)
@@ -95,7 +95,7 @@ def _template_summary(config: InspectConfig, encoder: Encoder) -> list[str]:
     ]
 
 
-def _guess_use(config: InspectConfig) -> Use:
+def _guess_use(config: InspectConfig, encoder: Encoder) -> Use:
     """Guess from the first record whether the data holds pairs, labelled replies, supervised examples or prompts."""
     formats = {use: Formats(use, config.columns, config.ignore_keys) for use in get_args(Use)}
     source = expand(config.data, "train")[0]
@@ -107,7 +107,11 @@ def _guess_use(config: InspectConfig) -> Use:
         fitting = {use for use, kind in formats.items() if kind.fitting(kind.named(record))}
         if "preference" in fitting:
             return "preference"
-        if "prompt" in fitting and not ("supervised" in fitting and _has_a_reply(formats["supervised"], record)):
+        image_root = Path() if encoder.takes_images else None  # no image is read for the guess
+        has_reply = {"prompt", "supervised"} <= fitting and _has_a_reply(
+            formats["supervised"].recognise(record, image_root)
+        )
+        if "prompt" in fitting and not has_reply:
             return "prompt"
         verdicts = {str(formats["labelled"].named(record).get(key)).lower() for key in VERDICT_KEYS}
         if "labelled" in fitting and verdicts & {"true", "false"}:
@@ -115,9 +119,8 @@ def _guess_use(config: InspectConfig) -> Use:
     return "supervised"
 
 
-def _has_a_reply(supervised: Formats, record: Fields) -> bool:
+def _has_a_reply(recognised: Recognised) -> bool:
     """Return whether a record that has a prompt also has a reply to it. A `text` beside it is none."""
-    recognised = supervised.recognise(record)
     content = recognised.contents[0]
     if isinstance(content, Chat):
         return any(message["role"] == "assistant" for message in content.messages)
@@ -140,10 +143,11 @@ def _coloured(example: Example, encoder: Encoder, brackets: bool) -> Text:
 
 
 def _decoded(ids: list[int], encoder: Encoder) -> str:
-    try:
-        return encoder.tokenizer.decode(ids)
-    except InputError:  # a model with no tokenizer
+    """Return the text of some ids, in which each run of an image's placeholders is only counted."""
+    if encoder.tokenizer_if_any is None:
         return "".join(f" {token}" for token in ids)
+    runs = [list(run) for _, run in groupby(ids, lambda token: min(token, 0))]
+    return "".join(f"[{len(run)} tokens of an image]" if run[0] < 0 else encoder.tokenizer.decode(run) for run in runs)
 
 
 def _length_table(data: ExampleSet | PromptSet) -> Table:

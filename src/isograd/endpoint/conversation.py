@@ -14,6 +14,7 @@ from isograd.data.tokenize.turns import Dialect
 from isograd.endpoint.escaping import Escaper
 from isograd.endpoint.history import History, Rendered
 from isograd.endpoint.parsing import ReplyParser
+from isograd.images.image import Image
 from isograd.sampling.generator import Generator
 from isograd.sampling.settings import Sample, Sampling
 from isograd.templates.reasoning import find_markers
@@ -45,6 +46,7 @@ class Reply:
 
     message: Message
     call: ModelCall
+    prompt_ids: list[int]  # those of the call, with real ids in place of images' keys
     finish_reason: Literal["stop", "length", "tool_calls"]
     is_malformed: bool = False  # the model began a tool call that cannot be parsed, which is left in the content
 
@@ -64,7 +66,7 @@ def _format_of(encoder: Encoder) -> _ChatFormat:
     if encoder not in _formats:
         dialect = Dialect(encoder.template, encoder.replies.markers, encoder.stops)
         parser = ReplyParser(dialect, encoder.replies, encoder.response_template)
-        _formats[encoder] = _ChatFormat(dialect, Escaper(encoder.template), parser)
+        _formats[encoder] = _ChatFormat(dialect, Escaper(encoder.template, encoder.media_tokens), parser)
     return _formats[encoder]
 
 
@@ -101,8 +103,9 @@ class Conversation:
     ) -> Reply:
         """Sample the assistant's next turn. Earlier replies in `messages` keep their token ids: see `History`."""
         prompt = self._prompt_for(messages, tools, template_options)
-        settings, seed = self._settings_for(settings, prompt.ids), self._seed_for(prompt.ids)
-        call = await self._call(prompt.ids, settings, seed)
+        ids = self._encoder.with_image_keys(prompt.ids, prompt.images)
+        settings, seed = self._settings_for(settings, ids), self._seed_for(ids)
+        call = await self._call(ids, settings, seed, prompt.images)
 
         in_reasoning = self._encoder.replies.ends_in_reasoning(prompt.text)
         parser = _format_of(self._encoder).parser
@@ -111,8 +114,8 @@ class Conversation:
             tool_call["id"] = _digest([*seed, index])[:9]  # Mistral's templates insist on nine letters or digits
         self._history.add(prompt, call.sample, message)
         if "tool_calls" in message:
-            return Reply(message, call, "tool_calls")
-        return Reply(message, call, "stop" if call.sample.stopped else "length", is_malformed)
+            return Reply(message, call, prompt.ids, "tool_calls")
+        return Reply(message, call, prompt.ids, "stop" if call.sample.stopped else "length", is_malformed)
 
     def count_tokens(self, messages: Sequence[Message], tools: Tools, forbids_reasoning: bool) -> int:
         """Return the length of the prompt for a reply to these messages. This uses no turn."""
@@ -122,11 +125,13 @@ class Conversation:
         """Return the chat template's options for a request that does or does not forbid reasoning."""
         return _options_without_reasoning(self._encoder.template) if forbids_reasoning else {}
 
-    async def complete(self, prompt_ids: Sequence[int], settings: Sampling | None = None) -> ModelCall:
+    async def complete(
+        self, prompt_ids: Sequence[int], settings: Sampling | None = None, images: Sequence[Image] = ()
+    ) -> ModelCall:
         """Sample from a prompt that is tokenised already. If this is the first call, it uses the seed unchanged."""
         ids = list(prompt_ids)
         seed = self._seed_for(ids) if self._calls else self._seed
-        return await self._call(ids, self._settings_for(settings, ids), seed)
+        return await self._call(ids, self._settings_for(settings, ids), seed, images)
 
     def discard(self, call: ModelCall) -> None:
         """Forget a call whose reply never reached whoever asked for it."""
@@ -165,10 +170,11 @@ class Conversation:
         seeds = ((*self._seed, place, repeat) for repeat in itertools.count())
         return next(seed for seed in seeds if seed not in self._calls)
 
-    async def _call(self, prompt_ids: list[int], settings: Sampling, seed: Seed) -> ModelCall:
+    async def _call(self, prompt_ids: list[int], settings: Sampling, seed: Seed, images: Sequence[Image]) -> ModelCall:
         self._calls[seed] = None
         try:
-            call = self._calls[seed] = ModelCall(prompt_ids, await self._generator.generate(prompt_ids, settings, seed))
+            sample = await self._generator.generate(prompt_ids, settings, seed, images)
+            call = self._calls[seed] = ModelCall(prompt_ids, sample)
         except BaseException:
             del self._calls[seed]
             raise

@@ -13,6 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from isograd.data.tokenize.seams import encode
+from isograd.images.messages import IMAGE_MARK
 from isograd.templates.reasoning import find_markers
 from isograd.templates.template import ANSWER, FOLLOW_UP, Template, assistant, user
 
@@ -34,15 +35,18 @@ class Escaper:
     """Escapes control tokens, which are all added tokens, special or not, except those that are only white space.
 
     within_turns: the added tokens that neither open nor close a turn, such as `<think>`. A prompt may use them.
+    media_tokens: those that stand for an image or a video. No text may use them, not even the model's own.
     """
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, media_tokens: frozenset[str] = frozenset()) -> None:
+        self.media_tokens = media_tokens
         self._tokenizer, self._tokens = template.tokenizer, template.added_tokens
         added = self._tokenizer.get_added_vocab()
         self._control_ids = {added[token] for token in added if token.strip()} - {self._tokenizer.unk_token_id}
         turns = template.probe(assistant(ANSWER), user(FOLLOW_UP), add_generation_prompt=True)
         markers = find_markers(template)
         framing = set(template.added_tokens_in(turns)) - {markers.start, markers.end}
+        framing |= media_tokens
         self.within_turns = frozenset(added) - framing - {self._tokenizer.bos_token, self._tokenizer.eos_token}
         # The tokenizer also recognises a normalised token in other spellings, such as capitals.
         self._normalises = any(token.normalized for token in self._tokenizer.added_tokens_decoder.values())
@@ -57,7 +61,7 @@ class Escaper:
             return value
         text = self._tokens.sub(lambda match: match[0] if match[0] in keep else _placeholder(match[0]), value)
         is_disguised = self._normalises and not keep and not self._control_ids.isdisjoint(encode(self._tokenizer, text))
-        return _placeholder(value) if is_disguised else text
+        return IMAGE_MARK.join(_placeholder(x) if x else "" for x in value.split(IMAGE_MARK)) if is_disguised else text
 
     def encode(self, text: str) -> list[int]:
         """Tokenise a rendered chat. A stretch of text that has a placeholder is tokenised without added tokens."""

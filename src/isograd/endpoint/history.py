@@ -9,23 +9,30 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from isograd.core.errors import require
 from isograd.data.records.messages import messages_of
 from isograd.data.records.tool_calls import tools_of
 from isograd.data.records.tracking import TrackedFields
 from isograd.data.tokenize.turns import Dialect
 from isograd.endpoint.escaping import Escaper, unescaped
+from isograd.images.image import Image
+from isograd.images.messages import images_in
 from isograd.sampling.settings import Sample
 from isograd.templates.template import FOLLOW_UP, Message, Tools, reasoning_of
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """Holds a rendered prompt. `text` has placeholders for escaped tokens, and `depth` is the number of messages."""
+    """Holds a rendered prompt. `text` has placeholders for escaped tokens, and `depth` is the number of messages.
+
+    In `ids` all images look alike. `Encoder.with_image_keys` tells them apart, by `images`.
+    """
 
     ids: list[int]
     text: str
     depth: int
     tools: Tools
+    images: list[Image]
 
 
 @dataclass(frozen=True)
@@ -67,8 +74,8 @@ class History:
                 altered = [*shown[: depth + 1], *(later | {"content": FOLLOW_UP} for later in shown[depth + 1 :])]
                 if text_of(altered).startswith(text[:stop]):
                     ids = turn.prompt.ids + self._without_stop(turn.sample) + self._escaper.encode(text[stop:])
-                    return Rendered(ids, text, len(messages), tools)
-        return Rendered(self._escaper.encode(text), text, len(messages), tools)
+                    return Rendered(ids, text, len(messages), tools, images_in(messages))
+        return Rendered(self._escaper.encode(text), text, len(messages), tools, images_in(messages))
 
     def _matches(self, message: Message) -> list[_Turn]:
         """Return the remembered turns whose reply this message repeats. Turns with the same call ids come first."""
@@ -79,7 +86,7 @@ class History:
         """Return the message as the template gets it. A reply of the model's is spelt the same in every prompt."""
         if turns:
             # A control token that the model spelt in ordinary tokens, perhaps copying a tool, must stay ordinary.
-            written = set(self._tokenizer.convert_ids_to_tokens(turns[0].sample.tokens))
+            written = set(self._tokenizer.convert_ids_to_tokens(turns[0].sample.tokens)) - self._escaper.media_tokens
             keep = {token for token in written if token and not self._dialect.stop_tokens.fullmatch(token)}
             own = self._escaper.escape(turns[0].message, keep)
             for call, call_id in zip(own.get("tool_calls", ()), _call_ids(message), strict=True):
@@ -119,7 +126,9 @@ def _normalised(messages: Sequence[Message]) -> list[Message]:
         message | {"content": ""} if isinstance(message, dict) and message.get("content") is None else message
         for message in messages
     ]
-    return messages_of(TrackedFields({}), "messages", filled)
+    normalised = messages_of(TrackedFields({}, read_image=Image.of), "messages", filled)
+    require(None not in images_in(normalised), "a part of type image must hold its image")
+    return normalised
 
 
 def _meaning(message: Message) -> str:

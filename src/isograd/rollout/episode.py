@@ -4,11 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from isograd.data.records.contents import Chat
 from isograd.data.tokenize.encoder import Prompt
 from isograd.endpoint.conversation import Conversation, ModelCall
+from isograd.images.image import Image
+from isograd.images.messages import Pieces, content_of_pieces, images_in, pieces_of, with_images_as, with_pieces
 from isograd.rollout.score import Score
 from isograd.runs.calls import compact_calls
+from isograd.runs.layout import image_path
 from isograd.sequences.example import Example
+from isograd.templates.template import user
 
 _LOGGED_DECIMALS = 6
 
@@ -33,7 +38,7 @@ class Outcome:
     messages: list[dict[str, Any]]
     reward: float | None = None
     details: dict[str, Any] = field(default_factory=dict)
-    observation: str = ""
+    observation: Pieces = ()
     seed: int | None = None
     environment: object | None = None
     tool_calls: int = 0
@@ -103,6 +108,13 @@ class Episode:
         return with_observation(self.prompt, observation) if observation else self.prompt
 
     @property
+    def images(self) -> list[Image]:
+        """Return each image of its prompt, of its messages and of its calls, once."""
+        in_calls = [image for call in self.calls for image in call.sample.images.values()]
+        in_messages = images_in(self.outcome.messages) if self.outcome else []
+        return list(dict.fromkeys([*self.opening.images, *in_calls, *in_messages]))
+
+    @property
     def completion_ids(self) -> list[int]:
         """Return all the tokens that the model wrote, in order."""
         return [token for call in self.calls for token in call.sample.tokens]
@@ -140,24 +152,33 @@ class Episode:
         example = replace(example, group_weight=self.prompt.weight)
         return example if calls else example.with_inputs(sampler_logprobs=[])
 
-    def as_row(self) -> dict[str, Any]:
-        """Return the episode's row for samples.jsonl."""
-        row = {"group": self.group, "record": self.prompt.record, "prompt": self.prompt.shown, "completion": self.text}
+    def as_row(self, name_of: Callable[[Image], str] | None = None) -> dict[str, Any]:
+        """Return the episode's row for samples.jsonl. `name_of` says where each image is kept, if anywhere."""
+        prompt = with_images_as(name_of, self.prompt.shown)
+        row = {"group": self.group, "record": self.prompt.record, "prompt": prompt, "completion": self.text}
         if self.prompt.source:
             row["source"] = self.prompt.source
         if self.outcome:
-            row["messages"] = self.outcome.messages
+            row["messages"] = with_images_as(name_of, self.outcome.messages)
             if self.outcome.observation:
-                row["observation"] = self.outcome.observation
+                (observed,) = with_images_as(name_of, [content_of_pieces(self.outcome.observation)])
+                row["observation"] = observed["content"]
             if self.outcome.seed is not None:
                 row["seed"] = self.outcome.seed
         if self.is_judged:
             row |= {"reward": self.reward, "scores": self.scores, "notes": self.notes}
         if self.failure:
             row["failure"] = self.failure
+        if name_of and (images := self.images):
+            row["images"] = list(map(name_of, images))
         calls = list(compact_calls(map(_call_as_row, self.calls)))
         row |= {"version": self.version, "stopped": not self.is_truncated}
         return row | {"completion_ids": self.completion_ids, "calls": calls}
+
+
+def logged_name(image: Image) -> str:
+    """Return how the logs refer to an image: by the path of its copy, within the run folder."""
+    return image_path(image.key, image.format)
 
 
 def _call_as_row(call: ModelCall) -> dict[str, Any]:
@@ -165,10 +186,12 @@ def _call_as_row(call: ModelCall) -> dict[str, Any]:
     return {"prompt_ids": call.prompt_ids, "completion_ids": call.sample.tokens, "logprobs": logprobs}
 
 
-def with_observation(prompt: Prompt, observation: str) -> Prompt:
+def with_observation(prompt: Prompt, observation: Pieces) -> Prompt:
     """Return a prompt with an environment's first observation after its text, or after that of its last message."""
-    if prompt.chat is None:
-        return replace(prompt, shown=prompt.shown + observation)
-    *earlier, last = prompt.chat.messages
-    messages = [*earlier, last | {"content": last["content"] + observation}]
-    return replace(prompt, shown=messages, chat=prompt.chat._replace(messages=messages))
+    texts = [piece for piece in observation if isinstance(piece, str)]
+    if prompt.chat is None and len(texts) == len(observation):
+        return replace(prompt, shown=prompt.shown + "".join(texts))
+    chat = prompt.chat or Chat([user(prompt.shown)])
+    *earlier, last = chat.messages
+    messages = [*earlier, with_pieces(last, [*pieces_of(last), *observation])]
+    return replace(prompt, shown=messages, chat=chat._replace(messages=messages))

@@ -12,6 +12,7 @@ from isograd.data.held_out import is_bookkeeping, prompt_hash, task_hash
 from isograd.data.raw_record import Fields
 from isograd.data.read.in_memory import InMemory
 from isograd.data.records.formats import Recognised, weight_of
+from isograd.data.records.keys import IMAGE_KEYS
 from isograd.data.sets import PromptSet, TaskSet
 from isograd.data.spelling import normal_name
 from isograd.data.store.tokens import Measures
@@ -83,22 +84,27 @@ class _PlayedPrompts(PromptSet):
         if self._are_tasks and self._needs_hashes and episodes.tools and not held_out:
             self._tell_seeded_tasks_apart(episodes.tools)
 
-    def _recognise(self, fields: Fields) -> Recognised:
+    def _recognise(self, fields: Fields, file: int) -> Recognised:
         if self._are_tasks:
             named = self._formats.named(fields)
             if not self._formats.fitting(named):
                 self._require_no_hidden_prompt(fields, named)
                 self._episodes.check_record(named)
                 return Recognised("task", [], weight_of(named.get("weight")), named)
-        return super()._recognise(fields)
+        return super()._recognise(fields, file)
 
     def _require_no_hidden_prompt(self, fields: Fields, named: Fields) -> None:
         """Check that every key of a record is accounted for, so that none can be a prompt under an unknown name."""
         assert self._episodes.tools is not None
         known = {*self._episodes.tools.pool_for(named).reset_names, *self._record_sources.columns, *_FOR_ANY_TASK}
         for key, value in fields.items():
+            is_known = value in (None, "") or key in known or normal_name(key) in known or is_bookkeeping(key)
             require(
-                value in (None, "") or key in known or normal_name(key) in known or is_bookkeeping(key),
+                is_known or key not in IMAGE_KEYS,
+                f"the record has no prompt for its {key}. Add one, or make {key} a parameter of reset",
+            )
+            require(
+                is_known,
                 f"the record has no prompt in a known format, and reset does not name its key {key[:80]}. If that is "
                 f"the prompt, add --columns question={key[:80]}. Otherwise make it a parameter of reset",
             )
@@ -113,9 +119,10 @@ class _PlayedPrompts(PromptSet):
         """Count each record as another task where an environment takes a seed, and all have one prompt or none."""
         seeded: dict[EnvironmentPool, dict[int, int]] = defaultdict(dict)  # the prompts, by record
         for number in range(len(self._records)):
-            fields = self._records[number][2]
+            file, _, fields = self._records[number]
             if tools.seeds_the_task(named := self._formats.named(fields)):
-                seeded[tools.pool_for(named)][number] = prompt_hash(self._recognise(fields).contents, has_reply=False)
+                contents = self._recognise(fields, file).contents
+                seeded[tools.pool_for(named)][number] = prompt_hash(contents, has_reply=False)
         for prompts in seeded.values():
             if len(set(prompts.values())) == 1:
                 for number in prompts:

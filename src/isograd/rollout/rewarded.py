@@ -12,6 +12,7 @@ from isograd.core.ranks import Ranks
 from isograd.data.raw_record import Fields
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.engine.policy import Policy
+from isograd.images.messages import Pieces
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.episode import Episode
 from isograd.rollout.metrics import episode_metrics, groups_of, pass_metrics
@@ -53,11 +54,17 @@ class RewardedSampler:
         are_known = all(token < encoder.config.vocab_size for token in own_stop_tokens)
         require(are_known, "stop_tokens holds an id outside the model's vocabulary")
         stop_tokens, stop_strings = (*encoder.stops.ids, *own_stop_tokens), tuple(config.stop or ())
-        self._settings = Sampling(
+        self._for_text = Sampling(
             config.max_new_tokens, config.temperature, config.top_k, config.top_p, stop_tokens, stop_strings
         )
         if config.trains and config.replays_support:
-            self._settings = with_supports_recorded(self._settings, encoder.config.vocab_size)
+            self._for_text = with_supports_recorded(self._for_text, encoder.config.vocab_size)
+
+    @property
+    def _settings(self) -> Sampling:
+        """Return how to sample. Where there may be images, a placeholder in a reply would be taken for one."""
+        may_see_images = self._encoder.has_images or self.has_turns
+        return replace(self._for_text, excluded=self._encoder.media_ids) if may_see_images else self._for_text
 
     def open(self) -> None:
         """Create the first environments and connect to any servers of tools, so that records can be checked."""
@@ -165,11 +172,16 @@ class RewardedSampler:
             observations = list(dict.fromkeys(episode.outcome.observation for episode in group if episode.outcome))
             if len(observations) > 1 and not self._has_noted_openings:
                 self._has_noted_openings = True
+                first, second = map(_described, observations[:2])
                 notify(
-                    f"the episodes of one group open differently, as with {observations[0]!r:.80} and "
-                    f"{observations[1]!r:.80}, so their rewards compare unlike tasks. Give reset the parameter seed, "
+                    f"the episodes of one group open differently, as with {first!r:.80} and "
+                    f"{second!r:.80}, so their rewards compare unlike tasks. Give reset the parameter seed, "
                     "which a group shares, and draw the whole task from it, as with random.Random(seed)"
                 )
+
+
+def _described(observation: Pieces) -> str:
+    return "".join(piece if isinstance(piece, str) else "[an image]" for piece in observation)
 
 
 def _notify_of_failure(episodes: Sequence[Episode]) -> None:

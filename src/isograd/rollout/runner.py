@@ -14,6 +14,7 @@ from isograd.config.options.online import RLConfig, SamplingConfig
 from isograd.core.errors import EpisodeFailed, InputError, Interrupted
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation
+from isograd.images.image import Image
 from isograd.rollout.episode import Episode, Player
 from isograd.runtime.event_loop import BackgroundLoop
 from isograd.runtime.signals import StopRequest
@@ -127,7 +128,7 @@ class EpisodeRunner:
         episode = Episode(spec.prompt, spec.batch, spec.group, version, calls=[])
         try:
             if self.player is None:
-                await conversation.complete(spec.prompt.ids)
+                await conversation.complete(spec.prompt.ids, images=spec.prompt.images)
             else:
                 await self._let_player_play(episode, spec.task_seed, conversation, generator)
         finally:
@@ -181,13 +182,14 @@ class EpisodeRunner:
                 ids += call.prompt_ids[len(seen) :]
             ids += call.sample.tokens
             seen = [*call.prompt_ids, *call.sample.tokens]
-        return self._encoder.tokenizer.decode(ids, skip_special_tokens=True)
+        return self._encoder.tokenizer.decode(self._encoder.with_real_ids(ids), skip_special_tokens=True)
 
     def _read_last_reply(self, episode: Episode, settings: Sampling) -> tuple[str, str]:
         """Return the text of an episode's last reply, with and without its reasoning."""
         call, replies, in_reasoning = episode.calls[-1], self._encoder.replies, episode.prompt.in_reasoning
         if self.has_player:
-            in_reasoning = replies.ends_in_reasoning(self._encoder.tokenizer.decode(call.prompt_ids))
+            prompt = self._encoder.tokenizer.decode(self._encoder.with_real_ids(call.prompt_ids))
+            in_reasoning = replies.ends_in_reasoning(prompt)
         return replies.read(call.sample.tokens, settings.stop_tokens or (), settings.stop_strings, in_reasoning)
 
 
@@ -210,11 +212,13 @@ class _EpisodeGenerator:
         """Return the time spent outside model calls. The model's own time depends on its other work, so is left out."""
         return self._idle_before + (0.0 if self._running else time.monotonic() - self._idle_since)
 
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
         """Generate a reply, unless the episode has ended."""
         if self._is_closed:
             raise InputError("this episode is over")
-        task = asyncio.ensure_future(self._generator.generate(prompt, settings, seed))
+        task = asyncio.ensure_future(self._generator.generate(prompt, settings, seed, images))
         asyncio.get_running_loop().call_soon(self._note_first_call)  # after the task's first step has submitted it
         self._idle_before = self.idle_seconds
         self._running.add(task)

@@ -1,5 +1,6 @@
 """Answer the model calls of a rollout with vLLM: the servers of --sampler-url, or the one of --start-vllm."""
 
+import json
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
@@ -14,10 +15,12 @@ from typing_extensions import override
 from isograd.config.options.online import SamplingConfig
 from isograd.core.errors import located, require
 from isograd.core.ranks import Ranks
+from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.memory.footprint import Workload
 from isograd.engine.memory.retry import release_memory
 from isograd.engine.policy import Policy
 from isograd.engine.weights import copied_in
+from isograd.images.image import Image
 from isograd.models.language_model import LanguageModel
 from isograd.parallel.together import on_first_rank
 from isograd.rollout.episode import Episode
@@ -50,10 +53,16 @@ class VLLMSampler(RolloutSampler):
     """
 
     def __init__(
-        self, config: SamplingConfig, tokenizer: Any, ranks: Ranks, runner: EpisodeRunner, run: Path, stop: StopRequest
+        self,
+        config: SamplingConfig,
+        encoder: Encoder,
+        ranks: Ranks,
+        runner: EpisodeRunner,
+        run: Path,
+        stop: StopRequest,
     ) -> None:
         assert config.sampler_timeout is not None
-        self._config, self._tokenizer, self._ranks, self._runner = config, tokenizer, ranks, runner
+        self._config, self._tokenizer, self._ranks, self._runner = config, encoder.tokenizer, ranks, runner
         self._run, self._stop, self._timeout = run.absolute(), stop, config.sampler_timeout
         self._process: launch.VLLMProcess | None = None
         connections = [Connection(url, self._timeout) for url in config.sampler_url or ()]
@@ -61,9 +70,12 @@ class VLLMSampler(RolloutSampler):
             executable = launch.find_executable(config.start_vllm)
             self._process = launch.VLLMProcess(executable, self._run / VLLM_LOG, self._timeout)
             connections = [self._process.connection]
-        self._pool = ServerPool(list(map(VLLMClient, connections)), self._timeout, self._raise_if_hopeless)
+        image_processor = (lambda: encoder.template.image_processor) if encoder.takes_images else None
+        clients = [VLLMClient(connection, image_processor) for connection in connections]
+        self._pool = ServerPool(clients, self._timeout, self._raise_if_hopeless)
         self._route_layers: list[int] = []
         self._sent_step: int | None = None
+        self._probe_image: Image | None = None
         self._playing: list[Future[list[Episode]]] = []  # the rollouts that use the weights last sent
         self._shares_gpu = self._is_asleep = False
 
@@ -77,6 +89,8 @@ class VLLMSampler(RolloutSampler):
 
     @override
     def start(self, specs: Sequence[EpisodeSpec], version: PolicyVersion, policy: Policy) -> Rollout:
+        if self._sent_step is None:
+            self._probe_image = next((image for spec in specs for image in spec.prompt.images), None)
         if self._sent_step != version.step:
             on_first_rank(self._ranks, lambda: self._wait_for(self._playing))
             with copied_in(policy, version.weights) if version.is_past and version.weights else nullcontext():
@@ -118,7 +132,7 @@ class VLLMSampler(RolloutSampler):
             self._config, model, dtype != torch.float32, None if returns_routes else _NO_ROUTES
         ):
             self._route_layers = _layers_with_experts(model)
-        weights = publish_weights(policy, self._tokenizer, self._run / "sampler", dtype, max_length)
+        weights = publish_weights(policy, self._tokenizer, self._run / "sampler", dtype, max_length, self._probe_image)
         weights = weights._replace(route_layers=self._route_layers)
 
         def load() -> list[np.ndarray | None]:
@@ -130,7 +144,7 @@ class VLLMSampler(RolloutSampler):
 
         for routes in on_first_rank(self._ranks, load):
             if is_first and routes is not None:
-                _check_routes(policy, weights.probe, routes)
+                _check_routes(policy, weights, routes)
 
     def _what_servers_take(self, model: LanguageModel) -> tuple[torch.dtype | None, int, bool]:
         """Return the dtype that they hold, if all agree, their shortest length limit, and whether all return routes."""
@@ -149,6 +163,8 @@ class VLLMSampler(RolloutSampler):
         placement = launch.place_beside(policy.model.device, 0 if policy.optimizer.state else optimizer_bytes)
         self._shares_gpu = placement.memory_share is not None
         arguments = launch.serve_arguments(self._needs, weights, dtype, placement, self._config.trust_remote_code)
+        if self._config.image_options and weights.is_adapter:  # a whole model's own processor has them
+            arguments += ["--mm-processor-kwargs", json.dumps(self._config.image_options)]
         process.start(arguments, self._needs, placement.gpu)
         _wait(process.wait_until_ready(self._raise_if_hopeless))
         _wait(self._pool.check(self._needs))
@@ -188,9 +204,11 @@ def _layers_with_experts(model: LanguageModel) -> list[int]:
     return [index for index, layer in enumerate(model.layers) if not experts.isdisjoint(layer.modules())]
 
 
-def _check_routes(policy: Policy, probe: list[int], routes: np.ndarray) -> None:
+def _check_routes(policy: Policy, weights: PublishedWeights, routes: np.ndarray) -> None:
     """Check that a server's routes for the probe are mostly those that the trainer would choose."""
-    example = replace(Example.from_labels(probe, probe), routes=routes)
+    first = len(weights.probe) - len(weights.logprobs)
+    example = Example.from_completion(weights.probe[:first], weights.probe[first:])
+    example = replace(example, routes=routes, images={image.key: image for image in weights.probe_images})
     with located("vLLM's routes do not fit this model. Add --no-replay-routes"):
         (scored,) = policy.engine.forward([example], ["route_flips"])
         flips = float(scored["route_flips"].mean())

@@ -32,6 +32,8 @@ def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> Drawn:
         does not depend on the random numbers of other rows.
     """
     logits = logits.contiguous()
+    if settings.excluded:
+        logits = logits.index_fill(1, logits.new_tensor(settings.excluded, dtype=torch.long), -torch.inf)
     if settings.temperature == 0:
         logprobs, tokens = logits.log_softmax(-1).max(-1)
         return Drawn(tokens, logprobs)

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from typing_extensions import override
 
+from isograd.images.image import Image
 from isograd.sampling.request import Seed
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sample, Sampling
@@ -15,7 +16,9 @@ from isograd.sampling.settings import Sample, Sampling
 class Generator(Protocol):
     """Samples from one version of the weights. Several versions may sample at once, each with its own generator."""
 
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
         """Sample one reply. Concurrent calls are batched, and cancelling a call stops its sampling."""
 
 
@@ -27,5 +30,7 @@ class LocalGenerator(Generator):
     version: Hashable
 
     @override
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
-        return await asyncio.wrap_future(self.scheduler.submit(prompt, settings, seed, self.version))
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
+        return await asyncio.wrap_future(self.scheduler.submit(prompt, settings, seed, self.version, images))

@@ -1,7 +1,7 @@
 """Track one sample while it is being drawn: its tokens so far, its random numbers, and when it ends."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from isograd.core.errors import InputError
+from isograd.images.image import Image
 from isograd.sampling.settings import Sample, Sampling
 from isograd.sequences.replay import Supports, with_last_token_unrouted
 
@@ -21,13 +22,23 @@ class Request:
 
     settings: the sampling settings, with the stop tokens and the length limit filled in.
     ids: the prompt, followed by the tokens drawn so far.
+    images: those of the prompt, by their keys.
     uniform: the random number for the next token. It changes only when a token is added, so a step can be retried.
     version: the name of the weights that must write this sample.
     result: a future that is done once the sample has ended or failed, or its caller has cancelled it.
     is_complete: the last token has been drawn, and `finish` will set the result.
     """
 
-    def __init__(self, prompt: np.ndarray, settings: Sampling, seed: Seed, version: Hashable, tokenizer: Any) -> None:
+    def __init__(
+        self,
+        prompt: np.ndarray,
+        settings: Sampling,
+        seed: Seed,
+        version: Hashable,
+        tokenizer: Any,
+        images: Iterable[Image] = (),
+    ) -> None:
+        self.images = {image.key: image for image in images}
         self.ids, self.settings, self.version = prompt.copy(), settings, version
         self.result: Future[Sample] = Future()
         self._tokenizer = tokenizer
@@ -63,7 +74,9 @@ class Request:
 
     def finish(self) -> None:
         """Set the result of a request that is complete."""
-        sample = Sample(self._tokens, self._logprobs, self._is_stopped)
+        sample = Sample(
+            self._tokens, self._logprobs, self._is_stopped, images=self.images, excluded=self.settings.excluded
+        )
         if self._supports:
             sample = replace(sample, supports=Supports.of(self._supports), support_masses=self._support_masses)
         if self._routes is not None:

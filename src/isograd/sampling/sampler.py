@@ -8,6 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from isograd.core.errors import require
+from isograd.images.image import Image
 from isograd.models.language_model import LanguageModel
 from isograd.sampling.request import Seed
 from isograd.sampling.scheduler import Scheduler
@@ -43,9 +44,16 @@ class Sampler:
         self._version: Hashable = None
 
     def sample(
-        self, prompts: Sequence[ArrayLike], seeds: Sequence[Seed], settings: Sampling | Sequence[Sampling]
+        self,
+        prompts: Sequence[ArrayLike],
+        seeds: Sequence[Seed],
+        settings: Sampling | Sequence[Sampling],
+        images: Sequence[Image] = (),
     ) -> list[Sample]:
-        """Return one sample for each prompt and seed. To get a group, repeat a prompt: it is computed only once."""
+        """Return one sample for each prompt and seed. To get a group, repeat a prompt: it is computed only once.
+
+        images: those whose keys the prompts hold.
+        """
         if isinstance(settings, Sampling):
             settings = [settings] * len(prompts)
         require(len(prompts) == len(seeds) == len(settings), "each prompt needs one seed and one Sampling")
@@ -63,7 +71,7 @@ class Sampler:
 
         try:
             for prompt, seed, own_settings in zip(prompts, seeds, settings, strict=True):
-                future = self._scheduler.submit(prompt, own_settings, seed, version=None)
+                future = self._scheduler.submit(prompt, own_settings, seed, None, images)
                 futures.append(future)
                 future.add_done_callback(note_error)
             self._scheduler.run(version=None, should_pause=lambda: bool(errors))

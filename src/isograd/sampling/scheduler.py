@@ -2,7 +2,7 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +17,7 @@ from isograd.core.out_of_memory import is_out_of_memory
 from isograd.engine.memory.free import own_free_bytes
 from isograd.engine.memory.plan import FAST_BUDGET, size_text
 from isograd.engine.memory.retry import release_memory
+from isograd.images.image import Image
 from isograd.models.language_model import LanguageModel, check_ids
 from isograd.sampling.decode.base import Decoder
 from isograd.sampling.decode.cached import CachedDecoder
@@ -87,18 +88,24 @@ class Scheduler:
         """Return the memory that the cache and the copies of the weights take."""
         return self._weights.nbytes + (self._decoder.nbytes if self._decoder else 0)
 
-    def submit(self, prompt: ArrayLike, settings: Sampling, seed: Seed, version: Hashable) -> Future[Sample]:
+    def submit(
+        self, prompt: ArrayLike, settings: Sampling, seed: Seed, version: Hashable, images: Sequence[Image] = ()
+    ) -> Future[Sample]:
         """Check a request and queue it. Cancelling the future frees its row at the next token."""
         model, ids = self._model, integers("a prompt", prompt)
         require(len(ids), "a prompt needs at least one token")
-        check_ids("a prompt", ids, model.vocabulary)
+        check_ids("excluded", settings.excluded, model.vocabulary)
+        model.check_tokens("a prompt", ids, {image.key: image for image in images})
+        if images:
+            model.vision.check(ids[:-1], {image.key: image for image in images})
+            require(ids[-1] >= 0, "a prompt cannot end in an image")
         require(self._tokenizer is not None or not settings.stop_strings, "stop strings need a tokenizer")
         room = model.max_length - len(ids) if model.max_length else settings.max_new_tokens
         require(room > 0, f"a prompt of {len(ids)} tokens leaves no room in the model's {model.max_length}")
         stop_tokens = self.end_tokens if settings.stop_tokens is None else settings.stop_tokens
         settings = replace(settings, max_new_tokens=min(room, settings.max_new_tokens), stop_tokens=stop_tokens)
 
-        request = Request(ids, settings, seed, version, self._tokenizer)
+        request = Request(ids, settings, seed, version, self._tokenizer, images)
         with self._lock:
             self._waiting.setdefault(version, deque()).append(request)
         self._on_submit()
@@ -193,7 +200,7 @@ class Scheduler:
         by_settings: dict[Hashable, list[int]] = {}
         for index, request in enumerate(requests):
             settings = request.settings
-            key = settings.temperature, settings.top_k, settings.top_p, settings.record_supports
+            key = settings.temperature, settings.top_k, settings.top_p, settings.record_supports, settings.excluded
             by_settings.setdefault(key, []).append(index)
         draws = []  # all are made before any request changes, so that a step which fails can be run again
         for indices in by_settings.values():

@@ -1,12 +1,14 @@
 """Define the settings that a sampler takes, and the sample that it returns."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from isograd.core.errors import require
+from isograd.images.image import Image
 from isograd.sequences.example import Example
 from isograd.sequences.replay import Supports
 
@@ -18,6 +20,7 @@ class Sampling:
     stop_tokens: the ids that end a reply. By default these are the model's end-of-sequence tokens.
     stop_strings: the strings that end a reply. The sampler needs a tokenizer for these.
     record_supports: return the tokens that `top_k` and `top_p` left at each step, so that training can use them too.
+    excluded: the ids that are never drawn.
     """
 
     max_new_tokens: int = 256
@@ -27,6 +30,7 @@ class Sampling:
     stop_tokens: tuple[int, ...] | None = None
     stop_strings: tuple[str, ...] = ()
     record_supports: bool = False
+    excluded: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         require(self.max_new_tokens > 0, "max_new_tokens must be positive")
@@ -49,6 +53,7 @@ class Sample:
     supports, support_masses: if they were recorded, the tokens that each token was drawn from, and their probability
         under the whole softmax. vLLM does not report the masses.
     routes: if they were recorded, the experts of each token of the prompt and the reply.
+    images, excluded: the prompt's images by their keys, and the ids that could not be drawn.
     """
 
     tokens: list[int]
@@ -57,10 +62,13 @@ class Sample:
     supports: Supports | None = field(default=None, compare=False, repr=False)
     support_masses: list[float] | None = field(default=None, compare=False, repr=False)
     routes: np.ndarray | None = field(default=None, compare=False, repr=False)
+    images: Mapping[int, Image] = field(default_factory=dict, compare=False, repr=False)
+    excluded: tuple[int, ...] = field(default=(), repr=False)
 
     def as_example(self, prompt: ArrayLike, weight: float = 1.0, group: int | None = None) -> Example:
         """Return an example that scores this reply to `prompt` as it was drawn: on its supports, with its routes, and
         with the input `sampler_logprobs`.
         """
         example = Example.from_calls([(prompt, self.tokens)], weight, group)
+        example = replace(example, images=self.images, excluded=self.excluded)
         return replace(example, supports=self.supports, routes=self.routes).with_inputs(sampler_logprobs=self.logprobs)

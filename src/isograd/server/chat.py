@@ -5,7 +5,7 @@ import json
 import secrets
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from fastapi import HTTPException, Request
@@ -18,6 +18,8 @@ from isograd.endpoint.protocols.answer import Answer
 from isograd.endpoint.protocols.openai_completions import Completion, CompletionRequest, response
 from isograd.endpoint.protocols.request import ChatRequest, Json
 from isograd.endpoint.routes import Host
+from isograd.images.image import Image
+from isograd.images.messages import images_in
 from isograd.runtime.event_loop import BackgroundLoop
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
@@ -127,16 +129,18 @@ class ChatHost(Host):
 
     def _conversation_for(self, chat: ChatRequest) -> Conversation:
         service, encoder = self._service, self._service.encoder
-        size = len(json.dumps([chat.messages, chat.tools], ensure_ascii=False))
+        size = len(json.dumps([chat.messages, chat.tools], ensure_ascii=False, default=str))
         require(
             size <= _MAX_CHARACTERS_PER_TOKEN * encoder.max_length,
             f"the messages have {size} characters, far more than the maximum context length of {encoder.max_length} "
             "tokens. Shorten them",
         )
         checkpoint = None if chat.model in service.config.names else chat.model
-        generator = _ServedGenerator(service.sampling, checkpoint, size)
+        images = set(images_in(chat.messages))
+        generator = _ServedGenerator(service.sampling, checkpoint, size + sum(len(x.content()) for x in images))
         seed = secrets.randbits(63) if chat.seed is None else chat.seed % 2**64
         settings = chat.settings(Sampling(max_new_tokens=service.max_length or DEFAULT_NEW_TOKENS))
+        settings = replace(settings, excluded=encoder.media_ids) if images else settings
         return Conversation(encoder, generator, settings, (seed,))
 
 
@@ -158,7 +162,10 @@ class _ServedGenerator(Generator):
     size: int  # what the request counts towards the queue's limit on bytes
 
     @override
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
         seeds = (seed,) if isinstance(seed, int) else tuple(seed)
-        result = await asyncio.wrap_future(self.sampling.sample_once(self.path, prompt, settings, seeds, self.size))
+        started = self.sampling.sample_once(self.path, prompt, settings, seeds, self.size, images=images)
+        result = await asyncio.wrap_future(started)
         return result.samples[0]

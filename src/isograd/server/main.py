@@ -52,7 +52,7 @@ def _serve(config: ServeConfig) -> None:
 
     transformers.logging.disable_progress_bar()
     ranks = join_ranks(config)
-    loader = Loader(config, ranks)
+    loader = Loader(config, ranks, may_see_images=lambda: True)
     if ranks.rank > 0:
         with failing_together(ranks):
             _require_ranks_agree(config, ranks)

@@ -37,7 +37,7 @@ class Answer:
     @property
     def prompt_ids(self) -> list[int]:
         """Return the token ids that the model was given."""
-        return self.reply.call.prompt_ids
+        return self.reply.prompt_ids
 
     @property
     def token_ids(self) -> list[int]:

@@ -41,12 +41,12 @@ class _ToolUse(Fields):
 class _ToolResult(Fields):
     status: Annotated[Any, only("completed", "failed")] = None
     tool_use_id: str
-    content: common.Content = ()
+    content: common.ContentWithImages = ()
     ignored = ("type", "cache_control", "is_error")  # chat templates mark no errors: the model reads the error's text
 
 
 _AssistantBlock = Annotated[Fields, chosen_by("type", {"thinking": _Thinking, "tool_use": _ToolUse}, TextPart)]
-_UserBlock = Annotated[Fields, chosen_by("type", {"tool_result": _ToolResult}, TextPart)]
+_UserBlock = Annotated[Fields, chosen_by("type", {"tool_result": _ToolResult, **common.IMAGE_PARTS}, TextPart)]
 
 
 class _Turn(Fields):
@@ -175,19 +175,16 @@ def error(status: int, message: str, field: str | None) -> Json:
 
 def _read_turn(turn: _Turn | _UserTurn | _AssistantTurn) -> list[Json]:
     """Turn one turn into messages. Each tool result becomes a message of its own, before the user's text."""
-    message: Json = {"role": turn.role, "content": ""}
+    message: Json = {"role": turn.role, **common.content_of(turn.content)}
     results = []
     for block in turn.content:
         match block:
-            case TextPart():
-                message["content"] = common.joined(message["content"], block.text)
             case _Thinking():
                 message["reasoning_content"] = common.joined(message.get("reasoning_content", ""), block.thinking)
             case _ToolUse():
                 message.setdefault("tool_calls", []).append(common.tool_call(block.id, block.name, block.input))
             case _ToolResult():
-                text = common.text_of(block.content)
-                results.append({"role": "tool", "content": text, "tool_call_id": block.tool_use_id})
+                results.append({"role": "tool", **common.content_of(block.content), "tool_call_id": block.tool_use_id})
     return results if results and not message["content"] else [*results, message]
 
 

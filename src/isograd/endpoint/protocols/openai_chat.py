@@ -34,7 +34,7 @@ class _ToolCall(Fields):
 
 class _Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: common.Content = ()
+    content: common.ContentWithImages = ()
     name: str = ""
     ignored = ("annotations", "parsed", "provider_specific_fields", "cache_control")  # the clients' own notes
 
@@ -44,6 +44,7 @@ class _ToolMessage(_Message):
 
 
 class _AssistantMessage(_Message):
+    content: common.Content = ()
     reasoning_content: str = ""
     reasoning: str = ""
     tool_calls: Items[_ToolCall] = ()
@@ -143,7 +144,7 @@ def error(status: int, message: str, field: str | None) -> Json:
 
 
 def _read_message(sent: _Message) -> Json:
-    message: Json = {"role": sent.role, "content": common.text_of(sent.content)}
+    message: Json = {"role": sent.role, **common.content_of(sent.content)}
     if sent.name:
         message["name"] = sent.name
     if isinstance(sent, _ToolMessage):

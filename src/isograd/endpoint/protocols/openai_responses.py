@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, PositiveInt
 
+from isograd.core.errors import require
 from isograd.endpoint.protocols import openai_chat, request as common
 from isograd.endpoint.protocols.answer import Answer, arguments_text, server_sent_event
 from isograd.endpoint.protocols.request import ChatRequest, Json
@@ -39,7 +40,7 @@ class _Item(Fields):
 class _Message(_Item):
     type: Annotated[str, only("message", "reasoning", "function_call", "function_call_output")] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: common.Content = ()
+    content: common.ContentWithImages = ()
 
 
 class _Reasoning(_Item):
@@ -56,7 +57,7 @@ class _Call(_Item):
 
 class _CallOutput(_Item):
     caller: common.DirectCaller = None
-    output: common.Content = ()
+    output: common.ContentWithImages = ()
     call_id: str
     name: str = ""
 
@@ -184,10 +185,12 @@ def _read_item(item: _Item) -> Json:
         call = common.tool_call(item.call_id, item.name, item.arguments)
         return {"role": "assistant", "content": "", "tool_calls": [call]}
     if isinstance(item, _CallOutput):
-        result = {"role": "tool", "content": common.text_of(item.output), "tool_call_id": item.call_id}
+        result = {"role": "tool", **common.content_of(item.output), "tool_call_id": item.call_id}
         return result | {"name": item.name} if item.name else result
     assert isinstance(item, _Message)
-    return {"role": item.role, "content": common.text_of(item.content)}
+    has_image = any(isinstance(part, common.ImagePart) for part in item.content)
+    require(item.role != "assistant" or not has_image, "an assistant's turn cannot hold an image")
+    return {"role": item.role, **common.content_of(item.content)}
 
 
 def _continues_turn(turn: Json, item: Json) -> bool:

@@ -1,13 +1,16 @@
 """Define the request that all three protocols are read into, and the fields that they have in common."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BeforeValidator, Field, PlainValidator
+from pydantic import AliasChoices, BeforeValidator, Field, PlainValidator
 
 from isograd.core.errors import notify, require
-from isograd.endpoint.protocols.validation import FieldError, Fields, Items, checked, only
+from isograd.endpoint.protocols.validation import FieldError, Fields, Items, checked, chosen_by, only
+from isograd.images.image import Image
+from isograd.images.messages import content_of_pieces
 from isograd.sampling.settings import Sampling
 
 Json = dict[str, Any]
@@ -58,15 +61,33 @@ def text_as_one_part(content: Any) -> Any:
 
 
 class TextPart(Fields):
-    """Holds one part of a message's content. Any part other than text, such as an image, is rejected."""
+    """Holds one part of a message's content. Any part other than text, such as a sound, is rejected."""
 
-    type: Annotated[str, checked(lambda kind: kind in _TEXT_TYPES, "only text is supported")]
+    type: Annotated[
+        str, checked(lambda kind: kind in _TEXT_TYPES, "only text, and images from a user or a tool, are supported")
+    ]
     text: str
     ignored: ClassVar[tuple[str, ...]] = ("cache_control", "prompt_cache_breakpoint")
     ignored += ("annotations", "citations", "logprobs", "parsed", "parsed_output")  # from a response that is sent back
 
 
+def _sent_image(sent: Any) -> Image:
+    image = Image.of(sent)  # with no folder, so that a request cannot name a file
+    _ = image.size
+    return image
+
+
+class ImagePart(Fields):
+    """Holds an image, in the form of any of the three protocols."""
+
+    image: Annotated[Any, PlainValidator(_sent_image)] = Field(validation_alias=AliasChoices("image_url", "source"))
+    ignored: ClassVar[tuple[str, ...]] = ("type", "detail", "cache_control")
+
+
+IMAGE_PARTS = dict.fromkeys(("image", "image_url", "input_image"), ImagePart)
 Content = Annotated[Items[TextPart], BeforeValidator(text_as_one_part)]
+_TextOrImage = Annotated[Fields, chosen_by("type", IMAGE_PARTS, TextPart)]
+ContentWithImages = Annotated[Items[_TextOrImage], BeforeValidator(text_as_one_part)]
 StopStrings = Annotated[tuple[str, ...], PlainValidator(_stop_strings)]
 DirectCaller = Annotated[Any, only({"type": "direct"})]  # the model made the call itself, not from code that it runs
 
@@ -142,6 +163,19 @@ def joined(*texts: str) -> str:
 def text_of(content: Content) -> str:
     """Return the whole text of a message's content."""
     return joined(*(part.text for part in content))
+
+
+def content_of(content: Sequence[Fields]) -> Json:
+    """Return the keys of a message that hold these parts, as `images/messages.py` describes them."""
+    pieces: list[str | Image] = []
+    for part in content:
+        if isinstance(part, ImagePart):
+            pieces.append(part.image)
+        elif isinstance(part, TextPart) and pieces and isinstance(pieces[-1], str):
+            pieces[-1] = joined(pieces[-1], part.text)
+        elif isinstance(part, TextPart):
+            pieces.append(part.text)
+    return content_of_pieces(pieces)
 
 
 def offered_tools(tools: list[Json], choice: str, allows_several_calls: bool) -> list[Json]:

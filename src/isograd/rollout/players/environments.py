@@ -3,16 +3,21 @@
 import asyncio
 import copy
 import inspect
+import re
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import PIL.Image
 from transformers.utils import get_json_schema
 
-from isograd.core.errors import EpisodeFailed, InputError, require
+from isograd.core.errors import EpisodeFailed, InputError, located, require
 from isograd.data.raw_record import Fields
+from isograd.images.image import SOURCE_KEYS, Image
+from isograd.images.messages import IMAGE_PARTS, Pieces
 from isograd.rollout.score import Score, read_score
 from isograd.runtime.redaction import redact
 from isograd.runtime.threads import Worker
@@ -20,6 +25,7 @@ from isograd.runtime.tool import Tool
 from isograd.runtime.user_code import UserFunction
 
 _NOT_TOOLS = ("reset", "get_reward")
+_PRINTED_IMAGE = re.compile(r"<PIL\.[\w.]+ image mode=")
 _CLOSERS = ("aclose", "close")
 _CONTEXT_METHODS = (("__aenter__", "__aexit__"), ("__enter__", "__exit__"))
 _BUSY_SECONDS = 1.0  # how long closing waits for a tool that is still running
@@ -74,30 +80,30 @@ class Environment:
         """Return the parameters of the instance's `reset`."""
         return inspect.signature(self.instance.reset).parameters if self._factory else {}
 
-    async def reset(self, record: Fields) -> str:
+    async def reset(self, record: Fields) -> Pieces:
         """Start an episode, and return its first observation. `reset` gets those keys of the record that it accepts."""
         if self._factory is None:
-            return ""
+            return ()
         reset, parameters = self._method(self.instance, "reset"), self.reset_parameters
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters.values())
         arguments = {key: value for key, value in record.items() if takes_any or key in parameters}
         observation = await self._call(reset, **copy.deepcopy(arguments))
-        return "" if observation is None else _as_text(reset, observation)
+        return () if observation is None else _as_pieces(reset, observation)
 
-    async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[str, bool]:
-        """Call a tool, and return the text for the model and whether it is an error.
+    async def call_tool(self, name: str, arguments: Mapping[str, Any]) -> tuple[Pieces, bool]:
+        """Call a tool, and return the content for the model and whether it is an error.
 
         An exception becomes such a text, unless it is `EpisodeFailed` or one like that of `exit()`.
         """
         if name not in self.tools:
-            return _error_text(f"Tool {name} not found."), True
+            return (_error_text(f"Tool {name} not found."),), True
         try:
             result = await self._call(self.tools[name], **copy.deepcopy(arguments))
         except InputError as error:
             if not isinstance(error.__cause__, Exception) or isinstance(error.__cause__, EpisodeFailed):
                 raise
-            return _error_text(redact(str(error.__cause__))), True
-        return _as_text(self.tools[name], result), False
+            return (_error_text(redact(str(error.__cause__))),), True
+        return _as_pieces(self.tools[name], result), False
 
     async def score(self) -> Score:
         """Return the instance's own score, whose reward is None if it gives none."""
@@ -173,17 +179,39 @@ def _closers_of(instance: Any) -> list[str]:
     return names
 
 
-def _as_text(source: UserFunction, result: Any) -> str:
-    """Return a result as text: the joined texts of a list of content parts, or else its `str`."""
-    if result and isinstance(result, list) and all(_is_content_part(part) for part in result):
-        only_text = all(part["type"] == "text" for part in result)
-        require(only_text, f"{source.label} returned an image, but only text is supported")
-        result = "".join(part["text"] for part in result)
-    return _escape_surrogates(str(result))
+def _as_pieces(source: UserFunction, result: Any) -> Pieces:
+    """Return a result's texts and images. Anything but an image, a part, or a list of those and texts is its `str`."""
+    items = list(result) if isinstance(result, list | tuple) else [result]
+    is_parts = isinstance(result, list) and result and all(map(_is_text_part, items))
+    with located(source.label):
+        pieces = map(_as_piece, items) if is_parts or any(map(_is_image, items)) else [_as_text(result)]
+        return tuple(piece for piece in pieces if piece != "")
 
 
-def _is_content_part(value: Any) -> bool:
-    return isinstance(value, dict) and value.get("type") in ("text", "image") and value["type"] in value
+def _as_piece(item: Any) -> str | Image:
+    if not _is_image(item):
+        return _as_text(item["text"] if _is_text_part(item) else item)
+    image = Image.of(item, folder=Path())
+    _ = image.size  # decoded here, a broken one is blamed on its tool
+    return image
+
+
+def _as_text(value: Any) -> str:
+    text = str(value)
+    require(
+        not _PRINTED_IMAGE.search(text) or isinstance(value, str),
+        "its result has an image inside another value. Return the image alone, or in a list beside texts",
+    )
+    return _escape_surrogates(text)
+
+
+def _is_image(value: Any) -> bool:
+    is_part = isinstance(value, dict) and value.get("type") in IMAGE_PARTS and not value.keys().isdisjoint(SOURCE_KEYS)
+    return is_part or isinstance(value, PIL.Image.Image)
+
+
+def _is_text_part(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("text", "input_text") and "text" in value
 
 
 def _error_text(message: str) -> str:

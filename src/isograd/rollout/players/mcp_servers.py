@@ -67,7 +67,7 @@ class MCPServer:
         if self._connections:
             await asyncio.wait([connection.task for connection in self._connections])
 
-    async def _call(self, name: str, /, **arguments: Any) -> str:
+    async def _call(self, name: str, /, **arguments: Any) -> list[dict[str, Any]]:
         """Return a tool's result. An error of the tool is for the model, but one of the server fails the episode."""
         connection = self._connection()
         try:
@@ -86,7 +86,8 @@ class MCPServer:
         text = _text_of(result)
         if result.is_error:
             raise _ToolError(text)
-        return text
+        images = [part.data for part in result.content if isinstance(part, types.ImageContent)]
+        return [{"type": "text", "text": text}, *({"type": "image", "image": {"data": data}} for data in images)]
 
     def _connection(self) -> Held[Client]:
         if not self._connections or not self._connections[-1].is_usable:
@@ -111,7 +112,7 @@ class MCPServer:
 
 
 def _text_of(result: types.CallToolResult) -> str:
-    """Return a result's parts as lines of text or, if it has none, its structured content as JSON."""
+    """Return the texts of a result's parts as lines or, if it has none, its structured content as JSON."""
     if not result.content and result.structured_content is not None:
         return json.dumps(result.structured_content, ensure_ascii=False)
     lines = []
@@ -121,6 +122,6 @@ def _text_of(result: types.CallToolResult) -> str:
             lines.append(held.text)
         elif isinstance(held, types.ResourceLink):
             lines.append(str(held.uri))
-        else:
-            raise EpisodeFailed(f"it returned content of the type {part.type}, but only text is supported")
+        elif not isinstance(held, types.ImageContent):
+            raise EpisodeFailed(f"it returned content of the type {part.type}, but only text and images are supported")
     return "\n".join(lines)

@@ -16,6 +16,7 @@ from isograd.data.raw_record import Fields
 from isograd.data.records.contents import Chat, with_system
 from isograd.data.tokenize.encoder import Encoder, Prompt
 from isograd.endpoint.conversation import Conversation, LimitReached, check_tool_support
+from isograd.images.messages import Pieces, content_of_pieces
 from isograd.rollout.episode import Outcome, Player, with_observation
 from isograd.rollout.players.environments import Environment
 from isograd.rollout.players.pool import EnvironmentPool
@@ -143,12 +144,12 @@ class ToolPlayer(Player):
                 return Outcome(added, tool_calls=calls, tool_errors=errors, truncated=bool(pending))
 
             answers = await _run_together(environment, [call["function"] for call in pending])
-            results = [_tool_message(call, text) for call, (text, _) in zip(pending, answers, strict=True)]
+            results = [_tool_message(call, pieces) for call, (pieces, _) in zip(pending, answers, strict=True)]
             calls += len(answers)
             errors += sum(is_error for _, is_error in answers)
 
 
-async def _run_together(environment: Environment, functions: list[dict[str, Any]]) -> list[tuple[str, bool]]:
+async def _run_together(environment: Environment, functions: list[dict[str, Any]]) -> list[tuple[Pieces, bool]]:
     """Run a reply's tool calls. Async ones run concurrently, and blocking ones in order on the environment's thread."""
     tasks = [asyncio.ensure_future(environment.call_tool(one["name"], one["arguments"])) for one in functions]
     try:
@@ -162,11 +163,11 @@ def _names(schemas: Iterable[Mapping[str, Any]]) -> list[str]:
     return sorted(str(schema.get("function", schema).get("name")) for schema in schemas)
 
 
-def _tool_message(call: dict[str, Any], text: str) -> Message:
-    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], "content": text}
+def _tool_message(call: dict[str, Any], pieces: Pieces) -> Message:
+    return {"role": "tool", "name": call["function"]["name"], "tool_call_id": call["id"], **content_of_pieces(pieces)}
 
 
-def _opening(prompt: Prompt, observation: str, system: str | None) -> Chat:
+def _opening(prompt: Prompt, observation: Pieces, system: str | None) -> Chat:
     """Return the record's messages, with the environment's first observation appended to the last one."""
     if prompt.chat is None and prompt.shown:
         notify("tools need a chat, so a prompt that is plain text becomes a user's message")

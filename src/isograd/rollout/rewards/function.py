@@ -4,11 +4,15 @@ import copy
 import inspect
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from isograd.core.errors import EpisodeFailed, require
 from isograd.data.raw_record import Fields
+from isograd.data.records.keys import IMAGE_KEYS
+from isograd.data.records.tracking import is_filled
+from isograd.images.image import Image
+from isograd.images.messages import with_images_as
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import ANSWER_KEYS, accepted_answers, builtin_reward, ground_truth
 from isograd.rollout.score import Verdict, finite_number, read_score
@@ -97,9 +101,12 @@ class RewardFunction:
         columns = {key: [episode.prompt.fields.get(key) for episode in episodes] for key in keys}
         if self.reads_environments:
             columns["environments"] = [episode.outcome and episode.outcome.environment for episode in episodes]
+        decoded = cache(Image.decoded)  # the episodes of a group share theirs
+        for key in columns.keys() & IMAGE_KEYS:
+            columns[key] = [_decoded_column(key, x, decoded) for x in episodes]
         return columns | {
-            "prompts": [copy.deepcopy(episode.opening.shown) for episode in episodes],
-            "completions": [_completion(episode) for episode in episodes],
+            "prompts": [with_images_as(decoded, copy.deepcopy(episode.opening.shown)) for episode in episodes],
+            "completions": [with_images_as(decoded, _completion(episode)) for episode in episodes],
             "completion_ids": [episode.completion_ids for episode in episodes],
             "trainer_state": state,
             "log_extra": partial(_log_extra, episodes),
@@ -114,6 +121,14 @@ class RewardFunction:
             "ground_truth": ground_truth(fields),
             "extra_info": fields.get("extra_info") or {},
         }
+
+
+def _decoded_column(key: str, episode: Episode, decoded: Callable[[Image], Any]) -> Any:
+    """Return a record's `images` or `image` as PIL images, as TRL does, if those are what the model was shown."""
+    value, images = episode.prompt.fields.get(key), episode.prompt.images
+    if not (images and is_filled(value)):
+        return value
+    return list(map(decoded, images)) if key == "images" or len(images) > 1 else decoded(images[0])
 
 
 def _completion(episode: Episode) -> Any:

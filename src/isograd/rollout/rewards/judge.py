@@ -18,6 +18,8 @@ import tenacity
 from isograd.config.options.rewards import RewardOptions
 from isograd.core.errors import EpisodeFailed, InputError, require
 from isograd.data.raw_record import Fields
+from isograd.images.image import Image
+from isograd.images.messages import with_images_as
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import ground_truth
 from isograd.rollout.score import Score, Verdict
@@ -129,16 +131,16 @@ class Judge:
 
         async def judge(client: httpx.AsyncClient, episode: Episode) -> Verdict:
             async with turns:  # held while it backs off too, so that a server under strain gets fewer calls
-                return await self._judge(client, _as_data(self._shown(episode)))
+                return await self._judge(client, _as_data(self._shown(episode)), episode.images)
 
         async with self._client() as client:
             return await asyncio.gather(*(judge(client, episode) for episode in episodes))
 
-    async def _judge(self, client: httpx.AsyncClient, data: str) -> Verdict:
+    async def _judge(self, client: httpx.AsyncClient, data: str, images: Sequence[Image]) -> Verdict:
         settings = dict(self._settings)
 
         async def attempt() -> Score:
-            reply = await self._ask(client, data, settings)
+            reply = await self._ask(client, data, settings, images)
             score = score_in(reply, data)
             if score is None:
                 settings.pop("temperature", None)  # at 0, the next reply would be the same
@@ -156,9 +158,11 @@ class Judge:
         except _NoScoreError as error:
             return EpisodeFailed(f"it gave no score: {error}")
 
-    async def _ask(self, client: httpx.AsyncClient, data: str, settings: Fields) -> str:
+    async def _ask(self, client: httpx.AsyncClient, data: str, settings: Fields, images: Sequence[Image] = ()) -> str:
         """Make one call, and return the judge's whole reply."""
-        messages = [{"role": "system", "content": self._instructions + _FRAME}, {"role": "user", "content": data}]
+        attached = [{"type": "image_url", "image_url": {"url": image.data_url()}} for image in images]
+        content = [*attached, {"type": "text", "text": data}] if images else data
+        messages = [{"role": "system", "content": self._instructions + _FRAME}, {"role": "user", "content": content}]
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 response = await client.post(self._url, json=settings | {"messages": messages})
@@ -182,13 +186,18 @@ class Judge:
         """Return what the judge sees of an episode. It does not see the reasoning, so nothing trains that to please."""
         fields = episode.prompt.fields
         shown = {name: fields[name] for name in self._columns if name in fields and name not in _OWN_KEYS}
-        shown["prompt"] = episode.opening.shown
+
+        def number(image: Image) -> str:
+            return f"attached image {episode.images.index(image) + 1}"
+
+        shown["prompt"] = with_images_as(number, episode.opening.shown)
         if (answer := ground_truth(fields)) is not None:
             shown["answer"] = answer
         if episode.outcome is None or len(episode.outcome.messages) < 2:
             return shown | {"completion": episode.answer}
         keys = ("role", "name", "content", "tool_calls")
-        turns = [{key: message[key] for key in keys if key in message} for message in episode.outcome.messages]
+        messages = with_images_as(number, episode.outcome.messages)
+        turns = [{key: message[key] for key in keys if key in message} for message in messages]
         return shown | {"completion": turns}
 
     def _client(self) -> httpx.AsyncClient:

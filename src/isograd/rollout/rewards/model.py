@@ -48,6 +48,7 @@ class RewardModel:
         self.code = UserFunction(self._score, name, None, spec)
         self._source = source
         self._encoder = Encoder(self._source)
+        self._encoder.allow_images()
         self._loader = replace(loader, ranks=Ranks(), shard=False)
 
     def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:

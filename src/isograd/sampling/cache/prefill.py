@@ -1,15 +1,18 @@
 """Prefill the KV cache: run the model over the prompt tokens that the cache does not hold yet."""
 
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from isograd.images.image import Image
 from isograd.models.attention.tree import AttentionParams, attend_to_prefix
 from isograd.models.language_model import LanguageModel
 from isograd.models.recurrence import Mixer, MixerState
+from isograd.models.vision import ImageTokens
 from isograd.sampling.cache import kv_store
 from isograd.sampling.cache.kv_store import KVStore
 from isograd.sampling.cache.prefix import SCRATCH_SLOT, State
@@ -22,6 +25,7 @@ class Span(NamedTuple):
     before, after: a hybrid model's recurrent states at the span's two ends. The pass that computes the span appends to
         `after`, and the same list may be the `before` of a later span.
     is_long: whether the whole sequence is past LongRoPE's threshold.
+    image_tokens, images: if the sequence has images, the description of at least all of `ids`, and those images.
     """
 
     ids: np.ndarray
@@ -31,11 +35,19 @@ class Span(NamedTuple):
     before: State | None
     after: State
     is_long: bool
+    image_tokens: ImageTokens | None = None
+    images: Mapping[int, Image] = MappingProxyType({})
 
     @property
     def length(self) -> int:
         """Return the number of tokens to compute."""
         return len(self.ids) - self.start
+
+    def cut_after(self, position: int) -> int:
+        """Return the first place from `position` on that is not inside an image, whose tokens may see each other."""
+        while position < len(self.ids) and self.ids[position - 1] == self.ids[position] < 0:
+            position += 1
+        return position
 
     def split(self, position: int) -> tuple["Span", "Span"]:
         """Return two spans: the part before this position, and the rest."""
@@ -57,7 +69,10 @@ def _group_into_passes(spans: Sequence[Span], budget: int, can_split: bool) -> I
     for span in spans:
         while span.length > room and (can_split or in_pass):
             if can_split and room > 0:
-                first, span = span.split(span.start + room)
+                cut = span.cut_after(span.start + room)
+                if cut == len(span.ids):
+                    break
+                first, span = span.split(cut)
                 in_pass.append(first)
             yield in_pass
             in_pass, room = [], budget
@@ -75,6 +90,7 @@ class _PrefillPass:
         self._layers = iter(store.layers)  # attention is not told its layer, so the layers are taken in order
         self._lengths = [span.length for span in spans]
         self._positions = [np.arange(span.start, len(span.ids)) for span in spans]
+        self._reaches = [model.vision.reach(span.ids) if span.images else None for span in spans]
         self._slots = [model.tensor(span.slots) for span in spans]
         # A hybrid model may recompute cached tokens to get their state. It must not overwrite slots that others read.
         targets = [
@@ -86,23 +102,33 @@ class _PrefillPass:
 
     def run(self) -> None:
         model, spans = self._model, self._spans
-        ids = model.tensor(np.concatenate([span.ids[span.start :] for span in spans]))
+        ids, options = self._inputs()
         positions = model.tensor(np.concatenate(self._positions))
         is_long = np.repeat([span.is_long for span in spans], self._lengths)
         with (
             model.long_rope.by_row(lambda: torch.as_tensor(is_long, device=model.device)),
             self._store.keeping_routes(self._target_slots),
         ):
-            model.run_backbone(ids, positions, self._attention, self._recurrence)
+            model.run_backbone(ids, positions, self._attention, self._recurrence, **options)
+
+    def _inputs(self) -> tuple[Tensor, dict[str, Any]]:
+        """Return the ids of the pass, and the keywords that any images need."""
+        model, spans = self._model, self._spans
+        images = {key: image for span in spans for key, image in span.images.items()}
+        if not images:
+            return model.tensor(np.concatenate([span.ids[span.start :] for span in spans])), {}
+        whole = [span.image_tokens or model.vision.tokens_of(span.ids, {}) for span in spans]
+        own = [tokens.take(slice(span.start, len(span.ids))) for span, tokens in zip(spans, whole, strict=True)]
+        return model.vision.pass_inputs(ImageTokens(*map(np.concatenate, zip(*own, strict=True))), images)
 
     def _attention(self, query: Tensor, key: Tensor, value: Tensor, params: AttentionParams) -> Tensor:
         layer = next(self._layers)
         kv_store.write(layer, self._targets, key, value)
         outputs = []
         queries_by_span = query.to(value.dtype).split(self._lengths, 2)
-        for queries, slots in zip(queries_by_span, self._slots, strict=True):
+        for queries, slots, reach in zip(queries_by_span, self._slots, self._reaches, strict=True):
             keys, values = kv_store.read(layer, slots, key.shape[3])
-            outputs.append(attend_to_prefix(queries, keys[None], values[None], params))
+            outputs.append(attend_to_prefix(queries, keys[None], values[None], params, reach))
         return torch.cat(outputs, 1)
 
     def _recurrence(self, mixer: Mixer, hidden: Tensor) -> Tensor:

@@ -28,12 +28,16 @@ _RESERVED_STEPS = 16
 
 @dataclass(eq=False)
 class _Row:
-    """Holds a running request's cache, which covers all its tokens but the last. The next step feeds that one."""
+    """Holds a running request's cache, which covers all its tokens but the last. The next step feeds that one.
+
+    position_shift: a new token's position minus its index. In some models an image takes fewer positions than tokens.
+    """
 
     namespace: Hashable
     is_long: bool
     slots: np.ndarray
     state: State | None
+    position_shift: int = 0
 
 
 class CachedDecoder(Decoder):
@@ -80,7 +84,11 @@ class CachedDecoder(Decoder):
         slots = np.concatenate([match.slots, cache.allocate(missing)])
         state = self._shape.empty_state if match.state is None else match.state
         row = self._rows[request] = _Row(namespace, is_long, slots, state)
+        tokens = self._model.vision.tokens_of(request.ids, request.images) if request.images else None
+        if tokens is not None:
+            row.position_shift = int(tokens.rotary[-1, 0]) - len(ids)
         for span in self._spans_to_prefill(ids, row, match):
+            span = span._replace(image_tokens=tokens, images=request.images)
             self._to_prefill.append(span)
             row.state = span.after if self._model.mixers else None
             # Caching the span before it is computed lets the next request share it.
@@ -130,6 +138,8 @@ class CachedDecoder(Decoder):
         attention = self._attention(slots, batch.sharing)
         ids = model.tensor([tokens[index] for index in batch.places])
         positions = model.tensor([len(row_slots) - 1 for row_slots in slots])
+        shifts = [row.position_shift for row in rows]
+        options = {"position_ids": (positions + model.tensor(shifts))[None]} if any(shifts) else {}
         states = iter(batch.state)
 
         def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
@@ -140,7 +150,7 @@ class CachedDecoder(Decoder):
             model.long_rope.by_row(lambda: torch.tensor([row.is_long for row in rows], device=model.device)),
             self._store.keeping_routes(np.array([row_slots[-1] for row_slots in slots])),
         ):
-            output = model.run_backbone(ids, positions, attention, recurrence, model.compiled.decoding)
+            output = model.run_backbone(ids, positions, attention, recurrence, model.compiled.decoding, None, **options)
         return output.last_hidden_state[0]
 
     def _attention(self, slots: list[np.ndarray], sharing: list[Sharing]) -> DecodeAttention:

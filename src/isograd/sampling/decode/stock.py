@@ -35,6 +35,8 @@ class StockDecoder(Decoder):
         continuing: dict[StockBatch, list[Request]] = {}
         joining: dict[bytes, list[Request]] = {}
         for request in requests:
+            if request.images:
+                continue
             if request in self._places:
                 batch, _ = self._places[request]
                 continuing.setdefault(batch, []).append(request)
@@ -49,8 +51,17 @@ class StockDecoder(Decoder):
             prompt = self._model.tensor(members[0].ids)[None]
             batch = StockBatch(self._model, prompt, self._model.abilities.batched_sampling)
             self._places |= dict.fromkeys(members, (batch, 0))
-        places = [self._places[request] for request in requests]
-        return torch.stack([batch.logits[index] for batch, index in places])
+        return torch.stack(list(map(self._logits, requests)))
+
+    def _logits(self, request: Request) -> Tensor:
+        """Return a request's next logits. One with images runs whole, as families differ in how they cache those."""
+        if not request.images:
+            batch, index = self._places[request]
+            return batch.logits[index]
+        model = self._model
+        with model.running():
+            output = model.module(**model.own_inputs(request.ids, request.images), use_cache=False)
+        return output.logits[0, -1].to(model.master_dtype)
 
     @override
     def release(self, request: Request) -> None:

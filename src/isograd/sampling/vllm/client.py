@@ -2,7 +2,7 @@
 
 import math
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,11 +11,14 @@ import numpy as np
 from typing_extensions import override
 
 from isograd.core.errors import InputError, notify, require
+from isograd.images.image import Image
+from isograd.images.processor import ImageProcessor
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
 from isograd.sampling.vllm.connection import GENERATE, Connection, HTTPError, Json, ServerLostError
 from isograd.sampling.vllm.limits import AdapterShape, Limits, Needs
+from isograd.sampling.vllm.prompts import ImagePrompt
 from isograd.sampling.vllm.publisher import PublishedWeights
 from isograd.sampling.vllm.replies import read_routes, read_sample
 
@@ -24,6 +27,7 @@ _MAX_GAP = 0.25
 # If the trainer's log-probabilities have moved by this much and the server's not at all, its weights are old.
 _MAX_UNSEEN_CHANGE = 0.01
 _TOKENS_PER_EVENT = 8  # streaming an event for each token would keep both sides busy with JSON
+_LOWEST_BIAS = -100  # that vLLM accepts for a logit
 _MAX_ABORTS = 10  # of one request
 _LABEL_PREFIX = "isograd-"
 _UNLABELLED = "this vLLM does not say which weights wrote a reply: let no other run use it, or upgrade it"
@@ -59,8 +63,8 @@ class VLLMClient(Generator):
     probe_routes: the experts that it chose for the probe at the last `load`, if samples carry routes.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self.connection = connection
+    def __init__(self, connection: Connection, image_processor: Callable[[], ImageProcessor] | None = None) -> None:
+        self.connection, self._image_processor = connection, image_processor
         self.limits = Limits()
         self.probe_routes: np.ndarray | None = None
         self._needs: Needs | None = None
@@ -134,6 +138,8 @@ class VLLMClient(Generator):
             notify(_UNLABELLED)
         reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
         await self.connection.call("/collective_rpc", reload)
+        if self._image_processor:  # the tower may have changed
+            await self._call_if_present("/reset_encoder_cache", {})
         if self._weight_version:
             found = (await self.connection.call("/weight_info")).get("weight_version")
             if self._is_another_runs(found):
@@ -147,7 +153,9 @@ class VLLMClient(Generator):
     async def _verify(self, weights: PublishedWeights) -> None:
         """Check that the server holds the trainer's weights, and reports the distribution that it draws from."""
         probe, expected = weights.probe, weights.logprobs
-        events, (choice,) = await self._generate(probe, stream=False, max_tokens=1, top_k=1, prompt_logprobs=0)
+        events, (choice,) = await self._generate(
+            probe, weights.probe_images, stream=False, max_tokens=1, top_k=1, prompt_logprobs=0
+        )
         self.limits = replace(self.limits, has_sent_support=bool(choice.get("sampling_mask")))
         if self._needs:
             self._require_no_problems(list(self.limits.sampling_problems(self._needs)))
@@ -158,7 +166,7 @@ class VLLMClient(Generator):
         is_processed = candidates > 0.5 and abs(candidates - round(candidates)) < 1e-5
         require(is_processed, "vLLM reports raw log-probabilities: start it with --logprobs-mode processed_logprobs")
 
-        per_position = zip(probe[1:], events[0]["prompt_logprobs"][1:], strict=True)
+        per_position = zip(probe[-len(expected) :], events[0]["prompt_logprobs"][-len(expected) :], strict=True)
         reported = np.array([logprobs[str(token)]["logprob"] for token, logprobs in per_position])
         gap = np.abs(reported - expected).mean()
         require(
@@ -177,12 +185,15 @@ class VLLMClient(Generator):
             self.probe_routes = read_routes([choice], len(probe) + 1, self._route_layers)[:-1]
 
     @override
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
         temperature, top_k = settings.temperature, settings.top_k or -1
         if temperature == 0 and self.limits.returns_supports:  # such a server refuses a greedy request
             temperature, top_k = 1.0, 1
         _, parts = await self._generate(
             prompt,
+            images,
             stream=True,
             stream_interval=_TOKENS_PER_EVENT,
             max_tokens=settings.max_new_tokens,
@@ -194,10 +205,14 @@ class VLLMClient(Generator):
             stop_token_ids=list(settings.stop_tokens or ()),
             ignore_eos=settings.stop_tokens is not None,  # or vLLM adds the stop tokens of generation_config.json
             include_stop_str_in_output=True,
+            **({"logit_bias": dict.fromkeys(settings.excluded, _LOWEST_BIAS)} if settings.excluded else {}),
         )
-        return read_sample(parts, len(prompt), settings, self._route_layers)
+        sample = read_sample(parts, len(prompt), settings, self._route_layers)
+        return replace(sample, images={image.key: image for image in images}, excluded=settings.excluded)
 
-    async def _generate(self, prompt: Sequence[int], stream: bool, **settings: Any) -> tuple[list[Json], list[Json]]:
+    async def _generate(
+        self, prompt: Sequence[int], images: Sequence[Image], stream: bool, **settings: Any
+    ) -> tuple[list[Json], list[Json]]:
         """Return the events of a reply and the parts in them. If someone else aborts the request, it is sent again."""
         request: Json = {
             "token_ids": list(prompt),
@@ -205,6 +220,8 @@ class VLLMClient(Generator):
             "cache_salt": self._labels[-1],
             "stream": stream,
         }
+        with_images = ImagePrompt(prompt, images, self._image_processor()) if images and self._image_processor else None
+        request |= with_images.request() if with_images else {}
         request["sampling_params"] = _NEUTRAL_SETTINGS | {"logprobs": 0} | settings
         version = self._weight_version  # a restarted server may be loaded again while this request is open
         for _ in range(_MAX_ABORTS):
@@ -217,6 +234,8 @@ class VLLMClient(Generator):
         else:
             raise InputError(f"vLLM at {self.connection.url} has aborted a request {_MAX_ABORTS} times: see its log")
 
+        if with_images:
+            with_images.check(events)
         spans = [span for part in parts for span in part.get("weight_versions") or ()]
         if version is not None and spans:
             self._require_version(version, [span["version"] for span in spans])

@@ -10,6 +10,7 @@ from typing import Any
 from typing_extensions import override
 
 from isograd.core.errors import InputError, notify
+from isograd.images.image import Image
 from isograd.sampling.generator import Generator
 from isograd.sampling.request import Seed
 from isograd.sampling.settings import Sample, Sampling
@@ -65,7 +66,9 @@ class ServerPool:
         """Return the generator of one group, whose requests share a prompt and so keep to one server's cache."""
         return _GroupGenerator(self, group)
 
-    async def generate(self, group: Hashable, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
+    async def generate(
+        self, group: Hashable, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
         """Sample one reply from this group's server or, if that is lost, from another."""
         losses = 0
         while True:
@@ -73,7 +76,7 @@ class ServerPool:
             client = self._client_for(group)
             mark = self._ready[client]
             try:
-                return await client.generate(prompt, settings, seed)
+                return await client.generate(prompt, settings, seed, images)
             except ServerLostError as error:
                 losses += 1
                 if losses > len(self.clients) + 1:  # it must be this request that makes them fail
@@ -143,8 +146,10 @@ class _GroupGenerator(Generator):
     group: Hashable
 
     @override
-    async def generate(self, prompt: Sequence[int], settings: Sampling, seed: Seed) -> Sample:
-        return await self.pool.generate(self.group, prompt, settings, seed)
+    async def generate(
+        self, prompt: Sequence[int], settings: Sampling, seed: Seed, images: Sequence[Image] = ()
+    ) -> Sample:
+        return await self.pool.generate(self.group, prompt, settings, seed, images)
 
 
 async def _all(calls: Iterable[Coroutine[Any, Any, None]]) -> None:

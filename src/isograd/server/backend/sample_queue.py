@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from isograd.core.errors import InputError
+from isograd.images.image import Image
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sample, Sampling
 from isograd.server.backend.checkpoints import Checkpoint
@@ -42,6 +43,7 @@ class SampleTask:
     num_samples: int = 1
     scored_tokens: int = 0  # how many of the prompt's last tokens get their log-probabilities
     top_logprobs: int | None = None  # if set, each token of the prompt and the sample gets this many alternatives
+    images: Sequence[Image] = ()  # those whose keys the prompt holds
     result: Future[Samples] = field(default_factory=Future)
 
     def end(self, outcome: Samples | BaseException) -> None:
@@ -103,7 +105,7 @@ class SampleQueue:
                 self._stop_waiting(progress)
                 continue
             task, index = progress.task, progress.started
-            row = scheduler.submit(task.prompt, task.settings, (*task.seed, index), self.version)
+            row = scheduler.submit(task.prompt, task.settings, (*task.seed, index), self.version, task.images)
             self._rows[row] = progress, index
             held[task.owner] += 1
             progress.started += 1

@@ -12,7 +12,7 @@ import torch
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.core.ranks import Ranks
-from isograd.models.language_model import check_ids
+from isograd.images.image import Image
 from isograd.sampling.scheduler import Scheduler
 from isograd.sampling.settings import Sampling
 from isograd.sequences.example import Example, integers
@@ -53,12 +53,18 @@ class SamplingBackend:
         return task
 
     def checked_task(
-        self, owner: str, prompt: Sequence[int], settings: Sampling, seed: tuple[int, ...], num_samples: int = 1
+        self,
+        owner: str,
+        prompt: Sequence[int],
+        settings: Sampling,
+        seed: tuple[int, ...],
+        num_samples: int = 1,
+        images: Sequence[Image] = (),
     ) -> SampleTask:
         """Return a task, after checking it against the limits of the model and the server. Any thread may call this."""
         ids, new_tokens = integers("the prompt", prompt), settings.max_new_tokens
         require(len(ids), "the prompt is empty")
-        check_ids("the prompt", ids, self._shared.model.vocabulary)
+        self._shared.model.check_tokens("the prompt", ids, {image.key: image for image in images})
         if self._max_length:
             new_tokens = min(new_tokens, self._max_length - len(ids))
             require(new_tokens > 0, f"a prompt of {len(ids)} tokens leaves no room in the model's {self._max_length}")
@@ -66,7 +72,7 @@ class SamplingBackend:
             len(ids) + num_samples * new_tokens <= self._config.max_tokens,
             f"the request asks for over {self._config.max_tokens} tokens, the server's --max-tokens",
         )
-        return SampleTask(owner, ids, settings, seed, num_samples)
+        return SampleTask(owner, ids, settings, seed, num_samples, images=images)
 
     def run_turn(self, queue: SampleQueue, owed_seconds: float, others_wait: Callable[[], bool]) -> None:
         """Sample until the queue is empty, or until its time is up and something else needs the model."""

@@ -50,7 +50,10 @@ class SharedModel:
 
     def __init__(self, config: ServeConfig, loader: Loader) -> None:
         self._config, self.loader = config, loader
-        self.source = open_model(config.model, config.trust_remote_code).merged()  # clients' adapters go on top
+        source = open_model(config.model, config.trust_remote_code).merged()  # clients' adapters go on top
+        self.source = replace(source, image_options=config.image_options)
+        if config.image_options:
+            _ = self.source.image_processor  # which checks the options
         self.fingerprint = base_fingerprint(self.source)
         self.tokenizer = self.new_encoder().tokenizer_if_any  # clients that send only token ids need none
         self.has_own_template = bool(config.chat_template or config.response_template)
@@ -62,7 +65,8 @@ class SharedModel:
         with _quiet_peft():
             # No client uses this first adapter. It lets the probe see a model with LoRA.
             self._peft = add_lora(stock, rank=1, alpha=1, targets=[self.targets.head])
-        self.model = loader.wrap(self._peft, activation_checkpointing=bool(config.activation_checkpointing))
+        options = loader.image_options(self.source, self._peft)
+        self.model = loader.wrap(self._peft, activation_checkpointing=bool(config.activation_checkpointing), **options)
         record = loader.record(self.source, self.model)
         self.record = record.updated(template_options=record.template_options | (config.template_options or {}))
         self._slots: OrderedDict[AdapterSpec, _Slot] = OrderedDict()
@@ -71,12 +75,14 @@ class SharedModel:
 
     def new_encoder(self) -> Encoder:
         """Return an encoder with the server's templates, and a copy of the tokenizer that no other thread uses."""
-        return Encoder(
+        encoder = Encoder(
             self.source,
             chat_template=self._config.chat_template,
             template_options=self._config.template_options,
             response_template=self._config.response_template,
         )
+        encoder.allow_images()
+        return encoder
 
     def make_room(self) -> None:
         """Free the sampler's cache, unless there is memory to spare."""

@@ -6,6 +6,7 @@ from functools import partial
 
 from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import InputError, require
+from isograd.images.image import Image
 from isograd.sampling.settings import Sampling
 from isograd.server.backend.checkpoints import Snapshot, check_model_name, read_checkpoint
 from isograd.server.backend.sample_queue import Samples, SampleTask
@@ -111,9 +112,10 @@ class SamplingService:
         seed: tuple[int, ...],
         size: int,
         top_logprobs: int | None = None,
+        images: Sequence[Image] = (),
     ) -> Future[Samples]:
         """Start one sample from a checkpoint or the base model, for a caller that has no session."""
-        task = self._backend.checked_task(_CHAT, prompt, settings, seed)
+        task = self._backend.checked_task(_CHAT, prompt, settings, seed, images=images)
         task.top_logprobs = top_logprobs
         self._jobs.check_room(_CHAT, size)
         snapshot = self._link(path) if path else None
