@@ -1,17 +1,18 @@
-"""Run `isograd demo`, in which a real model learns by RL to add, or to use tools."""
+"""Run `isograd demo`, in which a real model learns by RL to add, to use tools, or to read tickets."""
 
 import shutil
 from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from rich.console import Console
 
-from isograd.api.calls import grpo, sft
+from isograd.api.calls import eval as evaluate, grpo, sft
 from isograd.config.options.demo import DemoConfig
 from isograd.core.errors import require
-from isograd.demo import addition, office
+from isograd.demo import addition, office, tickets
 from isograd.demo.cut_table import cut_table
 from isograd.runs.folder import RunFolder, new_output
 from isograd.runs.layout import names_written
@@ -27,12 +28,20 @@ TOOL_STEPS, QUESTIONS, EPISODES, TOOL_LR = 50, 6, 6, 1e-5
 TOOL_WARMUP = 5  # Adam's first steps are its largest, and one of them can all but rule out a sequence of calls
 HELD_OUT = 60
 
+# These are the image demo's settings. At a quarter of its usual pixels, a ticket takes 16 tokens.
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_SIZE = {"longest_edge": tickets.PIXELS}
+IMAGE_OPTIONS = {"do_image_splitting": False, "size": _SIZE, "max_image_size": _SIZE, "image_seq_len": 16}
+TICKETS, HELD_OUT_TICKETS, TICKET_WARM_EPOCHS, TICKET_WARM_LR = 32, 32, 4, 3e-4
+# With smaller groups or a higher rate, a digit may settle on a wrong desk, and never try the right one again.
+TICKET_STEPS, TICKET_GROUP, TICKET_LR = 50, 16, 1e-4
+
 
 def main(demo: DemoConfig) -> None:
     """Run the demo. The task's data and rewards go into the run folder, so that its config.yaml repeats the run."""
     output = Path(demo.output) if demo.output else new_output("demo")
     console = Console(markup=False, highlight=False)
-    run_task = _run_tools if demo.task == "tools" else _run_sums
+    run_task = {"sums": _run_sums, "tools": _run_tools, "images": _run_images}[demo.task]
     run_task(demo, output, console)
     console.print(f"Its replies are in {output / 'samples.jsonl'}", soft_wrap=True)
 
@@ -113,11 +122,51 @@ def _run_tools(demo: DemoConfig, output: Path, console: Console) -> None:
         console.print(f"{label:>14}: {first[f'initial_{metric}']:6.1%} before, {last[metric]:6.1%} after")
 
 
+def _run_images(demo: DemoConfig, output: Path, console: Console) -> None:
+    write = partial(tickets.write, tickets=TICKETS, held_out=HELD_OUT_TICKETS)
+    task = _write_task(demo, output, Path(tickets.__file__), write)
+    shared: dict[str, Any] = {"seed": demo.seed, "device": demo.device, "overwrite": demo.overwrite, "shuffle": False}
+    judged: dict[str, Any] = {"reward": f"{task / 'tickets.py'}:correct", "max_new_tokens": 5}
+
+    console.print(f"Showing {VISION_MODEL} how to answer with a digit and a desk, by SFT on every desk alike.")
+    warm_start = sft(
+        model=VISION_MODEL,
+        data=task / "warm_start.jsonl",
+        image_options=IMAGE_OPTIONS,
+        lora_rank=8,
+        lr=TICKET_WARM_LR,
+        batch_size=32,
+        epochs=TICKET_WARM_EPOCHS,
+        output=output / "warm_start",
+        **shared,
+    )
+
+    console.print("\nTeaching it which desk serves which digit, by GRPO.")
+    result = grpo(
+        model=warm_start.folder / "model",
+        data=task / "train.jsonl",
+        eval_data=task / "held_out.jsonl",
+        batch_size=len(tickets.DESKS),
+        lr=TICKET_LR,
+        group_size=TICKET_GROUP,
+        steps=demo.steps or TICKET_STEPS,
+        output=output,
+        **shared | judged,
+    )
+
+    blank = evaluate(model=result.folder / "model", data=task / "blank.jsonl", device=demo.device, **judged)["reward"]
+    before, after = result.metrics[0]["initial_eval_reward"], result.metrics[-1]["eval_reward"]
+    console.print(f"\nGreedy accuracy on tickets it never trained on: {before:.1%} before, {after:.1%} after.")
+    console.print(f"On blank tickets: {blank:.1%}.")
+
+
 def _write_task(demo: DemoConfig, output: Path, source: Path, write: Callable[[Path, int], None]) -> Path:
     """Copy the task's code into the run folder, and have it write its data there."""
     folder = output / "task"
     with closing(RunFolder(output, names_written({}, "grpo"), reuse=demo.overwrite)):
-        is_ours = not folder.exists() or any((folder / name).exists() for name in ("addition.py", "office.py"))
+        is_ours = not folder.exists() or any(
+            (folder / name).exists() for name in ("addition.py", "office.py", "tickets.py")
+        )
         require(is_ours, f"isograd did not write {folder}, and will not write to it. Choose another --output")
         with write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)

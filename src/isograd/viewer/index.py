@@ -110,7 +110,9 @@ def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):
-        yield from _texts_in([item for key, item in value.items() if key not in ("role", "type", "id", "tool_call_id")])
+        yield from _texts_in(
+            [item for key, item in value.items() if key not in ("role", "type", "id", "tool_call_id", "image")]
+        )
     elif isinstance(value, list):
         for item in value:
             yield from _texts_in(item)

@@ -1,5 +1,6 @@
 """Turn the ids of a logged sequence into text: each scored token alone, and the context between them in stretches."""
 
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,13 @@ class _Speller:
 
     def spell(self, ids: list[int]) -> list[str]:
         """Return the text that each of the next tokens adds."""
-        return [self._next(token) if self._tokenizer else f" {token}" for token in ids]
+        texts: list[str] = []
+        for key, run in groupby(ids, lambda token: min(token, 0)):
+            if key < 0:  # the placeholders of an image, which are only ever context
+                texts.append(f"[{len(list(run))} tokens of an image]")
+            else:
+                texts += [self._next(token) if self._tokenizer else f" {token}" for token in run]
+        return texts
 
     def _next(self, token: int) -> str:
         try:

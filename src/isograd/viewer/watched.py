@@ -1,5 +1,6 @@
 """Answer the page's questions about one run, as it is at that moment."""
 
+import base64
 import math
 import threading
 import time
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from isograd.core.errors import InputError, require
-from isograd.runs.layout import ALARMS, CONFIG, LOSSES, METRICS, SAMPLES, SPEED, TOKENS
+from isograd.runs.layout import ALARMS, CONFIG, IMAGE_PATH, LOSSES, METRICS, SAMPLE_IMAGES, SAMPLES, SPEED, TOKENS
 from isograd.runs.logs import Row
 from isograd.runs.reader import run_options
 from isograd.runs.run_log import Log
@@ -151,7 +152,24 @@ class WatchedRun:
                     return {"progress": progress}
                 is_own = (tokens.column("step") == row["step"]) & (tokens.column("value") == row.get("index", -1))
                 logged = [tokens.log.stored(number) for number in np.flatnonzero(is_own).tolist()]
-            return answer | {"progress": 1} | self._sequences(row, logged)
+            sequences = self._sequences(row, logged)
+            images, missing = self._images(row.get("images", ()))
+            sequences["problems"] += missing
+            return answer | {"progress": 1, "images": images} | sequences
+
+    def _images(self, names: list[str]) -> tuple[dict[str, str], list[str]]:
+        """Return each of an episode's images as a data URL, and a problem for each that cannot be shown."""
+        images, problems = {}, []
+        for name in names:
+            try:
+                require(IMAGE_PATH.fullmatch(name), "an image's name is damaged")
+                self._inside(SAMPLE_IMAGES)
+                with read_errors(self._folder / name):
+                    content = base64.b64encode(self._inside(name).read_bytes()).decode()
+                images[name] = f"data:image/{name.rpartition('.')[2]};base64,{content}"
+            except InputError as error:
+                problems.append(str(error))
+        return images, problems
 
     def _sequences(self, row: Row, logged: list[Row]) -> Row:
         """Spell a row's tokens: those that tokens.jsonl has for it, or else those of its own calls."""
@@ -212,10 +230,12 @@ def summary(number: int, row: Row) -> Row:
 
 
 def _last_text(value: Any) -> str:
-    last = value[-1] if isinstance(value, list) and value else value
-    if isinstance(last, dict):
-        return str(last.get("content") or last.get("tool_calls") or "")
-    return last if isinstance(last, str) else ""
+    """Return a text, or that of the last of some messages."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        if "role" in value[-1]:
+            return _last_text(value[-1].get("content")) or str(value[-1].get("tool_calls") or "")
+        return "".join(str(part.get("text", "[image] ")) for part in value if isinstance(part, dict))
+    return value if isinstance(value, str) else ""
 
 
 def _are_same_tokens(logged: Row, row: Row) -> bool:

@@ -17,10 +17,16 @@ function rowView(place) {
   return { nodes: [node], refresh: () => keepAsking(node, "row", place, (answer) => answer.row && wholeRow(answer, place)) };
 }
 
-function wholeRow({ row, sequences, problems: found }, place) {
+function wholeRow({ row, sequences, images, problems: found }, place) {
   const number = Number(place.number ?? 0);
   const ofStep = { ...listPlace(runs.find((run) => run.name === place.run), row.split), log: place.log, step: row.step };
   const entries = (values) => Object.entries(values ?? {}).map(([name, value]) => fact(name, value));
+  const unplaced = new Set(Object.keys(images));
+  const picture = (name) => {
+    unplaced.delete(name);
+    return Object.hasOwn(images, name) ? element("img", { src: images[name], alt: name }) : element("span.name", "[image]");
+  };
+  const conversation = (value, role, kind) => messagesOf(value, role).map((message) => turn(message, kind, picture));
   const turns = [
     conversation(row.prompt, "prompt", "context"),
     conversation(row.observation, "observation", "context"),
@@ -28,6 +34,7 @@ function wholeRow({ row, sequences, problems: found }, place) {
     conversation(row.messages ?? row.completion, "assistant"),
     row.rejected && [element("h3", "Rejected"), conversation(row.rejected)],
     (row.answer ?? null) !== null && element("div.turn.reference", element("span.name", "reference answer"), element("p.text", asText(row.answer))),
+    unplaced.size > 0 && element("div.turn", element("span.name", "other images that the model saw"), [...unplaced].map(picture)),
   ];
   return [
     element(
@@ -58,22 +65,24 @@ function factCard(title, facts) {
   return facts.length > 0 && element("section.card", element("h3", title), element("div.facts.stacked", facts));
 }
 
-/** Show messages, or a text as one message of this role. */
-function conversation(value, role, kind) {
-  const messages = Array.isArray(value) && value.every((item) => item?.role) ? value : value ? [{ role, content: value }] : [];
-  return messages.map((message) => {
-    const isReply = message.role === "assistant" && kind !== "context";
-    const [, inline, rest] = (isReply && asText(message.content ?? "").match(/^(?:\s*<think>)?(.*?)<\/think>\s*(.*)$/s)) || [];
-    const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking ?? inline;
-    const content = rest ?? asText(message.content ?? "");
-    return element(
-      isReply ? "div.turn.written" : "div.turn",
-      element("span.name", asText(message.role), message.name && ` · ${asText(message.name)}`),
-      reasoning && element("details.reasoning", { open: "" }, element("summary", "reasoning"), element("p.text", asText(reasoning))),
-      content && element("p.text", content),
-      (message.tool_calls ?? []).map((call) => element("p.text.call", `→ ${call.function?.name}(${asText(call.function?.arguments ?? "")})`)),
-    );
-  });
+/** Return messages as they are, and any other content as one message of this role. */
+function messagesOf(value, role) {
+  return Array.isArray(value) && value.every((item) => item?.role) ? value : value ? [{ role, content: value }] : [];
+}
+
+/** Show a message. `picture` shows an image, given its name. */
+function turn(message, kind, picture) {
+  const isReply = message.role === "assistant" && kind !== "context";
+  const [, inline, rest] = (isReply && asText(message.content ?? "").match(/^(?:\s*<think>)?(.*?)<\/think>\s*(.*)$/s)) || [];
+  const reasoning = message.reasoning_content ?? message.reasoning ?? message.thinking ?? inline;
+  const parts = Array.isArray(message.content) ? message.content : [{ text: rest ?? message.content ?? "" }];
+  return element(
+    isReply ? "div.turn.written" : "div.turn",
+    element("span.name", asText(message.role), message.name && ` · ${asText(message.name)}`),
+    reasoning && element("details.reasoning", { open: "" }, element("summary", "reasoning"), element("p.text", asText(reasoning))),
+    parts.map((part) => (part?.type === "image" ? picture(part.image) : part?.text !== "" && element("p.text", asText(part?.text ?? part)))),
+    (message.tool_calls ?? []).map((call) => element("p.text.call", `→ ${call.function?.name}(${asText(call.function?.arguments ?? "")})`)),
+  );
 }
 
 function tokensCard(sequences, place) {
