@@ -12,7 +12,7 @@ class Scripted:
     def __init__(self, tokenizer, *replies):
         self.tokenizer, self.replies, self.seeds, self.settings = tokenizer, list(replies), [], []
 
-    async def generate(self, prompt, settings, seed):
+    async def generate(self, prompt, settings, seed, images=()):
         self.seeds.append(seed)
         self.settings.append(settings)
         reply = self.replies.pop(0)

@@ -26,9 +26,9 @@ def script(monkeypatch, reply_to):
     """Make the policy write `reply_to(prompt's text, member of its group)`."""
     tokenizer = calculator.tokenizer()
 
-    async def generate(self, prompt, settings, seed):
-        ids = tokenizer.encode(reply_to(tokenizer.decode(prompt), seed[4]) + END)
-        return Sample(ids, [-1.0] * len(ids), True)
+    async def generate(self, prompt, settings, seed, images=()):
+        ids = tokenizer.encode(reply_to(tokenizer.decode([id for id in prompt if id >= 0]), seed[4]) + END)
+        return Sample(ids, [-1.0] * len(ids), True, images={x.key: x for x in images}, excluded=settings.excluded)
 
     monkeypatch.setattr(LocalGenerator, "generate", generate)
 

@@ -47,7 +47,7 @@ class Gated(Scripted):
         self.is_open = threading.Event()
         self.is_open.set()
 
-    async def generate(self, prompt, settings, seed):
+    async def generate(self, prompt, settings, seed, images=()):
         sample = await super().generate(prompt, settings, seed)
         while not self.is_open.is_set():
             await asyncio.sleep(0.002)

@@ -256,7 +256,7 @@ def test_a_template_with_no_tools_is_refused_before_the_weights_load(tmp_path):
 def test_an_environment_written_for_trl_trains(tool_model, tmp_path, monkeypatch):
     tokenizer, instances = tokenizer_for(bundled_templates()["qwen2_5"]), []
 
-    async def generate(self, prompt, settings, seed):
+    async def generate(self, prompt, settings, seed, images=()):
         """A random model makes no calls. The first member of each group adds the right step."""
         is_first_turn = tokenizer.decode(prompt).count("assistant\n") == 1
         ids = tokenizer.encode(calls(("add", {"step": 5 + seed[4]})) if is_first_turn else "Done." + END)

@@ -11,6 +11,7 @@ import httpx
 import numpy as np
 import psutil
 import pytest
+import seeing
 import tiny
 import torch
 from runs import RL, write_files
@@ -278,6 +279,18 @@ def start_vllm(request, cli):
     before = set(psutil.Process().children(recursive=True))
     yield f"--start-vllm {request.config.getoption('--vllm') or stand_in_executable(cli.path)}"
     assert set(psutil.Process().children(recursive=True)) <= before
+
+
+@pytest.mark.parametrize("more", ["--train-tower all", "--lora-rank 2 --image-options do_image_splitting=false"])
+def test_images(request, cli, start_vllm, more):
+    if not request.config.getoption("--vllm"):
+        pytest.skip("the stand-in reads no images")
+    cli.model = seeing.Seer("idefics3", cli.path / "model", **SIZES).folder
+    seeing.draw(cli.path)
+    cli.write("prompts.jsonl", [{"prompt": turns, "images": images} for turns, images, _ in seeing.PROMPTS])
+    line = "grpo --data prompts.jsonl --reward rewards.py:token_sum --group-size 2 --max-new-tokens 3 --batch-size 6"
+    rows = cli.run(f"{line} --steps 3 --lr 1e-2 --train-on-truncated --track-mismatch {more} {start_vllm}")
+    assert all(row["grad_norm"] > 0 and row["mismatch_k3"] < 1e-7 for row in rows)
 
 
 @pytest.mark.slow

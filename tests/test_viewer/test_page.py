@@ -7,6 +7,7 @@ from pathlib import Path
 import calculator
 import httpx
 import pytest
+import seeing
 from browsing import chromium, viewer
 from playwright.sync_api import expect
 from runs import tree
@@ -197,6 +198,22 @@ def test_a_live_run_a_resumed_one_and_a_damaged_one(page, runs, tmp_path):
         page.goto(f"{address}#view=list&run=live&step=9")
         expect(page.get_by_role("link", name="← Step 3")).to_be_visible()
     expect(page.get_by_text("The viewer has ended").first).to_be_visible()
+
+
+def test_an_episodes_images(page, tmp_path):
+    seeing.draw(tmp_path)
+    model, data = (
+        seeing.Seer("llava", tmp_path / "model").folder,
+        [{"question": MARKUP, "image": str(tmp_path / "a.png")}],
+    )
+    options = {"reward": lambda completion_ids: list(map(sum, completion_ids)), "max_new_tokens": 2, "log_tokens": True}
+    isograd.grpo(model=model, data=data, train_on_truncated=True, output=tmp_path / "run", **options)
+    assert main(["view", str(tmp_path / "run"), "--html", str(tmp_path / "report.html")]) == 0
+    page.goto(f"{(tmp_path / 'report.html').as_uri()}#view=row&number=1")
+    expect(page.locator(".turn img")).to_have_js_property("naturalWidth", 40)
+    expect(page.locator(".context").first).to_contain_text("[9 tokens of an image]")
+    page.keyboard.press("u")
+    expect(page.locator(".asked .text")).to_have_text(f"[image] {MARKUP}")
 
 
 def test_a_run_of_an_earlier_release(page):
