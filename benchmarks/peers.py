@@ -29,6 +29,14 @@ def compile_layers_in_training(model: Any) -> None:
         layer.forward = lambda *args, forwards=forwards, **kwargs: forwards[torch.is_grad_enabled()](*args, **kwargs)
 
 
+def trainer_options(folder: str, steps: int, device: str, micro_batch: int, sequences: int) -> Row:
+    options = {"output_dir": folder, "max_steps": steps, "learning_rate": 1e-5, "lr_scheduler_type": "constant"}
+    options |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": sequences // micro_batch}
+    options |= {"use_cpu": device == "cpu", "bf16": device != "cpu", "gradient_checkpointing": False}
+    options |= {"logging_steps": 1, "save_strategy": "no", "report_to": "none"}
+    return options | {"train_sampling_strategy": "sequential"}
+
+
 def train(
     peer: str, workload: str, rows: list[Row], steps: int, device: str, folder: str, micro_batch: int, **more: Any
 ) -> Row:
@@ -37,15 +45,7 @@ def train(
     if more.pop("compiled", False):
         compile_layers_in_training(model)
     sequences = {"sft": workloads.EXAMPLES, "dpo": workloads.PAIRS}.get(workload, workloads.PROMPTS * workloads.GROUP)
-    options = {"output_dir": folder, "max_steps": steps, "learning_rate": 1e-5, "lr_scheduler_type": "constant"}
-    options |= {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": sequences // micro_batch}
-    options |= {"use_cpu": device == "cpu", "bf16": device != "cpu", "gradient_checkpointing": False}
-    options |= {
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "train_sampling_strategy": "sequential",
-    } | more
+    options = trainer_options(folder, steps, device, micro_batch, sequences) | more
     common = {
         "model": model,
         "train_dataset": Dataset.from_list(rows),

@@ -38,7 +38,7 @@ class Taught:
     def __init__(self, encoder: Encoder) -> None:
         self.encoder, self.messages = encoder, []
 
-    async def generate(self, prompt: list[int], settings: Sampling, seed: Any) -> Sample:
+    async def generate(self, prompt: list[int], settings: Sampling, seed: Any, images: Any = ()) -> Sample:
         """The ids that SFT scores."""
         prompt = [turn | {"content": RESULT} if turn["role"] == "tool" else turn for turn in self.messages[:-1]]
         record = {"prompt": prompt, "completion": self.messages[-1:], "tools": TOOLS}
