@@ -5,6 +5,7 @@ import torch
 from runs import command
 from seeing import FAMILIES, PROMPTS, SGD, ask, say, weights_in
 
+import isograd
 from isograd import read_run
 from isograd.engine.memory.plan import FAST_BUDGET
 from isograd.models.vision import Vision

@@ -105,7 +105,7 @@ def test_what_cannot_see_is_refused_before_any_work(cli, seer, model_dir):
 
 def test_a_broken_pil_image_names_its_record(cli, seer):
     broken = Pillow.open(io.BytesIO(Path("a.png").read_bytes()[:900]))
-    with pytest.raises(isograd.InputError, match="record 0.*an image is broken"):
+    with pytest.raises(isograd.InputError, match=r"record 0.*an image is broken"):
         isograd.eval(model=seer.folder, data=[{"question": QUESTION, "answer": REPLY, "image": broken}])
 
 
