@@ -8,7 +8,7 @@ from seeing import FAMILIES, PROMPTS, SGD, ask, say, weights_in
 import isograd
 from isograd import read_run
 from isograd.engine.memory.plan import FAST_BUDGET
-from isograd.models.vision import Vision
+from isograd.models.vision.features import Vision
 
 every_family = pytest.mark.parametrize("seer", FAMILIES, indirect=True)
 REWARD = "def length(completion_ids, **_):\n    return [sum(ids) % 7 for ids in completion_ids]\n"

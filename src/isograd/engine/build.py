@@ -21,7 +21,7 @@ from isograd.models.compiled import Compile
 from isograd.models.language_model import LanguageModel
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.towers import hide_towers, parts_to_train, tower_weights
-from isograd.models.vision import FeatureCache
+from isograd.models.vision.features import FeatureCache
 from isograd.parallel.launch import own_device
 from isograd.parallel.placement import place
 from isograd.runs.result_record import ResultRecord

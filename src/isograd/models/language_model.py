@@ -19,12 +19,12 @@ from isograd.models.attention.flex import FlexAttention
 from isograd.models.attention.tree import TreeAttention
 from isograd.models.compiled import Compile, outside_graphs
 from isograd.models.flex_probe import flex_attention_works
-from isograd.models.image_probe import probe_images
 from isograd.models.moe.routing import RouteReplay, router_shape
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.probe import AttentionCall, find_abilities
 from isograd.models.towers import tower_weights
-from isograd.models.vision import FeatureCache, ImageTokens, Vision, packed_tokens
+from isograd.models.vision.features import FeatureCache, ImageTokens, Vision, packed_tokens
+from isograd.models.vision.probe import probe_images
 from isograd.models.wrapper import ModelWrapper
 from isograd.parallel.context import ContextSlice
 from isograd.parallel.placement import place, reshard, shard, upcast_layer_by_layer

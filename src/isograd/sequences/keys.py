@@ -3,7 +3,7 @@
 Packing, the merging of an episode's calls and the sampler's cache all share work between equal ids. So if anything else
 changes what the model computes for a token, it must be written into that token's id before any of them sees it.
 LongRoPE does so: it inverts the ids of a long sequence, whose rotary frequencies differ from those of a short one.
-So do images: each placeholder holds its image's key, which `models/vision.py` explains.
+So do images: each placeholder holds its image's key, which `models/vision/features.py` explains.
 """
 
 import numpy as np

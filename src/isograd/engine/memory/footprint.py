@@ -17,7 +17,7 @@ from isograd.lora.targets import LoraTargets, modules_named
 from isograd.models.language_model import LanguageModel
 from isograd.models.moe.routing import router_shape
 from isograd.models.towers import parts_to_train, tower_weights
-from isograd.models.vision import FEATURE_CACHE_BYTES
+from isograd.models.vision.features import FEATURE_CACHE_BYTES
 from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
 
 _HEAD_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}

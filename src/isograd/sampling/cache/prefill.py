@@ -12,7 +12,7 @@ from isograd.images.image import Image
 from isograd.models.attention.tree import AttentionParams, attend_to_prefix
 from isograd.models.language_model import LanguageModel
 from isograd.models.recurrence import Mixer, MixerState
-from isograd.models.vision import ImageTokens
+from isograd.models.vision.features import ImageTokens
 from isograd.sampling.cache import kv_store
 from isograd.sampling.cache.kv_store import KVStore
 from isograd.sampling.cache.prefix import SCRATCH_SLOT, State

@@ -13,7 +13,7 @@ from torch import Tensor
 from isograd.images.image import Image
 from isograd.models.attention.tree import TreeAttention
 from isograd.models.probe import require_close, why_not
-from isograd.models.vision import ImageTokens, TwoWayLayers, Vision, packed_tokens
+from isograd.models.vision.features import ImageTokens, TwoWayLayers, Vision, packed_tokens
 from isograd.models.wrapper import ModelWrapper
 from isograd.sequences.layout import Layout
 
