@@ -16,6 +16,7 @@ from isograd.core.ranks import Ranks
 from isograd.core.terminal import printable
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.parallel.launch import join_ranks, leaving_alone_on_error
+from isograd.parallel.mesh import RankLayout
 from isograd.parallel.together import failing_together
 from isograd.rollout.metrics import pass_metrics
 from isograd.rollout.source import Batch, Metrics, TrainerState
@@ -73,6 +74,7 @@ def evaluate(config: EvalConfig, objects: Mapping[str, Any] | None = None) -> Me
             agreed_recipe(run, inputs, method, schedule.steps)
         source.check()
 
+        inputs.loader.layout = RankLayout(ranks.size)
         policy = inputs.loader.frozen_policy(inputs.model)
         seed_generators(config.seed, 0, ranks.rank, policy.model.device)
         if config.has_reward:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,10 @@ from isograd.core.ranks import Ranks
 
 
 class Gradients:
-    """Accumulates in `.grad`, and makes DDP and FSDP2 add the ranks' gradients rather than average them."""
+    """Accumulates in `.grad`, and makes DDP and FSDP2 add the ranks' gradients rather than average them.
+
+    If several replicas each shard the model, its attribute `replica_group` joins the ranks that hold the same shards.
+    """
 
     def __init__(self, source: nn.Module | Iterable[Tensor], ranks: Ranks) -> None:
         modules = list(source.modules()) if isinstance(source, nn.Module) else []
@@ -33,7 +37,7 @@ class Gradients:
 
         parameters = source.parameters() if isinstance(source, nn.Module) else source
         self.parameters = [parameter for parameter in dict.fromkeys(parameters) if parameter.requires_grad]
-        self._ranks = ranks
+        self._ranks, self._replica_group = ranks, getattr(source, "replica_group", None)
         require(
             all(parameter.dtype.itemsize >= 4 for parameter in self.parameters),
             "16-bit gradients cannot be added up independently of the cut: keep the trainable weights in float32, and "
@@ -73,14 +77,11 @@ class Gradients:
         self._set_ddp_sync(True)
         if self._ranks.size == 1:
             return
-        grads = []
-        for parameter in self.parameters:
-            if isinstance(parameter, DTensor):
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-            grads.append(parameter.grad)
-        self._all_reduce(grads)
+        whole = [parameter for parameter in self.parameters if not isinstance(parameter, DTensor)]
+        self._all_reduce(list(map(_local_grad, whole)), self._ranks.group)
+        if self._replica_group is not None:
+            sharded = [parameter for parameter in self.parameters if isinstance(parameter, DTensor)]
+            self._all_reduce(list(map(_local_grad, sharded)), self._replica_group)
 
     def local_squared_norm(self) -> Tensor:
         """Return this rank's share of the squared gradient norm. The shares of all ranks add up to it."""
@@ -108,12 +109,11 @@ class Gradients:
             module.require_backward_grad_sync = module.require_forward_param_sync = sync
 
     def _local_grads(self) -> list[Tensor]:
-        grads = [parameter.grad for parameter in self.parameters if parameter.grad is not None]
-        return [grad.to_local() if isinstance(grad, DTensor) else grad for grad in grads]
+        return [_local_grad(parameter) for parameter in self.parameters if parameter.grad is not None]
 
-    def _all_reduce(self, tensors: list[Tensor]) -> None:
+    def _all_reduce(self, tensors: list[Tensor], group: Any) -> None:
         with collective():
-            pending = [dist.all_reduce(tensor, group=self._ranks.group, async_op=True) for tensor in tensors]
+            pending = [dist.all_reduce(tensor, group=group, async_op=True) for tensor in tensors]
             for work in pending:
                 work.wait()
 
@@ -172,11 +172,18 @@ class FixedPointGradients(Gradients):
             "or rewards down",
         )
         if self._ranks.size > 1:
-            self._all_reduce(self._sums)
+            self._all_reduce(self._sums, self._ranks.group)
         # Integers cannot hold inf or NaN, so the bound carries them to the gradient.
         factor = 1 / self._SCALE if math.isfinite(bound) else math.nan
         for parameter in reversed(self.parameters):  # popped, so that each sum is freed once it is converted
             parameter.grad = self._sums.pop().to(parameter.dtype).mul_(factor).view_as(parameter)
+
+
+def _local_grad(parameter: Tensor) -> Tensor:
+    """Return this rank's part of a parameter's gradient. One that has none gets zeros."""
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad.to_local() if isinstance(parameter.grad, DTensor) else parameter.grad
 
 
 def _shard_count(tensor: DTensor) -> int:

@@ -76,9 +76,12 @@ class Lockstep:
 
 @contextmanager
 def collective() -> Iterator[None]:
-    """Wrap a collective whose buffers are allocated already. Outside `Lockstep.running` this does nothing."""
+    """Wrap a collective whose buffers are allocated already. Outside `Lockstep.running` this does nothing.
+
+    The block may hold many collectives, which then share its one vote. No failure within it can be passed on.
+    """
     lockstep = _running
-    if lockstep is None:
+    if lockstep is None or lockstep.is_broken:
         yield
         return
     lockstep._wait_for_all()
@@ -87,14 +90,17 @@ def collective() -> Iterator[None]:
     lockstep.is_broken = False
 
 
-@cache
-def _cpu_group(group: Any) -> Any:
-    """Return a group of the same ranks, with the same time-out, that takes CPU tensors."""
-    if "nccl" not in dist.get_backend(group) or "gloo" in dist.get_backend(group):
-        return group
+def new_cpu_group(group: Any) -> Any:
+    """Return a new group of the same ranks, with the same time-out, that takes CPU tensors."""
     return dist.new_group(
         dist.get_process_group_ranks(group),
         timeout=group.get_group_store().timeout,
         backend="gloo",
         use_local_synchronization=group is not dist.group.WORLD,
     )
+
+
+@cache
+def _cpu_group(group: Any) -> Any:
+    takes_cpu_tensors = "nccl" not in dist.get_backend(group) or "gloo" in dist.get_backend(group)
+    return group if takes_cpu_tensors else new_cpu_group(group)

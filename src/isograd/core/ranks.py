@@ -1,5 +1,8 @@
 """Describe the processes that share a step."""
 
+import math
+import pickle
+from bisect import bisect_right
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self, TypeVar
@@ -12,13 +15,15 @@ from isograd.core.lockstep import collective
 
 T = TypeVar("T")
 
+_SMALL_BYTES = 2**16  # of a value that is gathered with those of the other ranks, at the size of the largest
+
 
 @dataclass(frozen=True)
 class Ranks:
     """Holds this process's place among those that share a step. `Ranks()` is this process alone.
 
     Under context parallelism, `context_size` neighbouring ranks form a context group. They hold the same examples,
-    and each computes a slice of the tokens.
+    and each computes a slice of the tokens. `hosts` holds the first rank of each host.
     """
 
     rank: int = 0
@@ -27,6 +32,7 @@ class Ranks:
     context_rank: int = 0
     context_size: int = 1
     context_group: Any = None
+    hosts: tuple[int, ...] = (0,)
 
     @classmethod
     def world(cls, context_parallel: int = 1, timeout: timedelta | None = None) -> Self:
@@ -57,14 +63,31 @@ class Ranks:
         """Return whether this rank counts its examples. A context group has the same ones, so only its first does."""
         return self.context_rank == 0
 
+    @property
+    def own_host(self) -> range:
+        """Return the ranks on this rank's host."""
+        index = bisect_right(self.hosts, self.rank)
+        return range(self.hosts[index - 1], (*self.hosts, self.size)[index])
+
+    @property
+    def host_size(self) -> int:
+        """Return the number of ranks on a host or, if hosts differ, the largest number that divides them all."""
+        return math.gcd(*self.hosts, self.size)
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's `value`, in rank order. All ranks must call this."""
         if self.size == 1:
             return [value]
-        values = [value] * self.size
+        own = pickle.dumps(value)
+        pickles: list[Any] = [None] * self.size
         with collective():
-            dist.all_gather_object(values, value, self.group)
-        return values
+            # torch pads every value to the largest, so a large one would cost its size times the number of ranks.
+            dist.all_gather_object(pickles, own if len(own) <= _SMALL_BYTES else None, self.group)
+            for rank in [rank for rank, arrived in enumerate(pickles) if arrived is None]:
+                large = [own]
+                dist.broadcast_object_list(large, group=self.group, group_src=rank)
+                pickles[rank] = large[0]
+        return list(map(pickle.loads, pickles))
 
     def from_first(self, value: T) -> T:
         """Broadcast rank 0's `value`. All ranks must call this."""

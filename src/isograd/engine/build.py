@@ -19,34 +19,40 @@ from isograd.loading.scalar_head import freeze_unused_head, new_head
 from isograd.lora.adapter import add_lora
 from isograd.models.compiled import Compile
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.experts import find_experts, splittable_count
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.towers import hide_towers, parts_to_train, tower_weights
 from isograd.models.vision.features import FeatureCache
 from isograd.parallel.launch import own_device
+from isograd.parallel.mesh import RankLayout
 from isograd.parallel.placement import place
 from isograd.runs.result_record import ResultRecord
 from isograd.weight_formats.low_bit import quantisable, quantise
 from isograd.weight_formats.rounding import dtype_name, round_matrices
 
 
-@dataclass(frozen=True)
+@dataclass
 class Loader:
     """Loads all models of a run or a server alike: same device, dtype, quantisation, sharding and micro-batches.
 
+    layout: how the weights lie on the ranks. A run sets it once it has planned its memory.
     may_see_images: says, at the time of loading, whether a model that can read images should be prepared to.
     """
 
     options: ModelOptions
     ranks: Ranks
-    shard: bool = False
     bitwise: bool = False
     quantize: str | None = None
     quantize_others: bool = True
     may_see_images: Callable[[], bool] = lambda: False
+    layout: RankLayout = field(default_factory=RankLayout)
     _feature_caches: dict[str, FeatureCache] = field(default_factory=dict)  # by tower
 
     def weights(self, source: Pretrained, frozen: bool = False, train_tower: str | None = None) -> Any:
         """Return the stock model, still mapped from its files. Its towers are hidden, unless they will train."""
+        may_round = source.computed_in not in (None, "bfloat16") and self.options.dtype not in ("float32", "float64")
+        if self.layout.shards > 1 and not may_round:  # rounding a weight takes all of it
+            source = replace(source, leaves_experts_unread=True)
         stock = source.weights(float64=self.options.dtype == "float64", lazy=True, frozen=frozen)
         if not source.has_adapter:
             hide_towers(stock, but=parts_to_train(stock, train_tower))
@@ -99,8 +105,10 @@ class Loader:
         options.setdefault("compile", bool(self.options.compile))
         if self.quantize:
             quantise(stock, self.quantize, device)
-        if self.shard:
-            return LanguageModel(stock, dtype=dtype, ranks=self.ranks, shard_to=device, **options)
+        if self.layout.shards > 1:
+            split = self.layout.for_experts(splittable_count(find_experts(stock))).expert_parallel
+            options |= {"shard_to": device, "replicas": self.layout.replicas, "expert_parallel": split}
+            return LanguageModel(stock, dtype=dtype, ranks=self.ranks, **options)
         place(stock, *master_and_compute_dtypes(stock, dtype, device), device)
         return LanguageModel(stock.to(device), dtype=dtype, ranks=self.ranks, **options)
 

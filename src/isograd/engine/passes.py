@@ -1,6 +1,7 @@
 """Make one attempt at a batch: run the model over this rank's micro-batches, with or without a loss."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import chain
 
@@ -49,19 +50,17 @@ def add_to_ledger(
     def output_grad_fn(tokens: Tokens, outputs: Tensor) -> Tensor:
         return ledger.output_grad(loss(tokens), outputs)
 
-    def add_to_step(tokens: Tokens) -> None:
+    def entries_of(tokens: Tokens) -> Entries:
         entries = loss(tokens)
-        if scorer.replays_routes:
-            terms, metrics = split_terms_and_metrics(entries)
-            entries = {**terms, **metrics, "routing_flip_frac": Mean(tokens["route_flips"], tokens)}
-        if train:
-            ledger.backward(entries)
-        else:
-            ledger.record(entries)
+        if not scorer.replays_routes:
+            return entries
+        terms, metrics = split_terms_and_metrics(entries)
+        return {**terms, **metrics, "routing_flip_frac": Mean(tokens["route_flips"], tokens)}
 
+    add_to_step = ledger.backward if train else ledger.record
     outputs: dict[int, Outputs] = {}
     if spanning and spanned:
-        add_to_step(spanned[0])
+        add_to_step(entries_of(spanned[0]))
         outputs |= _by_example_index(units, too_large, spanning.by_example())
     if spanning and train:
         spanning.backward(ledger, output_grad_fn)
@@ -69,7 +68,9 @@ def add_to_ledger(
         if number > 0 and scorer.model.lean_activations:
             trim_heap()
         tokens, by_example = batcher.run(units, micro_batch, output_grad_fn if loss.local else None)
-        add_to_step(tokens)
+        entries = entries_of(tokens)
+        with scorer.model.sharing_one_vote() if train else nullcontext():
+            add_to_step(entries)
         outputs |= _by_example_index(units, micro_batch, by_example)
     return [outputs.get(index, {}) for index in range(len(examples_of(units)))]
 

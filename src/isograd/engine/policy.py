@@ -44,7 +44,7 @@ class Policy:
     ) -> None:
         assert engine.optimizer is not None
         self.engine, self.model, self.optimizer = engine, engine.model, engine.optimizer
-        self.weights, self.is_adapter, self._source = dict(weights), is_adapter, source
+        self.weights, self.is_adapter, self.source = dict(weights), is_adapter, source
         self.record = record
         self.version = 0  # counts the updates, so that a copy of the weights can be told from a newer one
         self.is_intact = True  # false once an update has broken off halfway
@@ -125,9 +125,9 @@ class Policy:
         for names in names_in_parts(self.weights, self.model):
             part = {}
             for name in names:
-                gathered = whole(self.weights[name])
+                gathered = whole(self.weights[name], dtype)
                 if self.model.ranks.rank == 0:
-                    part[name] = gathered.to("cpu", dtype)
+                    part[name] = gathered.cpu()
             yield part
 
     def export(
@@ -142,12 +142,12 @@ class Policy:
         dtype: for a whole model.
         """
         parts = [dict(snapshot)] if isinstance(snapshot, dict) else snapshot
-        record = self.record or record_from(self._source, dtype_name(self.model.dtype)).updated(
-            base=base_fingerprint(self._source) if self.is_adapter else None
+        record = self.record or record_from(self.source, dtype_name(self.model.dtype)).updated(
+            base=base_fingerprint(self.source) if self.is_adapter else None
         )
         if self.is_adapter:
             self._export_adapter(_joined(parts), folder)
-            save_beside_weights(self.model.stock, self._source, tokenizer, folder, record)
+            save_beside_weights(self.model.stock, self.source, tokenizer, folder, record)
             return
         head: Weights = {}
 
@@ -155,12 +155,12 @@ class Policy:
             """Rename the weights, and move them out of `part` so that they are freed once they are written."""
             own_head = _take_head(part)
             head.update(own_head)
-            score = {SCORE: own_head["weight"]} if own_head and self._source.as_scorer else {}
+            score = {SCORE: own_head["weight"]} if own_head and self.source.as_scorer else {}
             return {name.removeprefix("module."): part.pop(name) for name in list(part)} | score
 
         renamed = filter(None, map(under_stock_names, parts))
-        export_weights(self.model.stock, renamed, self._source, tokenizer, folder, dtype, record.updated(base=None))
-        if head and not self._source.as_scorer:
+        export_weights(self.model.stock, renamed, self.source, tokenizer, folder, dtype, record.updated(base=None))
+        if head and not self.source.as_scorer:
             save_file(head, folder / VALUE_HEAD_FILE)
 
     def _export_adapter(self, weights: Weights, folder: Path) -> None:
@@ -168,10 +168,10 @@ class Policy:
         values = {self.weights[name]: value for name, value in weights.items()}
         named = self.model.module.named_parameters(remove_duplicate=False)  # PEFT stores a tied weight under each name
         save_adapter(self.model.module, {name: values[x].clone() for name, x in named if x in values}, folder)
-        base = self._source.base if isinstance(self._source, Adapter) and self._source.has_adapter else self._source
+        base = self.source.base if isinstance(self.source, Adapter) and self.source.has_adapter else self.source
         if split_revision(base.name)[1]:
             set_base_name(folder, base.name)
-        if self._source.as_scorer:
+        if self.source.as_scorer:
             add_score_to_adapter(folder, head["weight"])
         elif head:
             save_file(head, folder / VALUE_HEAD_FILE)

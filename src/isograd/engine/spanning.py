@@ -91,7 +91,8 @@ class SpanningUnits:
         own_grads = {name: grad[self._places(name, micro_batch)] for name, grad in grads.items()}
         head_grad = torch.stack([own_grads[name] for name in self._scorer.options.names])
         outputs = self._run(micro_batch, (lambda *_: head_grad) if micro_batch else None)
-        backward_outputs(ledger, list(outputs.values()), [own_grads[name] for name in outputs])
+        with self._scorer.model.sharing_one_vote():
+            backward_outputs(ledger, list(outputs.values()), [own_grads[name] for name in outputs])
 
     def _run(self, micro_batch: MicroBatch, output_grad_fn: TokensGradFn | None = None) -> Outputs:
         """Run the model, and return the outputs that have a place. A dummy pass has none, but stays in their graph."""

@@ -1,28 +1,13 @@
-"""Run a model on other weights than its own for the length of a block. There are two ways to do that.
+"""Run a policy on other values of its weights for the length of a block.
 
-`rebound` gives modules other tensors, so that gradients go to those. The server runs each client's adapter that way,
-and the sampler its faster copies. `swapped_in` and `copied_in` keep the parameters and change their values, which is
-what FSDP and the optimiser need. With them a run samples from earlier weights, or measures from its first adapter.
+The parameters themselves stay, which is what FSDP and the optimiser need. In this way a run samples from earlier
+weights, or measures from its first adapter.
 """
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
-
-from torch import Tensor, nn
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from isograd.engine.policy import Policy, Weights
-
-
-@contextmanager
-def rebound(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
-    """In this block, each (module, name, tensor) makes that tensor the module's weight of that name."""
-    with ExitStack() as restore:
-        for module, name, tensor in replacements:
-            weights: Any = module._parameters  # `setattr` would take nothing but a Parameter
-            restore.callback(weights.__setitem__, name, weights[name])
-            weights[name] = tensor
-        yield
 
 
 def trained_weights(policy: Policy) -> Weights:

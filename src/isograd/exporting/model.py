@@ -179,7 +179,7 @@ def _save_image_processor(source: Pretrained, folder: Path) -> None:
                 shutil.copyfile(file, folder / name)
 
 
-def names_in_parts(weights: Mapping[str, Tensor], model: nn.Module) -> list[list[str]]:
+def names_in_parts(weights: Mapping[str, Tensor], model: nn.Module, most_bytes: int | None = None) -> list[list[str]]:
     """Split the weights' names into parts. A layer stays in one part, as transformers may store its weights fused."""
     layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
     layer_of: dict[Tensor, nn.Module] = {weight: layer for layer in layers for weight in layer.parameters()}
@@ -188,7 +188,7 @@ def names_in_parts(weights: Mapping[str, Tensor], model: nn.Module) -> list[list
     for _, group in groupby(weights, lambda name: layer_of.get(weights[name], name)):
         names = list(group)
         group_size = sum(weights[name].nbytes for name in names)
-        if size and size + group_size > _PART_BYTES:
+        if size and size + group_size > (_PART_BYTES if most_bytes is None else most_bytes):
             parts.append([])
             size = 0
         parts[-1] += names

@@ -297,7 +297,8 @@ class Adapter(Pretrained):
     def _sized_base(self) -> Pretrained:
         rows = self.config().get_text_config().vocab_size
         is_grown = rows > self.base.config().get_text_config().vocab_size
-        return replace(self.base, embedding_rows=rows if is_grown else None, as_scorer=self.as_scorer)
+        base = replace(self.base, embedding_rows=rows if is_grown else None, as_scorer=self.as_scorer)
+        return replace(base, leaves_experts_unread=self.leaves_experts_unread and not self.is_merged)
 
     def _load_errors(self) -> Any:
         return load_errors("the adapter", self.name, f"It must be one that PEFT saved for {self.base.name}")

@@ -19,6 +19,8 @@ from isograd.core.errors import InputError, notify, require
 from isograd.core.out_of_memory import is_out_of_memory
 from isograd.images.processor import ImageProcessor, load_processor
 from isograd.loading.template_defaults import set_template_defaults
+from isograd.loading.without_experts import can_leave_unread, load_without_experts
+from isograd.models.moe.routing import router_shape
 from isograd.models.towers import find_towers, hide_towers, is_within, is_wrapper, name_of
 from isograd.runs.hub_names import split_revision
 from isograd.runs.result_record import RECORD_FILE, ResultRecord, record_of
@@ -45,6 +47,7 @@ class Pretrained:
     uses_record: load it as its isograd.json says. This carries `RunRules.reads_result_records` of `runs/migrate.py`.
     base_quantize: the quantisation of these weights with which an adapter on them was trained.
     image_options: the settings that replace those of the model's own processor.
+    leaves_experts_unread: load a mixture with placeholders for its experts, as `models/moe/unread.py` describes.
     """
 
     name: str
@@ -55,6 +58,7 @@ class Pretrained:
     uses_record: bool = True
     base_quantize: str | None = None
     image_options: Mapping[str, Any] | None = field(default=None, compare=False)
+    leaves_experts_unread: bool = False
 
     @property
     def _repository(self) -> str:
@@ -111,8 +115,7 @@ class Pretrained:
         if config.num_labels != 1 and "ForSequenceClassification" not in str(config.architectures):
             return None
         with load_errors("the weights", self.name, _CAUSAL_ONLY):
-            if not Path(self.name).exists():
-                snapshot_download(self._repository, revision=self.folder.name, allow_patterns="model*.safetensors*")
+            self._fetch_safetensors()
             return stored_tensor(self.folder, "score.weight")
 
     def config(self) -> Any:
@@ -255,13 +258,15 @@ class Pretrained:
     def _read(self, config: Any, dtype: torch.dtype | str, options: dict[str, Any]) -> Any:
         dequantising = dequantising_options(config, self.name)
         with load_errors("the weights", self.name, _CAUSAL_ONLY), _quiet() if self.as_scorer else nullcontext():
-            model, report = self._auto_class(config).from_pretrained(
-                self._repository,
-                revision=self._revision,
-                dtype=dtype,
-                output_loading_info=True,
-                **options,
-                **dequantising,
+            model, report = self._read_without_experts(config, dtype, options | dequantising) or (
+                self._auto_class(config).from_pretrained(
+                    self._repository,
+                    revision=self._revision,
+                    dtype=dtype,
+                    output_loading_info=True,
+                    **options,
+                    **dequantising,
+                )
             )
         if dequantising:  # transformers removes this key only from a wrapper's own config
             vars(model.config.get_text_config()).pop("quantization_config", None)
@@ -273,6 +278,25 @@ class Pretrained:
         require(not missing, f"{self.name} lacks weights that a causal language model needs: {', '.join(missing[:3])}")
         _ = self.folder  # cache it, since the Hub may have a newer revision by the time of the export
         return model
+
+    def _read_without_experts(self, config: Any, dtype: Any, options: dict[str, Any]) -> tuple[Any, Any] | None:
+        """Return what `from_pretrained` would, but with the experts unread, or None if that is not possible."""
+        if not (self.leaves_experts_unread and router_shape(config.get_text_config())):
+            return None
+        self._fetch_safetensors()
+        skeleton, files = replace(self, embedding_rows=None).skeleton(), weight_files(self.folder)
+        if not can_leave_unread(skeleton, files):
+            return None
+        if dtype == "auto":
+            dtype = config.dtype or config.get_text_config().dtype or torch.bfloat16
+        model, report = load_without_experts(skeleton, files, copy.deepcopy(config), dtype, options)
+        model.name_or_path = model.config.name_or_path = self._repository
+        model.generation_config = self.generation_config() or model.generation_config
+        return model, report
+
+    def _fetch_safetensors(self) -> None:
+        if not Path(self.name).exists():
+            snapshot_download(self._repository, revision=self.folder.name, allow_patterns="model*.safetensors*")
 
     def _require_text_model(self, model: Any) -> None:
         images = inspect.signature(model.forward).parameters.get("pixel_values")

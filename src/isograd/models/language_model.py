@@ -1,7 +1,7 @@
 """Define `LanguageModel`, which runs a transformers causal language model on a micro-batch of examples."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Protocol
 from weakref import WeakSet
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from isograd.core.errors import InputError, notify, require
+from isograd.core.lockstep import collective
 from isograd.core.ranks import Ranks
 from isograd.head.projection import Projection
 from isograd.images.image import Image
@@ -19,7 +20,10 @@ from isograd.models.attention.flex import FlexAttention
 from isograd.models.attention.tree import TreeAttention
 from isograd.models.compiled import Compile, outside_graphs
 from isograd.models.flex_probe import flex_attention_works
+from isograd.models.moe.expert_parallel import ExpertDispatch, place_own_experts
+from isograd.models.moe.experts import find_experts, is_splittable, splittable_count
 from isograd.models.moe.routing import RouteReplay, router_shape
+from isograd.models.moe.unread import running_without_unread
 from isograd.models.precision import master_and_compute_dtypes
 from isograd.models.probe import AttentionCall, find_abilities
 from isograd.models.towers import tower_weights
@@ -27,7 +31,8 @@ from isograd.models.vision.features import FeatureCache, ImageTokens, Vision, pa
 from isograd.models.vision.probe import probe_images
 from isograd.models.wrapper import ModelWrapper
 from isograd.parallel.context import ContextSlice
-from isograd.parallel.placement import place, reshard, shard, upcast_layer_by_layer
+from isograd.parallel.mesh import RankLayout, meshes_of
+from isograd.parallel.placement import place, prefetch_in_order, reshard, shard, upcast_layer_by_layer
 from isograd.parallel.recovery import keep_in_lockstep
 from isograd.sequences.branches import Branch, Requested, branches_of
 from isograd.sequences.example import Example, images_of
@@ -67,6 +72,8 @@ class LanguageModel(ModelWrapper):
     value_head: a linear layer from the last hidden state to one number, such as a critic. It gives the output `values`.
     ranks: the processes that an `Engine` spreads its batches over. The default is all of them.
     shard_to: this rank's device. If it is given, the weights are sharded over the ranks with FSDP2, layer by layer.
+    replicas, expert_parallel: with `shard_to`, the number of groups of ranks that each shard a whole model, and the
+        number of ranks that split each layer's experts between them.
     compile: run the layers under `torch.compile`. True covers training and decoding; a `Compile` chooses between them.
     image_processor, feature_cache: with these, as a run gives them, the model also reads examples that have images.
     """
@@ -80,6 +87,8 @@ class LanguageModel(ModelWrapper):
         value_head: nn.Linear | None = None,
         ranks: Ranks | None = None,
         shard_to: torch.device | None = None,
+        replicas: int = 1,
+        expert_parallel: int = 1,
         compile: bool | Compile = False,
         image_processor: ImageProcessor | None = None,
         feature_cache: FeatureCache | None = None,
@@ -95,6 +104,8 @@ class LanguageModel(ModelWrapper):
         self.device = device
         self.ranks = ranks or Ranks.world()
         self.sharded = shard_to is not None
+        self.layout = self._checked_layout(replicas, expert_parallel, compile)
+        self.replica_group: Any = None  # the ledger adds up the replicas' gradients over it
         self.row_counts = np.zeros(2, np.int64)  # in training passes: tokens of all sequences, and tokens computed
         self.caches: WeakSet[Cache] = WeakSet()
         if self._lora_dropouts:
@@ -121,9 +132,44 @@ class LanguageModel(ModelWrapper):
         if not self.sharded:
             place(self, self.master_dtype, self.dtype, self.device)
         else:
-            shard(self, self.layers, self.master_dtype, self.dtype, self.device, whole=tower_weights(self.stock))
-            keep_in_lockstep(self)
+            self._shard()
             self._make_fsdp_root()
+
+    def _checked_layout(self, replicas: int, expert_parallel: int, compile: bool | Compile) -> RankLayout:
+        if not self.sharded:
+            require(replicas == expert_parallel == 1, "replicas and expert_parallel need shard_to")
+            return RankLayout(self.ranks.size, replicas=self.ranks.size)
+        size = torch.distributed.get_world_size()
+        require(
+            size % (replicas * expert_parallel) == 0, f"replicas times expert_parallel must divide the {size} ranks"
+        )
+        if expert_parallel > 1:
+            count = splittable_count(self.experts)
+            require(count and count % expert_parallel == 0, f"expert_parallel must divide the model's {count} experts")
+            require(compile in (False, Compile()), "compile does not cover expert_parallel: remove one of them")
+        return RankLayout(size, replicas, expert_parallel)
+
+    def _shard(self) -> None:
+        """Shard each layer before the next is read. Split experts are a unit of their own, within their layer's."""
+        meshes, placing = meshes_of(self.layout, self.device.type), (self.master_dtype, self.dtype, self.device)
+        self.replica_group = meshes.replica_group
+        for layer in self.layers:
+            for experts in filter(is_splittable, find_experts(layer)):
+                place_own_experts(experts, meshes, *placing)
+                if meshes.expert_parallel is not None:
+                    ExpertDispatch(layer, experts, meshes.expert_parallel)
+                    shard(experts, meshes.expert_shards, *placing)
+            shard(layer, meshes.shards, *placing)
+        shard(self, meshes.shards, *placing, whole=tower_weights(self.stock), is_root=True)
+        prefetch_in_order(self, self.layers)
+        keep_in_lockstep(self)
+
+    def sharing_one_vote(self) -> AbstractContextManager[None]:
+        """Wrap a forward or a backward pass of a micro-batch, so that across hosts its collectives share one vote.
+
+        A large model has over a thousand, and a vote between hosts is slow. A pass that fails then ends the job.
+        """
+        return collective() if self.sharded and len(self.ranks.hosts) > 1 else nullcontext()
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out the samplers' caches, which belong to this model and not to a copy of it."""
@@ -141,7 +187,10 @@ class LanguageModel(ModelWrapper):
                 f"{refusal}: its {type(self.mixers[0]).__name__} layers carry a state along each sequence, which "
                 "cannot be split over ranks. Leave out --context-parallel; --activation-checkpointing saves memory too"
             )
-        with upcast_layer_by_layer(self.module, self.layers, self.master_dtype, self.device):
+        with (
+            running_without_unread(self.module) as unread,
+            upcast_layer_by_layer(self.module, self.layers, self.master_dtype, self.device, but=unread),
+        ):
             self.abilities = find_abilities(self, self._attention_calls)
             if self._vision:
                 self._probe_images(self._vision)
@@ -230,10 +279,11 @@ class LanguageModel(ModelWrapper):
         """
         requested = Requested.of(examples, self.long_rope.threshold)
         images = images_of(examples)
-        if self.abilities.packing:
-            output = self._forward_packed(requested, images, share_prefixes, whole, routing)
-        else:
-            output = self._forward_one_by_one(requested, images, routing)
+        with self.sharing_one_vote():
+            if self.abilities.packing:
+                output = self._forward_packed(requested, images, share_prefixes, whole, routing)
+            else:
+                output = self._forward_one_by_one(requested, images, routing)
         for excluded in sorted({example.excluded for example in examples} - {()}):
             output = output._replace(head=output.head.without(excluded, self._excluding(excluded, examples, output)))
         return output

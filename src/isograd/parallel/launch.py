@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 
 import torch
@@ -40,7 +41,32 @@ def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
         backend = "nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timeout)
         atexit.register(_leave_ranks)
-    return Ranks.world(context_parallel, timeout)
+    ranks = Ranks.world(context_parallel, timeout)
+    host_sizes, hosts = ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))), [0]
+    while (next_host := hosts[-1] + host_sizes[hosts[-1]]) < ranks.size:
+        hosts.append(next_host)
+    return replace(ranks, hosts=tuple(hosts))
+
+
+def may_be_restarted() -> bool:
+    """Return whether torchrun would start this job again after a failure."""
+    return int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0)) > 0
+
+
+def require_one_job() -> None:
+    """Refuse to be one of several tasks that Slurm or MPI has started, and that would each train alone."""
+    if may_be_restarted():  # such a job may have lost some of its tasks, and its run folder's lock admits no second
+        return
+    # A batch script's own process has SLURM_NTASKS too. It is task 0, and belongs to no step.
+    in_slurm = "SLURM_NTASKS" if int(os.environ.get("SLURM_PROCID", 0)) else "SLURM_STEP_NUM_TASKS"
+    joined = int(os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1"))
+    for variable in (in_slurm, "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+        tasks = int(os.environ.get(variable, 1))
+        require(
+            tasks <= joined,
+            f"this is one of {tasks} tasks ({variable}) that have not joined, so each would train alone. Start one "
+            f"torchrun on each host, with --nnodes. If they are meant as separate runs, set {variable}=1",
+        )
 
 
 def _leave_ranks() -> None:

@@ -1,14 +1,13 @@
 """Put a model's weights on their device and in their dtype, without ever holding the whole model in memory."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -19,11 +18,15 @@ _ALIGNMENT = 64  # bytes, as torch allocates
 
 @contextmanager
 def upcast_layer_by_layer(
-    model: nn.Module, layers: Sequence[nn.Module], dtype: torch.dtype, device: torch.device
+    model: nn.Module,
+    layers: Sequence[nn.Module],
+    dtype: torch.dtype,
+    device: torch.device,
+    but: Collection[Tensor] = (),
 ) -> Iterator[None]:
     """In this block the model computes in `dtype` on `device`, though each of its `layers` is there only while it runs.
 
-    The weights outside the layers, and all buffers, stay there.
+    The weights outside the layers, and all buffers, stay there. Those in `but` are left where they are.
     """
     in_layers = {parameter for layer in layers for parameter in layer.parameters()}
     outside_layers = [parameter for parameter in model.parameters() if parameter not in in_layers]
@@ -32,7 +35,7 @@ def upcast_layer_by_layer(
     stored: dict[Tensor, Tensor] = {}
 
     def upcast(layer: nn.Module, *_: Any) -> None:
-        for parameter in layer.parameters():
+        for parameter in set(layer.parameters()).difference(but):
             stored[parameter] = parameter.data
             parameter.data = parameter.data.to(device).to(dtype)
 
@@ -49,39 +52,53 @@ def upcast_layer_by_layer(
 
 
 def place(module: nn.Module, master_dtype: torch.dtype, compute_dtype: torch.dtype, device: torch.device) -> None:
-    """Move the weights to `device` one by one: frozen matrices in `compute_dtype`, all others in `master_dtype`."""
+    """Move the weights to `device` one by one, each in its `placed_dtype`."""
     for parameter in module.parameters():
         if not isinstance(parameter, DTensor):  # else it is in a layer that is sharded already
-            is_frozen_matrix = parameter.ndim > 1 and not parameter.requires_grad
             # Mapped from a file, a weight may lie at any address, and a CPU's matmuls round by their alignment.
             copy = parameter.requires_grad and device.type == "cpu" and parameter.data_ptr() % _ALIGNMENT != 0
-            parameter.data = parameter.data.to(device, compute_dtype if is_frozen_matrix else master_dtype, copy=copy)
+            parameter.data = parameter.data.to(device, placed_dtype(parameter, master_dtype, compute_dtype), copy=copy)
+
+
+def placed_dtype(weight: Tensor, master_dtype: torch.dtype, compute_dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which a weight is held: `compute_dtype` for a frozen matrix, and else `master_dtype`."""
+    return compute_dtype if weight.ndim > 1 and not weight.requires_grad else master_dtype
 
 
 def shard(
-    root: nn.Module,
-    layers: Sequence[nn.Module],
+    module: nn.Module,
+    mesh: DeviceMesh,
     master_dtype: torch.dtype,
     compute_dtype: torch.dtype,
     device: torch.device,
     whole: Collection[nn.Parameter] = (),
+    is_root: bool = False,
 ) -> None:
-    """Place each layer and shard it over all ranks with FSDP, before the next layer is read.
+    """Place a module's weights and shard them with FSDP, apart from those of its parts that are sharded already.
 
     whole: the weights that every rank keeps whole. They need no collective, so a rank may use them when others do not.
+    is_root: the module is the whole model. It keeps its weights after forward, since the fused head uses them.
     """
-    unsharded = set(whole) & set(root.parameters())
-    mesh = init_device_mesh(device.type, (dist.get_world_size(),))
-    for module in [*layers, root]:
-        place(module, master_dtype, compute_dtype, device)
-        # The root keeps its weights after forward, since the fused head uses them.
-        fully_shard(module, mesh=mesh, reshard_after_forward=module is not root, ignored_params=unsharded or None)
-        if module is not root and compute_dtype != master_dtype:
-            _gather_matrices_in(compute_dtype, module)
-    # By default FSDP prefetches by the history of forward passes, which sampling makes differ between ranks.
-    for before, layer in pairwise([root, *layers]):
-        assert isinstance(layer, FSDPModule) and isinstance(before, FSDPModule)
-        layer.set_modules_to_backward_prefetch([before])
+    place(module, master_dtype, compute_dtype, device)
+    unsharded = set(whole) & set(module.parameters())
+    fully_shard(module, mesh=mesh, reshard_after_forward=not is_root, ignored_params=unsharded or None)
+    if not is_root and compute_dtype != master_dtype:
+        _gather_matrices_in(compute_dtype, module)
+
+
+def prefetch_in_order(root: Any, layers: Sequence[nn.Module]) -> None:
+    """Have each layer gather the one that runs next.
+
+    By default FSDP goes by the history of forward passes, which sampling makes differ between ranks. In the forward
+    pass it relies on the host running ahead, which it cannot if a layer waits to learn its experts' loads.
+    """
+    units: list[Any] = [[x for x in layer.modules() if isinstance(x, FSDPModule)] for layer in layers]
+    for before, own in pairwise([[root], *units]):
+        for unit in own:
+            unit.set_modules_to_backward_prefetch(before)
+    for own, after in pairwise(units):
+        if len(own) > 1:
+            own[0].set_modules_to_forward_prefetch(after)
 
 
 def _gather_matrices_in(dtype: torch.dtype, layer: Any) -> None:
@@ -126,16 +143,31 @@ def gathered(root: nn.Module) -> Iterator[None]:
         module.set_reshard_after_forward(False, recurse=False)
         module.unshard()
     try:
-        yield
+        weights = [(owner, *named) for owner in root.modules() for named in owner.named_parameters(recurse=False)]
+        split_experts = [(owner, name, weight) for owner, name, weight in weights if isinstance(weight, DTensor)]
+        with rebound((owner, name, nn.Parameter(whole(weight), False)) for owner, name, weight in split_experts):
+            yield
     finally:
         for module in sharded:
             module.set_reshard_after_forward(module is not root, recurse=False)
             module.reshard()
 
 
-def whole(tensor: Tensor) -> Tensor:
+@contextmanager
+def rebound(replacements: Iterable[tuple[nn.Module, str, Tensor]]) -> Iterator[None]:
+    """In this block, each (module, name, tensor) makes that tensor the module's weight of that name."""
+    with ExitStack() as restore:
+        for module, name, tensor in replacements:
+            weights: Any = module._parameters  # `setattr` would take nothing but a Parameter
+            restore.callback(weights.__setitem__, name, weights[name])
+            weights[name] = tensor
+        yield
+
+
+def whole(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """Return the full tensor, detached. For a sharded one this is a collective, so every rank must call it."""
+    tensor = tensor.detach().to(dtype or tensor.dtype)
     if not isinstance(tensor, DTensor):
-        return tensor.detach()
+        return tensor
     with collective():
-        return tensor.full_tensor().detach()
+        return tensor.full_tensor()

@@ -5,7 +5,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather, DefaultReduceScatter
-from torch.distributed.tensor import DTensor
 
 from isograd.core.lockstep import collective
 
@@ -22,11 +21,11 @@ def reset_after_failure(root: nn.Module) -> None:
     """Forget a pass that broke off. The shards' gradients stay as they are."""
     if not isinstance(root, FSDPModule):
         return
-    for parameter in root.parameters():
-        if not isinstance(parameter, DTensor):
-            parameter.grad = None  # of a gathered weight. FSDP would add the next pass's gradient to it
     # From torch 2.15 on, the reset also clears the shards' gradients, which may be those of earlier passes.
     gradients = {shard: shard.grad for shard in _shards(root)}
+    for parameter in root.parameters():
+        if parameter not in gradients:
+            parameter.grad = None  # of a gathered weight. FSDP would add the next pass's gradient to it
     root.reset_iter_state()
     for shard, gradient in gradients.items():
         shard.grad = gradient

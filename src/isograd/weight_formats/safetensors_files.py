@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -63,27 +64,34 @@ def is_loaded_exactly(model: Any, folder: Path, dtype: torch.dtype) -> bool:
     return bool(stored) and all(held[kind] >= count for kind, count in stored.items() if kind != model.dtype)
 
 
+def name_finder(model: Any, conversions: Sequence[Any], names: Iterable[str]) -> Callable[[str], str | None]:
+    """Return a function that gives the weight among `names` into which a stored key is loaded, if there is one."""
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+    known = dict.fromkeys(names, True)
+
+    def name_of(key: str) -> str | None:
+        """Look the key up as transformers does: first with the conversions, and then without."""
+        attempts = product([key, weight_key(key)], [(renamings, converters), ([], [])])
+        renamed = (rename_source_key(one, *rules, model.base_model_prefix, known)[0] for one, rules in attempts)
+        return next((name for name in renamed if name in known), None)
+
+    return name_of
+
+
 def unloaded_tensors(model: Any, names: Collection[str], folder: Path) -> dict[str, Tensor]:
     """Return the stored tensors, memory-mapped, that were not loaded into any of the weights in `names`."""
     conversions = getattr(model, "_weight_conversions", None)
     if conversions is None:  # a dequantised model does not keep the conversions that it was loaded with
         conversions = get_model_conversion_mapping(model)
-    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
-    known = dict.fromkeys(names, True)
-
-    def is_loaded(key: str) -> bool:
-        """Look the key up as transformers does: first with the conversions, and then without."""
-        attempts = [(renamings, converters), ([], [])]
-        return any(rename_source_key(key, *rules, model.base_model_prefix, known)[0] in known for rules in attempts)
-
+    name_of = name_finder(model, conversions, names)
     files = weight_files(folder)
     if not files:
         raise FileNotFoundError(f"{folder} holds no weights")
     others = {}
     for file in files:
         for key, tensor in load_state_dict(file).items():
-            if not (is_loaded(key) or is_loaded(weight_key(key))):
+            if name_of(key) is None:
                 # Tensors of a pickled file may share memory, which safetensors cannot store.
                 others[key] = tensor if file.suffix == ".safetensors" else tensor.contiguous().clone()
     return others

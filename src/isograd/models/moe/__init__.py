@@ -1,1 +1,1 @@
-"""Run the layers of a mixture-of-experts model: their experts in the compute dtype, and their routes as recorded."""
+"""Run the layers of a mixture-of-experts model: their experts on one rank or several, and their routes as recorded."""

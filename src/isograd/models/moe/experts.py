@@ -4,7 +4,8 @@ transformers runs them as grouped matmuls in their weights' dtype, which autocas
 float32, for which CUDA has no grouped kernel, so torch would loop over the experts and wait for the host.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -20,6 +21,23 @@ _ROW_BYTES = 16  # a grouped matmul's rows must be a multiple of this
 def find_experts(model: nn.Module) -> list[nn.Module]:
     """Return the modules that hold a layer's experts as stacked matrices and use transformers' ExpertsInterface."""
     return [module for module in model.modules() if {"config", "has_gate", "is_transposed"} <= vars(module).keys()]
+
+
+def adapters_on(experts: nn.Module, around: nn.Module) -> list[Any]:
+    """Return PEFT's wrappers of a module of experts, one for each adapted weight, from a module that holds them."""
+    wrappers: list[Any] = [module for module in around.modules() if hasattr(module, "get_delta_factors")]
+    return [wrapper for wrapper in wrappers if wrapper.get_base_layer() is experts]
+
+
+def is_splittable(experts: nn.Module) -> bool:
+    """Return whether each of the module's weights stacks one part for each expert, so that ranks can divide them."""
+    count = getattr(experts, "num_experts", None)
+    return all("." not in name and x.ndim > 1 and len(x) == count for name, x in experts.named_parameters())
+
+
+def splittable_count(experts: Sequence[Any]) -> int:
+    """Return the number of experts in each of these modules, or 0 unless there are some and all can be split."""
+    return math.gcd(*(module.num_experts for module in experts)) if all(map(is_splittable, experts)) else 0
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from isograd.engine.build import Loader
 from isograd.engine.engine import Engine
 from isograd.loading.pretrained import Pretrained
 from isograd.loading.scalar_head import at_scored_token
+from isograd.parallel.mesh import RankLayout
 from isograd.rollout.episode import Episode
 from isograd.rollout.rewards.builtin import NAMES
 from isograd.rollout.score import Verdict, read_score
@@ -49,7 +50,7 @@ class RewardModel:
         self._source = source
         self._encoder = Encoder(self._source)
         self._encoder.allow_images()
-        self._loader = replace(loader, ranks=Ranks(), shard=False)
+        self._loader = replace(loader, ranks=Ranks(), layout=RankLayout())
 
     def check_room_for_reply(self, prompt: Prompt, longest_reply: int) -> None:
         """Check that the model could read this prompt with a reply of `longest_reply` tokens."""

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from isograd.core.errors import needing_extra, require
-from isograd.engine.weights import rebound
 from isograd.models.language_model import LanguageModel
 from isograd.models.moe.experts import find_experts
+from isograd.parallel.placement import rebound
 
 
 class _Copy(NamedTuple):

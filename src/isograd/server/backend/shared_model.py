@@ -15,12 +15,12 @@ from isograd.config.options.serve import ServeConfig
 from isograd.core.errors import require
 from isograd.data.tokenize.encoder import Encoder
 from isograd.engine.build import Loader
-from isograd.engine.weights import rebound
 from isograd.loading.fingerprint import model_difference
 from isograd.loading.open_model import base_fingerprint, open_model
 from isograd.lora.adapter import add_lora, lora_config, new_lora_weight, prepare_config_for_saving
 from isograd.lora.targets import LoraTargets
 from isograd.models.towers import with_wrapper_names
+from isograd.parallel.placement import rebound
 from isograd.server.backend.adapters import AdapterSpec
 from isograd.server.backend.checkpoints import Checkpoint
 
