@@ -46,7 +46,11 @@ class _Training(TypedDict, total=False):
     keep_checkpoints: int
     save_dtype: Literal['published', 'float32', 'bfloat16', 'float16'] | None
     resume: bool
-    shard: bool
+    shard: bool | None
+    expert_parallel: int | None
+    replicas: int | None
+    ranks: int | None
+    gpu_gib: float | None
     context_parallel: int
     bitwise: bool
     threads: int | None

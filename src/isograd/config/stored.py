@@ -20,6 +20,7 @@ from isograd.config.yaml_file import Entry, as_in_a_file, is_on, read_options
 FREE_ON_RESUME = {
     *("output", "overwrite", "resume", "save_every", "eval_data", "eval_every", "merge_lora"),
     *("device", "shard", "context_parallel", "rank_timeout", "micro_batch_tokens", "activation_checkpointing"),
+    *("expert_parallel", "replicas", "ranks", "gpu_gib"),
     *("sampler_rows", "sampler_url", "sampler_timeout", "track_mismatch", "trackers", "trust_remote_code"),
     *("data_encoding", "reward_timeout", "episode_timeout", "dry_run", "sampler_cache_gib", "compile"),
     *("keep_best", "keep_checkpoints", "save_dtype", "track_kl", "missing_reward", "start_vllm"),
@@ -27,7 +28,7 @@ FREE_ON_RESUME = {
     *("judge", "judge_model", "judge_prompt", "judge_concurrency"),  # like any reward, it may be corrected
 }
 # A resumed run may have moved to other machines, and only the caller can decide to trust a model's code.
-_NEVER_RESUMED = ("device", "context_parallel", "trust_remote_code")
+_NEVER_RESUMED = ("device", "context_parallel", "expert_parallel", "replicas", "trust_remote_code")
 # These name code to run, or an address that is sent a key.
 NEED_TRUST = (*CODE_OPTIONS, "start_vllm", "sampler_url", "mcp", "judge")
 # A new run takes these from the model that it starts from. A run that did not store them ran without them.

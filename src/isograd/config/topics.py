@@ -34,7 +34,7 @@ TOPICS = {
     "Checkpoints and resuming": "resume save_every keep_checkpoints save_dtype",
     "Speed and memory (results change only by rounding)": """micro_batch_tokens activation_checkpointing
         share_prefixes compile threads sampler_rows sampler_cache_gib""",
-    "Several ranks, under torchrun": "shard context_parallel rank_timeout",
+    "Several ranks, under torchrun": "shard expert_parallel replicas context_parallel rank_timeout gpu_gib",
     "The server": "host port api_key state_dir alias idle_seconds",
     "Limits of the server": "max_body_mib max_tokens max_queue max_models max_lora_rank max_samplers max_results",
     "The audit": "step live script set batches ranks family timeout",

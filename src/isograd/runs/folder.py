@@ -56,14 +56,15 @@ class RunFolder:
 
     names: the files and folders that the run will write.
     reuse: whether the folder may already hold a run, which is to be resumed or overwritten.
+    patience: the seconds to wait for another run to let go of the folder.
     """
 
-    def __init__(self, path: Path, names: set[str], reuse: bool) -> None:
+    def __init__(self, path: Path, names: set[str], reuse: bool, patience: float = 0) -> None:
         self.path, self._names = path, names
         existing = next(folder for folder in (path, *path.absolute().parents) if os.path.lexists(folder))
         require(existing.is_dir(), f"cannot use {path} as the run folder: {existing} is a file")
         require(os.access(existing, os.W_OK), f"cannot use {path} as the run folder: {existing} is not writable")
-        self._lock = FileLock(path / ".isograd.lock", blocking=False, thread_local=False)
+        self._lock = FileLock(path / ".isograd.lock", timeout=patience, thread_local=False)
         self.manifest = Manifest(path)
         self._check_no_foreign_files()
         if self.manifest.written:

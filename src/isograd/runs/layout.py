@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 MANIFEST = ".isograd.json"
+MEMORY_LIMIT = ".isograd-memory.json"
 CONFIG = "config.yaml"
 CURVES = "curves.svg"  # only an earlier release's run has it
 VOCABULARY = "vocabulary.json"

@@ -1,12 +1,14 @@
 """Save a run's work when an error or a signal ends it early, on one rank or on several."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from isograd.core.errors import InputError, Interrupted, notify
+from isograd.engine.memory.retry import CannotRetryError
 from isograd.parallel.together import LostRankError, is_on_every_rank
 from isograd.train.loop import Run
 from isograd.train.reporting.progress import Display
+from isograd.train.saving.memory_limit import save_limit
 from isograd.train.saving.position import Position
 
 
@@ -22,6 +24,9 @@ def saving_on_early_end(run: Run, position: Position, display: Display) -> Itera
         is_signal = follows_signal or isinstance(error, KeyboardInterrupt)
         if not is_signal and run.writer.folder is not None:
             run.writer.folder.note_failure(position.step)
+        if isinstance(error, CannotRetryError):
+            save_limit(run.writer.path, error.limit, str(run.policy.model.layout))
+            notify("start the job again with --resume, unless torchrun does. It then keeps to the smaller budget")
         if _prepare_ranks_to_save(run, position, error):
             if position.step > first_step and position.has_trained:
                 _save(run, position, display, is_signal)
@@ -54,6 +59,8 @@ def _prepare_ranks_to_save(run: Run, position: Position, error: BaseException) -
 def _save(run: Run, position: Position, display: Display, is_signal: bool) -> None:
     """Save a checkpoint and export the model. After a signal time is short, so a checkpoint alone is enough."""
     run.writer.replace_earlier_run()  # this may be the very thing that failed
+    with suppress(InputError):  # the checkpoint below takes the place of an earlier one that has failed
+        run.checkpoints.finish_writing()
     try:
         run.checkpoints.save(run.policy, position, run.recipe)
         display.say(f"Stopped and saved after step {position.step}. Continue with --resume.")
@@ -68,6 +75,7 @@ def _save(run: Run, position: Position, display: Display, is_signal: bool) -> No
 
 
 def _advice_after_lost_rank(run: Run) -> str:
+    run.checkpoints.close()
     step = run.checkpoints.saved_step
     kept = f"{run.writer.path} keeps the checkpoint of step {step}" if step else "The run had saved no checkpoint yet"
     return f"That rank's own output says why. {kept}: start the job again with --resume"

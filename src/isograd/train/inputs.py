@@ -91,13 +91,8 @@ class Inputs:
                 )
         self._config, self._objects = config, objects
         self.ranks, self.output, self.stop = ranks, output, StopRequest()
-        shard = ranks.size > 1 and config.shard and not config.bitwise
         self.loader = Loader(
-            config, ranks, shard, config.bitwise, config.quantize, config.quantize_others, self.may_see_images
-        )
-        require(
-            not (shard and config.optimizer == "adamw8bit"),
-            "bitsandbytes' optimiser cannot update sharded weights: add --no-shard, or choose another --optimizer",
+            config, ranks, config.bitwise, config.quantize, config.quantize_others, self.may_see_images
         )
 
         self.models = {"model": policy_source(config, objects)}

@@ -198,13 +198,14 @@ def _log_samples(run: Run, step: int, split: str, batch: Batch) -> None:
 def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:
     """Save a lasting checkpoint if the user asked for one, or else a temporary one if the save timer has run out."""
     checkpoints, is_last = run.checkpoints, position.step == run.schedule.steps
+    checkpoints.finish_writing(only_if_done=True)
     # A run that keeps any checkpoint also gets one at its end, so that the latest is never older than the model.
     if is_requested or run.schedule.saves_after(position.step) or (is_last and checkpoints.has_lasting()):
-        checkpoints.save(run.policy, position, run.recipe)
+        checkpoints.save(run.policy, position, run.recipe, may_lag=not is_last)
     elif not is_last and checkpoints.is_due():
         is_kept = run.config.keep_checkpoints > 1 and not run.config.save_every
         try:
-            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept)
+            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept, may_lag=True)
         except InputError as failure:  # a disk with no room for a checkpoint may still have room for the model
             notify(f"{failure}. The run goes on, and tries again later")
 

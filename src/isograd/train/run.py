@@ -9,6 +9,7 @@ from typing import Any
 
 from isograd.config.mistakes import missing_files, refuse
 from isograd.config.options.method import MethodConfig
+from isograd.config.options.offline import NO_DATA
 from isograd.config.yaml_file import to_yaml
 from isograd.core.errors import Interrupted, notify, require
 from isograd.core.ranks import Ranks
@@ -18,7 +19,7 @@ from isograd.cpu.switch import is_tuned
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
 from isograd.parallel.agreement import require_shared_folder
-from isograd.parallel.launch import join_ranks, leaving_alone_on_error, own_device
+from isograd.parallel.launch import join_ranks, leaving_alone_on_error, may_be_restarted, own_device, require_one_job
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.source import Metrics
 from isograd.runs.folder import RunFolder
@@ -35,6 +36,7 @@ from isograd.train.reporting.reporter import Reporter
 from isograd.train.reporting.trackers import check_installed
 from isograd.train.saving.best import Best
 from isograd.train.saving.checkpoints import Checkpoints
+from isograd.train.saving.memory_limit import within_limit
 from isograd.train.saving.position import Position
 from isograd.train.saving.results import Exporter, Result
 from isograd.train.saving.run_writer import RunWriter
@@ -42,11 +44,13 @@ from isograd.train.schedule import Schedule
 from isograd.train.setup.agreement import agreed_recipe, check_same_options
 from isograd.train.setup.compiling import choose_compiled
 from isograd.train.setup.lora_tokens import check_lora_tokens, choose_lora_tokens
-from isograd.train.setup.memory_plan import plan_run
+from isograd.train.setup.memory_plan import plan_for_cluster, plan_run
 from isograd.train.setup.recipe import History, Recipe, check_same_recipe
 from isograd.train.setup.settings import defaults_in_effect, options_to_store
 from isograd.train.setup.tokenising import tokenise
 from isograd.weight_formats.rounding import dtype_name
+
+_TOKENS_WITHOUT_DATA = 4096
 
 
 def main(config: MethodConfig) -> None:
@@ -78,6 +82,7 @@ def train(
         schedule = _schedule_and_tokenise(config, inputs, method)
         recipe = agreed_recipe(config, inputs, method, schedule.steps)
         checkpoints = Checkpoints(writer.path, ranks, config.resume, config.keep_checkpoints)
+        cleanup.callback(checkpoints.close)
         exporter = Exporter(config, inputs.model, inputs.encoder, writer)
 
         # 3. With --resume, check that this is the same run. If it is already finished, there is nothing to train.
@@ -90,9 +95,10 @@ def train(
 
         # 4. Plan the memory, load the models, and restore the checkpoint if there is one.
         plan = plan_run(config, inputs, method)
+        inputs.loader.layout = plan.layout
         method.source.check()
         policy = _load_policy(config, inputs, method, schedule.steps, recipe, checkpoints.state)
-        policy.engine.budget.follow(plan)
+        policy.engine.budget.follow(within_limit(plan, writer, config.resume))
         if policy.model.is_large and is_tuned(policy.model.device) and not plan.lean_activations:
             cleanup.enter_context(keeping_freed_memory())
         method.before_training(policy, schedule.after(checkpoints.saved_step))
@@ -128,25 +134,35 @@ def _set_up_process(config: MethodConfig, cleanup: ExitStack) -> Ranks:
     cleanup.enter_context(process_settings(config, config.threads, config.bitwise))
     cleanup.enter_context(leaving_alone_on_error())
     cleanup.enter_context(explaining_out_of_memory())
+    if not config.dry_run:
+        require_one_job()
+        require(
+            config.resume or not may_be_restarted(),
+            "torchrun may restart this job (--max-restarts), and it would then begin again. Add --output and --resume, "
+            "which also starts a new run",
+        )
     world = join_ranks(config)
     cleanup.enter_context(failing_together(world))
     refuse(missing_files(config.model_dump()))
     check_same_options(config, world)
-    return join_ranks(config, config.context_parallel)
+    return join_ranks(config, 1 if config.ranks else config.context_parallel)
 
 
 def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks) -> Result:
     """Check the data and print the memory plan, without loading weights or touching the run folder."""
+    if config.data == [NO_DATA]:
+        ids = [0] * (config.max_length or _TOKENS_WITHOUT_DATA)
+        objects = {**objects, NO_DATA: [{"input_ids": ids, "labels": ids}]}
     inputs = Inputs(config, objects, ranks, Path(config.output or "runs"))
     method = method_type(config, inputs)
     with closing(method.source):
         schedule = _schedule_and_tokenise(config, inputs, method)
-    plan = plan_run(config, inputs, method)
+    plan = plan_for_cluster(config, inputs, method) if config.ranks else plan_run(config, inputs, method)
     if ranks.rank == 0:
-        for data in method.source.data_sets:
-            print(printable(data))
-        device = own_device(config).type
-        print(f"Steps: {schedule.steps:,}. Ranks: {ranks.size}. The plan for each, on {device}:\n{plan}")
+        if config.data != [NO_DATA]:
+            print(*map(printable, method.source.data_sets), f"Steps: {schedule.steps:,}. ", sep="\n", end="")
+        device = f"a GPU of {config.gpu_gib:g} GiB" if config.ranks else own_device(config).type
+        print(f"Ranks: {plan.layout.ranks}. The plan for each, on {device}:\n{plan}")
     return Result(inputs.output, [], plan=plan)
 
 
@@ -229,6 +245,7 @@ def _train_and_export(run: Run, position: Position, defaults: dict[str, Any]) ->
                 reporter = Reporter(config, options | defaults, writer.folder, display, first_step, signs)
                 with closing(reporter), run.stop.interruptible():
                     train_loop(run, position, initial_eval, reporter)
+                run.checkpoints.finish_writing()
                 run.exporter.export_model(run.policy)
             if not config.save_every:
                 run.checkpoints.remove_temporary()
@@ -261,6 +278,8 @@ def _announce_start(run: Run, display: Display) -> None:
         f"Steps: {run.schedule.steps:,}. Batch size: {run.config.batch_size:,}. Learning rate: {run.config.lr:g}. "
         f"Run folder: {run.writer.path}"
     )
+    if run.ranks.size > 1:
+        display.say(f"Ranks: {run.ranks.size}. Layout: {run.policy.model.layout}")
     display.say(f"To watch it: isograd view {shlex.quote(str(run.writer.path))}")
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from pydantic import NonNegativeFloat
+from pydantic import NonNegativeFloat, model_validator
 from typing_extensions import override
 
 from isograd.config.base import EXAMPLE_MODEL
@@ -15,6 +15,7 @@ from isograd.config.options.objectives import (
 )
 from isograd.config.options.rewards import HeldOutReplyOptions
 
+NO_DATA = "<python:no --data>"  # a plan for other GPUs then assumes sequences of --max-length tokens
 _SUPERVISED_LR = (1e-5, 1e-4)
 
 
@@ -29,6 +30,11 @@ class SFTConfig(HeldOutReplyOptions, TokenParameters, MethodConfig):
         echo '{{"question": "What is 2 + 2?", "answer": "4"}}' > example.jsonl
         isograd sft --model {EXAMPLE_MODEL} --data example.jsonl --lora-rank 8
     """
+
+    @model_validator(mode="before")
+    @classmethod
+    def _plan_needs_no_data(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return {"data": [NO_DATA]} | options if options.get("ranks") else options
 
     @override
     def loss_parameters(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    BeforeValidator,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -21,6 +22,7 @@ from isograd.runs.reader import adapter_options
 from isograd.runs.result_record import record_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+CountOrAuto = Annotated[PositiveInt | None, BeforeValidator(lambda value: None if value == "auto" else value)]
 Quantization = Literal["nf4", "int8", "none"]
 _EITHER_OR = (
     ("steps", "epochs"),
@@ -109,7 +111,7 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     overwrite: bool = False
     """Replace the run in --output, once the new run has taken a step."""
     dry_run: bool = False
-    """Check the data, print the memory plan, and stop. Loads no weights, and writes no run folder."""
+    """Check the data, print the layout and the memory plan, and stop. Loads no weights, and writes no run folder."""
     save_every: PositiveInt | None = None
     """Save a checkpoint every N steps and at the end. One is saved about every ten minutes anyway."""
     keep_checkpoints: PositiveInt = 1
@@ -118,8 +120,16 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
     """The precision of saved whole models. published is the original model's. Default: float32, as trained."""
     resume: bool = False
     """Continue the run in --output from its checkpoint. Options default to that run's own."""
-    shard: bool = True
-    """Shard weights, gradients and optimiser over the ranks with FSDP2. If off, each rank holds them whole."""
+    shard: bool | None = None
+    """Shard weights, gradients and optimiser over the ranks with FSDP2. Default: unless they fit whole on each."""
+    expert_parallel: CountOrAuto = Field(None, title="N|auto")
+    """Split a mixture's experts over groups of this many ranks. Default: auto, the fastest layout that fits."""
+    replicas: CountOrAuto = Field(None, title="N|auto")
+    """The number of groups of ranks that each shard a whole model. Default: auto, the fastest layout that fits."""
+    ranks: PositiveInt | None = None
+    """With --dry-run, plan for this many GPUs in hosts of eight, and not for this machine."""
+    gpu_gib: Annotated[float, Field(gt=1)] | None = None
+    """With --ranks, the memory of each GPU. Default: 80."""
     context_parallel: PositiveInt = 1
     """The number of ranks that share each micro-batch's tokens."""
     bitwise: bool = False
@@ -197,6 +207,11 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
         return adapter_options(self.model) if self.lora_rank else None
 
     @property
+    def may_shard(self) -> bool:
+        """Return whether the options let the ranks shard the weights. bitsandbytes' optimiser needs them whole."""
+        return self.shard is not False and not self.bitwise and self.optimizer != "adamw8bit"
+
+    @property
     def has_held_out(self) -> bool:
         """Return whether there is data to evaluate on."""
         return bool(self.eval_data or self.eval_split)
@@ -218,6 +233,7 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
         yield from super().mistakes()
         yield from self._mistakes_in_data()
         yield from self._mistakes_in_lora()
+        yield from self._mistakes_in_layout()
         for first, second in _EITHER_OR:
             if getattr(self, first) and getattr(self, second):
                 yield f"give {first} or {second}, not both"
@@ -247,6 +263,17 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
         if self.keep_best is not None and not direction:
             yield f"keep_best cannot tell whether more is better: write max:eval_{name} or min:eval_{name}"
 
+    def _mistakes_in_layout(self) -> Iterator[str]:
+        yield from self.only_with(self.dry_run, "dry_run", "ranks")
+        yield from self.only_with(self.ranks, "ranks", "gpu_gib")
+        splits_experts = (self.expert_parallel or 1) > 1
+        if not self.may_shard and (splits_experts or self.replicas):
+            yield "expert_parallel and replicas shard the weights, which --no-shard, bitwise and adamw8bit rule out"
+        if self.shard and self.optimizer == "adamw8bit":
+            yield "bitsandbytes' optimiser cannot update sharded weights: remove shard, or choose another optimizer"
+        if splits_experts and self.compile:
+            yield "compile does not cover expert_parallel: remove one of them"
+
     def _mistakes_in_lora(self) -> Iterator[str]:
         options = ("lora_alpha", "lora_targets", "lora_tokens", "lora_whole", "lora_dropout", "merge_lora", "quantize")
         yield from self.only_with(self.lora_rank, "lora_rank", *options)
@@ -268,6 +295,8 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
             defaults["epochs"] = 1.0
         if self.bitwise:
             defaults["threads"] = 1
+        if self.ranks:
+            defaults["gpu_gib"] = 80.0
         if self.lora_rank:
             adapter = self.adapter or {}
             defaults["lora_alpha"] = float(adapter.get("lora_alpha", 32))

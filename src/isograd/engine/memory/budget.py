@@ -31,6 +31,14 @@ class MicroBatchSize(NamedTuple):
     longest: int
 
 
+class Limit(NamedTuple):
+    """Holds the fields of a `Plan` that running out of memory changes."""
+
+    micro_batch_tokens: int
+    stretch_limit: int
+    activation_checkpointing: bool
+
+
 class Budget:
     """Holds how many tokens a micro-batch may have. It is the same on every rank, since all make the same calls.
 
@@ -56,6 +64,11 @@ class Budget:
         self.running: MicroBatchSize | None = None
         if activation_checkpointing is not None:
             model.activation_checkpointing = activation_checkpointing
+
+    @property
+    def limit(self) -> Limit:
+        """Return what a new plan must keep to, if it is to need no more memory than this budget."""
+        return Limit(self.tokens, self.stretch_limit, self._model.activation_checkpointing)
 
     def follow(self, plan: Plan) -> None:
         """Adopt a plan that was made for a whole run. It holds until a sequence is longer than the plan expected."""

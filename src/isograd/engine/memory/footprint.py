@@ -3,8 +3,9 @@
 The coefficients count the tensors of a Llama or Qwen3 block. For other families they are a fair guess.
 """
 
+import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
 from typing import Any, NamedTuple, Self
 
@@ -15,14 +16,37 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from isograd.cpu.activations import BLOCK_BYTES
 from isograd.lora.targets import LoraTargets, modules_named
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.experts import find_experts, splittable_count
 from isograd.models.moe.routing import router_shape
 from isograd.models.towers import parts_to_train, tower_weights
 from isograd.models.vision.features import FEATURE_CACHE_BYTES
+from isograd.parallel.mesh import RankLayout
 from isograd.weight_formats.low_bit import BYTES_PER_WEIGHT, LowBitLinear, quantisable
 
 _HEAD_CHUNK_TOKENS = {"cpu": 256, "cuda": 2048}
 _TOWER_WIDTHS = 10  # tensors of the hidden width that a block of a vision tower holds for each patch
+_UNEVEN_LOAD = 2  # the rows that one rank's experts are expected to get at most, over their even share
 _FRAGMENTATION = 1.5  # the heap, over the activations that lie in it between freed temporaries
+
+
+class ExpertsSize(NamedTuple):
+    """Describes a mixture's experts: the layers that have some, their weights in one, and how many a token visits.
+
+    number: of the experts in a layer, or 0 if ranks cannot split them.
+    """
+
+    layers: int = 0
+    weights: int = 0
+    number: int = 0
+    per_token: int = 0
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        """Measure the experts of a model, which may have none."""
+        modules, shape = find_experts(model), router_shape(model.config.get_text_config())
+        if not (shape and splittable_count(modules)):
+            return cls()
+        return cls(len(modules), _count(modules[0].parameters()), splittable_count(modules), shape[1])
 
 
 @dataclass(frozen=True)
@@ -47,6 +71,7 @@ class ModelSize:
     feed_forward: int
     vocabulary: int
     low_bit_bytes: int = 0
+    experts: ExpertsSize = field(default_factory=ExpertsSize)
 
     @classmethod
     def of(cls, model: Any, trained: Collection[Tensor] = ()) -> Self:
@@ -71,7 +96,19 @@ class ModelSize:
             feed_forward=_feed_forward_width(config) or 4 * hidden,
             vocabulary=config.vocab_size,
             low_bit_bytes=sum(layer.nbytes for layer in low_bit),
+            experts=ExpertsSize.of(model),
         )
+
+    def on_one_rank(self, layout: RankLayout) -> int:
+        """Return the most weights in one rank's shards. A shard holds whole experts, so uneven ones are padded."""
+        layout, experts = layout.for_experts(self.experts.number), self.experts
+        in_experts = experts.layers * experts.weights
+        own_experts = math.ceil(experts.number / layout.expert_parallel / layout.expert_shards)
+        return (self.weights - in_experts) // layout.shards + in_experts * own_experts // (experts.number or 1)
+
+    def running_layer(self, layout: RankLayout) -> int:
+        """Return the weights of a layer that one rank runs, which are all but the experts of the other ranks."""
+        return self.layer - self.experts.weights + self.experts.weights // layout.expert_parallel
 
     def with_lora(self, model: nn.Module, rank: int, targets: Sequence[str] | None, whole: Sequence[str] = ()) -> Self:
         """Return the size of `model`, frozen, with a new adapter on the named targets or on the default ones."""
@@ -141,7 +178,7 @@ class Workload:
     """Holds all that a step's memory depends on, apart from the size of its micro-batches.
 
     optimizer_states: what the optimiser keeps, in multiples of the trained weights.
-    shards: ranks over which FSDP spreads the weights.
+    layout, host_size: how the weights lie on the ranks, and how many ranks a host has.
     frozen_models: a reference or a teacher, held throughout. reward_models: also held, but never sharded.
     lean_activations: on a CPU, time is spent to keep fewer, and to give freed memory back.
     versions: copies of the trained weights that a lag keeps.
@@ -151,13 +188,14 @@ class Workload:
     device_type: str
     dtype: torch.dtype
     optimizer_states: float = 2
-    shards: int = 1
+    layout: RankLayout = field(default_factory=RankLayout)
     bitwise: bool = False
     frozen_models: Sequence[ModelSize] = ()
     lean_activations: bool = True
     versions: int = 0
     reward_models: Sequence[ModelSize] = ()
     tower: TowerSize | None = None
+    host_size: int = 1
 
     @classmethod
     def of(cls, model: LanguageModel, optimizer: torch.optim.Optimizer, bitwise: bool = False) -> Self:
@@ -166,82 +204,105 @@ class Workload:
         states = 2
         if isinstance(optimizer, torch.optim.SGD):
             states = 1 if optimizer.defaults["momentum"] else 0
-        shards = torch.distributed.get_world_size() if model.sharded else 1
-        return cls(ModelSize.of(model.module, trained), model.device.type, model.dtype, states, shards, bitwise)
+        size, host_size = ModelSize.of(model.module, trained), model.ranks.host_size
+        return cls(size, model.device.type, model.dtype, states, model.layout, bitwise, host_size=host_size)
+
+    @property
+    def trained_on_one_rank(self) -> int:
+        """Return the number of trained weights in one rank's shards."""
+        model = self.model
+        if model.adapter:
+            return model.trained // self.layout.shards
+        return model.trained * model.on_one_rank(self.layout) // model.weights
 
     def footprint(self, tokens: int, activation_checkpointing: bool) -> Footprint:
         """Predict the memory for micro-batches of so many tokens, all of them scored, in any step but the first."""
         model, compute = self.model, self.dtype.itemsize
-        trained = model.trained * self._master // self.shards
+        trained = self.trained_on_one_rank * self.master_bytes
         last_block = BLOCK_BYTES if self.device_type == "cpu" else 0  # see `LeanActivations`
         integer_sums = model.trained * torch.int64.itemsize if self.bitwise else 0
         expanded = model.layer * compute if model.low_bit_bytes else 0
-        frozen = sum(x.weights * compute // self.shards + x.low_bit_bytes for x in self.frozen_models)
+        frozen = sum(x.on_one_rank(self.layout) * compute + x.low_bit_bytes for x in self.frozen_models)
         frozen += sum(x.weights * compute + x.low_bit_bytes for x in self.reward_models)
         return Footprint(
-            weights=trained + (model.weights - model.trained) * compute // self.shards + model.low_bit_bytes,
+            weights=trained
+            + (model.on_one_rank(self.layout) - self.trained_on_one_rank) * compute
+            + model.low_bit_bytes,
             gradients=trained + integer_sums,
             optimizer=int(trained * self.optimizer_states),
             frozen_models=frozen,
             weight_copies=self._weight_copies(activation_checkpointing) + expanded,
             activations=tokens * self._activations_per_token(activation_checkpointing) + last_block,
-            head=self._head(tokens),
+            head=self._head(tokens, activation_checkpointing),
             versions=trained * self.versions,
             vision=self._vision(self.tower) if self.tower else 0,
         )
 
     def _vision(self, tower: TowerSize) -> int:
-        trained = int(tower.trained * self._master * (2 + self.optimizer_states + self.versions))
+        trained = int(tower.trained * self.master_bytes * (2 + self.optimizer_states + self.versions))
         cache = FEATURE_CACHE_BYTES if self.device_type == "cpu" and not tower.trained else 0  # it is in the host
         return trained + (tower.weights - tower.trained + tower.activations) * self.dtype.itemsize + cache
 
     @property
-    def _master(self) -> int:
+    def master_bytes(self) -> int:
         """Return the number of bytes in one trained weight or gradient."""
         return max(self.dtype.itemsize, 4)
 
     def _weight_copies(self, activation_checkpointing: bool) -> int:
         model, compute = self.model, self.dtype.itemsize
-        if self.shards > 1:
+        layer = model.running_layer(self.layout)
+        # An adapter on experts is folded into a copy of their matrices, which then gets a gradient.
+        folded = (model.experts.weights // self.layout.expert_parallel) if model.adapter else 0
+        folded *= compute * (2 if activation_checkpointing else model.experts.layers + 1)
+        if self.layout.shards > 1:
             # What is outside the layers stays gathered. One layer runs while the next arrives and the last is reduced.
             if model.adapter:
-                return compute * (model.outside_layers + 2 * model.layer)
-            return self._master * model.outside_layers + 2 * (compute + self._master) * model.layer
-        if compute == self._master:
-            return 0
+                return compute * (model.outside_layers + 2 * layer) + folded
+            return self.master_bytes * model.outside_layers + 2 * (compute + self.master_bytes) * layer
+        if compute == self.master_bytes:
+            return folded
         # Autocast casts each trained weight, and the backward pass needs the cast.
         is_one_at_a_time = activation_checkpointing and not model.adapter
-        return compute * (model.layer if is_one_at_a_time else model.trained)
+        return compute * (model.layer if is_one_at_a_time else model.trained) + folded
+
+    @property
+    def _layer_inputs_per_token(self) -> int:
+        model = self.model
+        is_narrow = model.adapter and not model.experts.layers  # experts return the dtype of the norm before them
+        return model.layers * model.hidden * (self.dtype.itemsize if is_narrow else self.master_bytes)
 
     def _activations_per_token(self, activation_checkpointing: bool) -> int:
         model, compute = self.model, self.dtype.itemsize
         hidden, query, key, feed_forward = model.hidden, model.query, model.key, model.feed_forward
+        if self.layout.expert_parallel > 1:
+            feed_forward *= _UNEVEN_LOAD
         # Norms work in the master dtype, and keep their result too if their weight trains.
         norms = 2 * hidden + query + key
-        kept = norms * self._master * (1 if model.adapter else 2)
+        kept = norms * self.master_bytes * (1 if model.adapter else 2)
         # Attention's inputs and output; the gate, its activation and its factor; the input of each matmul.
         kept += compute * (2 * query + 2 * key + 3 * feed_forward)
         kept += compute * (5 * hidden + query + feed_forward)
-        in_backward = compute * 3 * feed_forward + self._master * 3 * hidden
+        in_backward = compute * 3 * feed_forward + self.master_bytes * 3 * hidden
 
         if activation_checkpointing:
-            layer_input = hidden * (compute if model.adapter else self._master)
-            return model.layers * layer_input + kept + in_backward
+            return self._layer_inputs_per_token + kept + in_backward
         if self.device_type == "cpu" and not self.lean_activations:
             kept = int(kept * _FRAGMENTATION)
-        elif self.device_type == "cpu" and compute == self._master:  # see `LeanActivations`
+        elif self.device_type == "cpu" and compute == self.master_bytes:  # see `LeanActivations`
             kept = compute * (4 * hidden + 4 * query + 3 * key + 2 * feed_forward)
         return model.layers * kept + in_backward
 
-    def _head(self, tokens: int) -> int:
-        """Return the bytes of one chunk's logits and, if the head trains, of its gradient."""
+    def _head(self, tokens: int, activation_checkpointing: bool) -> int:
+        """Return what one chunk's logits and, if the head trains, its gradient add to the peak."""
         model, compute = self.model, self.dtype.itemsize
         chunk = min(tokens, _HEAD_CHUNK_TOKENS[self.device_type])
-        is_upcast = self.device_type == "cpu" and compute < self._master
-        bytes_per_logit = compute + self._master if is_upcast else compute
+        is_upcast = self.device_type == "cpu" and compute < self.master_bytes
+        bytes_per_logit = compute + self.master_bytes if is_upcast else compute
         logits = chunk * model.vocabulary * bytes_per_logit
-        gradient = 0 if model.adapter else model.vocabulary * model.hidden * 2 * self._master
-        return logits + gradient
+        gradient = 0 if model.adapter else model.vocabulary * model.hidden * self.master_bytes
+        # With checkpointing, the head's temporaries are gone before a layer is recomputed, and share its room.
+        of_one_layer = tokens * (self._activations_per_token(True) - self._layer_inputs_per_token)
+        return gradient + max(logits + gradient - of_one_layer * activation_checkpointing, 0)
 
 
 def _count(weights: Iterable[Tensor]) -> int:
@@ -261,5 +322,5 @@ def _feed_forward_width(config: Any) -> int:
     if (shape := router_shape(config)) is None:
         return dense
     _, experts_per_token = shape
-    # Each expert also gets a copy of the token, and returns one.
-    return experts_per_token * ((_width(config, "moe_intermediate_size") or dense) + config.hidden_size)
+    # A block holds seven tensors of this width. Each expert also holds four copies of the token or its result.
+    return experts_per_token * ((_width(config, "moe_intermediate_size") or dense) + config.hidden_size * 4 // 7)

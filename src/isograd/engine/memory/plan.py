@@ -2,13 +2,17 @@
 
 import math
 from bisect import bisect_right
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from isograd.engine.memory.footprint import Footprint, Workload
+from isograd.engine.memory.traffic import Traffic, hides_gathering, traffic_of
+from isograd.parallel.mesh import RankLayout
 from isograd.sequences.packing import STRETCH
 
 # Larger micro-batches are no faster.
 FAST_BUDGET = {"cpu": 1024, "cuda": 8192}
+# Between hosts, a large mixture needs larger ones to hide the traffic of its weights.
+_LARGER_BUDGETS = (8192, 12288, 16384)
 # The rest is left for fragmentation, for libraries' own buffers, and for the estimate's error.
 _USABLE_SHARE = 0.9
 # On a CPU, memory is traded for speed only while a step takes less than this share of it.
@@ -29,6 +33,11 @@ _LABELS = {
     "versions": "weights kept for the lag",
     "vision": "vision tower and features",
 }
+_TRAFFIC = {
+    "weights": "weights, each micro-batch",
+    "tokens": "tokens, each micro-batch",
+    "replicas": "gradients, each step",
+}
 
 
 @dataclass(frozen=True)
@@ -39,7 +48,7 @@ class Plan:
     free_bytes: what there is for all of `footprint`.
     stretch_limit: the most tokens that fit, and so the most to which a long shared prefix may stretch a micro-batch.
     stretched_peak_bytes: the peak if the longest sequence is mostly such a prefix.
-    lean_activations: see `Workload`.
+    lean_activations, layout: see `Workload`.
     """
 
     micro_batch_tokens: int
@@ -50,6 +59,13 @@ class Plan:
     stretch_limit: int
     stretched_peak_bytes: int
     lean_activations: bool = False
+    layout: RankLayout = field(default_factory=RankLayout)
+    traffic: Traffic = field(default_factory=Traffic)
+
+    @property
+    def fits(self) -> bool:
+        """Return whether the peak leaves the usual margin."""
+        return self.peak_bytes <= _USABLE_SHARE * self.free_bytes
 
     @property
     def peak_bytes(self) -> int:
@@ -75,7 +91,11 @@ class Plan:
         if self.stretched_peak_bytes > self.peak_bytes:
             rows["with a long shared prefix"] = size_text(self.stretched_peak_bytes)
         rows["free memory"] = size_text(self.free_bytes)
-        return "\n".join(f"{label:<28}{value:>12}" for label, value in rows.items())
+        if any(self.traffic):
+            rows["traffic"] = ""
+            rows |= {f"  {_TRAFFIC[name]}": size_text(size) for name, size in self.traffic._asdict().items() if size}
+        layout = [f"{'layout':<10}{self.layout}"] if self.layout.ranks > 1 else []
+        return "\n".join(layout + [f"{label:<28}{value:>12}".rstrip() for label, value in rows.items()])
 
 
 def make_plan(
@@ -93,6 +113,8 @@ def make_plan(
     stretched: the tokens to which a shared prefix is expected to stretch a micro-batch, if memory allows.
     """
     fast = FAST_BUDGET[workload.device_type]
+    if workload.device_type == "cuda":
+        fast = next((tokens for tokens in _LARGER_BUDGETS if hides_gathering(workload, tokens)), _LARGER_BUDGETS[-1])
     longest_share, stretched_share = math.ceil(longest / context_size), math.ceil(stretched / context_size)
     largest = max(micro_batch_tokens or fast, STRETCH * longest_share)
     at_full_speed = replace(workload, lean_activations=False)
@@ -123,8 +145,9 @@ def make_plan(
         return workload.footprint(tokens, activation_checkpointing)
 
     expected, worst = footprint(stretched_share), footprint(STRETCH * longest_share)
-    lean = workload.lean_activations
-    return Plan(micro_batch_tokens, activation_checkpointing, longest, expected, free_bytes, most, worst.total, lean)
+    plan = Plan(micro_batch_tokens, activation_checkpointing, longest, expected, free_bytes, most, worst.total)
+    traffic = traffic_of(workload, max(micro_batch_tokens, longest_share), activation_checkpointing)
+    return replace(plan, lean_activations=workload.lean_activations, layout=workload.layout, traffic=traffic)
 
 
 def size_text(count: int) -> str:

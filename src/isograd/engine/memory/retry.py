@@ -38,6 +38,14 @@ def explaining_out_of_memory() -> Iterator[None]:
         ) from error
 
 
+class CannotRetryError(InputError):
+    """Reports that memory ran out where the other ranks cannot be told. It holds what would have been tried next."""
+
+    def __init__(self, rank: int, change: str, budget: Budget) -> None:
+        super().__init__(f"rank {rank} cannot retry a step while others wait in a collective, and ran {change}")
+        self.limit = budget.limit
+
+
 class _OutOfMemoryError(Exception):
     """Stands in for a failed allocation, whose own traceback holds on to all tensors of the pass."""
 
@@ -61,10 +69,8 @@ def retry_on_out_of_memory(
             pass
         except _OutOfMemoryError:
             if lockstep.is_broken:
-                raise InputError(
-                    f"rank {ranks.rank} ran out of memory within a collective, where a step cannot be retried. "
-                    "Lower --micro-batch-tokens, or add --activation-checkpointing"
-                ) from None
+                change = budget.tighten(budget.running, train=torch.is_grad_enabled())
+                raise CannotRetryError(ranks.rank, change, budget) from None
             ran_out_here = True
         except Exception as error:
             if not lockstep.is_broken:

@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from isograd.config.options.method import MethodConfig
 from isograd.core.ranks import Ranks
 from isograd.engine.policy import Policy, Weights
+from isograd.parallel.launch import may_be_restarted
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.runs.folder import RunFolder, new_output
 from isograd.runs.layout import names_written
@@ -17,6 +18,8 @@ from isograd.runtime.files import read_errors
 
 T = TypeVar("T")
 P = ParamSpec("P")
+
+_SECONDS_TO_LOSE_A_LOCK = 180  # a network file system keeps a dead host's lock until its lease has run out
 
 
 class RunWriter:
@@ -40,7 +43,8 @@ class RunWriter:
     def _open(self, config: MethodConfig) -> None:
         names = names_written(config.model_dump(), config.method)
         with read_errors(self.path):
-            self.folder = RunFolder(self.path, names, reuse=config.resume or config.overwrite)
+            patience = _SECONDS_TO_LOSE_A_LOCK if may_be_restarted() else 0
+            self.folder = RunFolder(self.path, names, config.resume or config.overwrite, patience)
 
     def call(self, work: Callable[Concatenate[RunFolder, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
         """Call a method of `RunFolder` on the first rank, and return its result on every rank."""

@@ -28,6 +28,8 @@ def choose_compiled(config: MethodConfig, inputs: Inputs, method: Method, steps:
     """
     if config.compile is not None:
         return Compile(config.compile, config.compile)
+    if inputs.loader.layout.expert_parallel > 1:
+        return Compile()
     if config.bitwise or config.quantize or own_device(config).type != "cpu":  # the gain on a GPU has not been measured
         return Compile()
 

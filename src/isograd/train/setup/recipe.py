@@ -11,6 +11,7 @@ thinking: the template options on thinking that all records share, and that the 
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -58,7 +59,7 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
     tokenizer = inputs.encoder.tokenizer_if_any
     specs = [spec for option in CODE_OPTIONS for spec in code_specs(settings.get(option)) if ":" in spec]
     contents: dict[str, Any] = {
-        "models": {role: model_fingerprint(source) for role, source in inputs.models.items()},
+        "models": {role: model_fingerprint(source, inputs.ranks) for role, source in inputs.models.items()},
         "reward_models": [model_fingerprint(source) for source in inputs.reward_models],
         "tokenizer": None if tokenizer is None else tokenizer_fingerprint(tokenizer),
         "functions": {spec: inputs.function(spec).fingerprint() for spec in specs},
@@ -66,7 +67,7 @@ def recipe_of(config: MethodConfig, inputs: Inputs, method: Method, steps: int) 
     if method.source.judge:
         contents["functions"]["--judge"] = method.source.judge
     if inputs.encoder.has_images and inputs.model.is_stored:
-        whole = inputs.model.whole_model().weights(lazy=True, frozen=True)
+        whole = replace(inputs.model.whole_model(), leaves_experts_unread=True).weights(lazy=True, frozen=True)
         contents["images"] = vision_fingerprint(whole, inputs.model.image_processor)
     rows = inputs.model.embedding_rows
     recipe = {"settings": settings, "contents": contents, "peft_matches": False, "embedding_rows": rows}
