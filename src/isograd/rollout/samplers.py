@@ -58,6 +58,12 @@ class RolloutSampler(Protocol):
         """Release what the sampler holds outside this process. It involves no other rank."""
 
 
+def share_of_groups(specs: Sequence[EpisodeSpec], player: int, players: int) -> list[list[EpisodeSpec]]:
+    """Return the groups of episodes that one of so many players plays."""
+    groups = [list(group) for _, group in itertools.groupby(specs, lambda spec: (spec.batch, spec.group))]
+    return groups[len(groups) * player // players : len(groups) * (player + 1) // players]
+
+
 class LocalSampler(RolloutSampler):
     """Samples with the built-in sampler, only within `start` and `finish`. Each rank takes a share of the groups."""
 
@@ -110,9 +116,7 @@ class LocalSampler(RolloutSampler):
 
     def _own_parts(self, specs: Sequence[EpisodeSpec]) -> list[list[EpisodeSpec]]:
         """Return this rank's share of the episodes, in parts that are each sampled together."""
-        rank, size = self._ranks.rank, self._ranks.size
-        groups = [list(group) for _, group in itertools.groupby(specs, lambda spec: (spec.batch, spec.group))]
-        own_groups = groups[len(groups) * rank // size : len(groups) * (rank + 1) // size]
+        own_groups = share_of_groups(specs, self._ranks.rank, self._ranks.size)
         if self._config.bitwise:  # a matmul's rounding depends on its number of rows, so each group is sampled alone
             return own_groups
         return [[spec for group in own_groups for spec in group]]

@@ -1,13 +1,13 @@
 """Sample from a vLLM server by token ids, and make sure that it holds the trainer's weights."""
 
 import math
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from typing_extensions import override
 
 from isograd.core.errors import InputError, notify, require
@@ -19,8 +19,9 @@ from isograd.sampling.settings import Sample, Sampling
 from isograd.sampling.vllm.connection import GENERATE, Connection, HTTPError, Json, ServerLostError
 from isograd.sampling.vllm.limits import AdapterShape, Limits, Needs
 from isograd.sampling.vllm.prompts import ImagePrompt
-from isograd.sampling.vllm.publisher import PublishedWeights
+from isograd.sampling.vllm.publisher import LABEL_PREFIX, PublishedWeights, new_label
 from isograd.sampling.vllm.replies import read_routes, read_sample
+from isograd.sampling.vllm.transfer import WeightTransfer
 
 # The mean gap over the probe's tokens, in nats. bfloat16 kernels differ from the trainer's by a few hundredths.
 _MAX_GAP = 0.25
@@ -29,7 +30,7 @@ _MAX_UNSEEN_CHANGE = 0.01
 _TOKENS_PER_EVENT = 8  # streaming an event for each token would keep both sides busy with JSON
 _LOWEST_BIAS = -100  # that vLLM accepts for a logit
 _MAX_ABORTS = 10  # of one request
-_LABEL_PREFIX = "isograd-"
+_LOADING = "-loading"  # ends the label of weights that a server does not hold yet
 _UNLABELLED = "this vLLM does not say which weights wrote a reply: let no other run use it, or upgrade it"
 # Every request states these, so that no default of the server can reach a sample.
 _NEUTRAL_SETTINGS = {
@@ -53,11 +54,11 @@ class _ProbeLogprobs(NamedTuple):
 
 
 class VLLMClient(Generator):
-    """Samples from one vLLM server that can read the trainer's files.
+    """Samples from one vLLM server. Each host of a run has such a client, and one of them loads the server.
 
-    Each load gets a random label, which salts the server's prefix cache. So a request never reuses keys and values
+    After each load, requests have a new random salt for the server's prefix cache. So none reuses keys and values
     that other weights computed, whether in this run, an earlier attempt or another run. A server has only one set of
-    full weights, so in full training the label is also set as its weight version, which it reports for every token.
+    full weights, so in full training their label is set as its weight version, which it reports for every token.
 
     limits: what the server said of its flags at the last `check`.
     probe_routes: the experts that it chose for the probe at the last `load`, if samples carry routes.
@@ -68,10 +69,11 @@ class VLLMClient(Generator):
         self.limits = Limits()
         self.probe_routes: np.ndarray | None = None
         self._needs: Needs | None = None
-        self._adapter_name = _new_label()
+        self.transfer = WeightTransfer(connection)
         self._model_name: str | None = None  # None selects the server's default model
         self._route_layers: Sequence[int] = ()
-        self._labels = [_new_label()]  # of all loads so far
+        self._labels: set[str] = set()  # of all this run's weights so far
+        self._salt = new_label()
         self._weight_version: str | None = None  # every reply must carry it, if the server reports versions
         self._at_last_change: _ProbeLogprobs | None = None  # from when the server's log-probabilities last changed
 
@@ -85,7 +87,7 @@ class VLLMClient(Generator):
 
         self._needs = needs
         problems = list(self.limits.sampling_problems(needs))
-        if needs.lora_rank:
+        if needs.lora_rank and (self.limits.serves_adapters or not self.limits.takes_transfers):
             problems += self._adapter_problems(AdapterShape(needs.lora_rank))
         self._require_no_problems(problems)
 
@@ -101,51 +103,81 @@ class VLLMClient(Generator):
         notify(f"vLLM does not say how it was started, so a missing flag will show only at the first rollout. {fix}")
         return {}
 
+    async def start_transfer(self, weights: PublishedWeights, device: torch.device) -> None:
+        """Begin to send these weights through `transfer`. `load` then completes that."""
+        await self._announce(weights.label)
+        await self.transfer.start(device)
+
     async def load(self, weights: PublishedWeights) -> None:
         """Make the server load these weights, and verify that it holds them."""
-        self._labels.append(_new_label())
-        self._route_layers = weights.route_layers
-        if weights.is_adapter:
-            await self._load_adapter(weights.folder)
+        if weights.folder and weights.adapter_name:
+            await self._load_adapter(weights.folder, weights.adapter_name)
         else:
-            await self._load_weights(weights.folder, label=self._labels[-1])
+            await self._load_weights(weights)
+        await self.join(weights)
+
+    async def join(self, weights: PublishedWeights) -> None:
+        """Sample from these weights, which the server has loaded, after verifying that it holds them."""
+        self._labels |= {weights.label, weights.label + _LOADING}
+        self._salt, self._route_layers, self._model_name = new_label(), weights.route_layers, weights.adapter_name
+        if self._weight_version is not None and not weights.adapter_name:
+            self._weight_version = weights.label
         await self._verify(weights)
+
+    async def rejoin(self, weights: PublishedWeights) -> None:
+        """Sample from a server that was lost and has been checked again. Another host may have loaded it by now."""
+        if self._weight_version == weights.label + _LOADING and not self.transfer.is_under_way:
+            raise ServerLostError(f"vLLM at {self.connection.url} has not finished loading this run's weights")
+        await (self.join if self._weight_version == weights.label else self.load)(weights)
 
     async def unload(self) -> None:
         """Make the server drop this run's adapter, if it has loaded one."""
-        if self._model_name == self._adapter_name:
-            self._model_name = None
-            await self._call_if_present("/v1/unload_lora_adapter", {"lora_name": self._adapter_name})
+        name, self._model_name = self._model_name, None
+        if name:
+            await self._call_if_present("/v1/unload_lora_adapter", {"lora_name": name})
 
-    async def _load_adapter(self, folder: Path) -> None:
+    async def _load_adapter(self, folder: Path, name: str) -> None:
         adapter = AdapterShape.read(folder)
         self._require_no_problems(self._adapter_problems(adapter))
-        self._model_name = self._adapter_name
-        request = {"lora_name": self._model_name, "lora_path": str(folder), "load_inplace": True}
+        self._model_name = name
+        request = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}
         request["is_3d_lora_weight"] = "experts" in adapter.modules  # PEFT stores all a layer's experts as one tensor
         await self.connection.call("/v1/load_lora_adapter", request)
 
     def _adapter_problems(self, adapter: AdapterShape) -> list[str]:
         problems = list(self.limits.adapter_problems(adapter))
-        if (self._weight_version or "").startswith(_LABEL_PREFIX):
+        if (self._weight_version or "").startswith(LABEL_PREFIX):
             problems.append("a run of full training has replaced the weights that the adapter belongs on: restart it")
         return problems
 
-    async def _load_weights(self, folder: Path, label: str) -> None:
-        """Set the label and then load the weights, so that another run notices before any weight changes under it."""
-        self._weight_version = await self._set_weight_version(label)
+    async def _announce(self, label: str) -> None:
+        """Change the label before the weights, so that another run notices before any weight changes under it."""
+        self._labels |= {label, label + _LOADING}
+        self._weight_version = await self._set_weight_version(label + _LOADING)
         if self._weight_version is None:
             notify(_UNLABELLED)
-        reload = {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}}
-        await self.connection.call("/collective_rpc", reload)
+
+    async def _load_weights(self, weights: PublishedWeights) -> None:
+        if weights.folder:
+            await self._announce(weights.label)
+            reload = {"method": "reload_weights", "kwargs": {"weights_path": str(weights.folder)}}
+            await self.connection.call("/collective_rpc", reload)
+        else:
+            require(
+                self.transfer.is_under_way,
+                f"vLLM at {self.connection.url} has lost this run's weights, which are sent only between rollouts",
+            )
+            await self.transfer.finish()
         if self._image_processor:  # the tower may have changed
             await self._call_if_present("/reset_encoder_cache", {})
         if self._weight_version:
             found = (await self.connection.call("/weight_info")).get("weight_version")
             if self._is_another_runs(found):
                 # That run reloaded at the same time. Our weights may have come last, so its label is void too.
-                await self._set_weight_version(_new_label())
-            self._require_version(label, [found])
+                await self._set_weight_version(new_label())
+            if found != weights.label:  # or another host has loaded the same weights meanwhile
+                self._require_version(weights.label + _LOADING, [found])
+            await self._set_weight_version(weights.label)
 
     async def _set_weight_version(self, label: str) -> str | None:
         return (await self._call_if_present("/update_weight_version", {"new_version": label})).get("new_version")
@@ -217,7 +249,7 @@ class VLLMClient(Generator):
         request: Json = {
             "token_ids": list(prompt),
             "model": self._model_name,
-            "cache_salt": self._labels[-1],
+            "cache_salt": self._salt,
             "stream": stream,
         }
         with_images = ImagePrompt(prompt, images, self._image_processor()) if images and self._image_processor else None
@@ -254,7 +286,7 @@ class VLLMClient(Generator):
             raise ServerLostError(f"vLLM at {url} has lost this run's weights, as it does in a restart")
 
     def _is_another_runs(self, version: str | None) -> bool:
-        return version is not None and version.startswith(_LABEL_PREFIX) and version not in self._labels
+        return version is not None and version.startswith(LABEL_PREFIX) and version not in self._labels
 
     def _require_no_problems(self, problems: list[str]) -> None:
         lines = "".join(f"\n  - {problem}" for problem in problems)
@@ -268,8 +300,3 @@ class VLLMClient(Generator):
             if error.status != 404:
                 raise
             return {}
-
-
-def _new_label() -> str:
-    """Return a unique label. It does not come from a seeded generator, so two runs never share one."""
-    return f"{_LABEL_PREFIX}{uuid.uuid4().hex}"

@@ -89,6 +89,10 @@ class Connection:
         events = await self.stream(route, body)
         return events[0] if events else {}
 
+    async def call_once(self, route: str, body: Json) -> None:
+        """POST to a route that is not safe to repeat."""
+        await self.stream(route, body, may_repeat=False)
+
     async def answers(self) -> bool:
         """Return whether the server answers right now. This makes a single, short attempt."""
         try:
@@ -97,11 +101,11 @@ class Connection:
         except httpx.RequestError:
             return False
 
-    async def stream(self, route: str, body: Json | None) -> list[Json]:
+    async def stream(self, route: str, body: Json | None, may_repeat: bool = True) -> list[Json]:
         """Return all events of the answer. Cancelling closes the connection, which makes vLLM drop the request."""
         async with self._request_limit:
             sent_at = time.monotonic()
-            sending = asyncio.ensure_future(self._send(route, body))
+            sending = asyncio.ensure_future((self._send if may_repeat else self._send_once)(route, body))
             try:
                 while not sending.done():
                     left = max(sent_at, self._last_heard) + self._timeout - time.monotonic()
@@ -113,9 +117,9 @@ class Connection:
                     await asyncio.wait([sending], timeout=left)
                 return sending.result()
             except _TransientError as error:
+                times = f" {_ATTEMPTS} times" if may_repeat else ""
                 raise ServerLostError(
-                    f"vLLM at {self.url} failed {route} {_ATTEMPTS} times ({error}). "
-                    "Check --sampler-url and vLLM's log",
+                    f"vLLM at {self.url} failed {route}{times} ({error}). Check --sampler-url and vLLM's log",
                     error.status,
                 ) from None
             finally:
@@ -130,7 +134,10 @@ class Connection:
         reraise=True,
     )
     async def _send(self, route: str, body: Json | None) -> list[Json]:
-        """Send a request, and retry after a transient failure. Every route that we use is safe to repeat."""
+        """Send a request, and retry after a transient failure."""
+        return await self._send_once(route, body)
+
+    async def _send_once(self, route: str, body: Json | None) -> list[Json]:
         events = []
         try:
             async with (

@@ -88,8 +88,9 @@ def serve_arguments(
     needs: Needs, weights: PublishedWeights, dtype: torch.dtype, placement: Placement, remote_code: bool
 ) -> list[str]:
     """Return what must follow `vllm serve` for this run, apart from the address."""
+    assert weights.folder is not None
     model, flags = str(weights.folder), []
-    if weights.is_adapter:
+    if weights.adapter_name:
         stored = json.loads((weights.folder / ADAPTER_CONFIG).read_bytes())
         model = stored["base_model_name_or_path"]
         if revision := stored.get("revision"):

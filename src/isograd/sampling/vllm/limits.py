@@ -82,6 +82,16 @@ class Limits:
         return bool((self.config.get("aux_output_config") or {}).get("enable_return_routed_experts"))
 
     @property
+    def takes_transfers(self) -> bool:
+        """Return whether the server takes whole weights over NCCL, and not from files alone."""
+        return (self.config.get("weight_transfer_config") or {}).get("backend") == "nccl"
+
+    @property
+    def serves_adapters(self) -> bool:
+        """Return whether the server was started with --enable-lora."""
+        return bool(self.config.get("lora_config"))
+
+    @property
     def _model_config(self) -> dict[str, Any]:
         return self.config.get("model_config") or {}
 

@@ -1,5 +1,6 @@
-"""Write a policy's weights, once, to a folder from which all vLLM servers load them."""
+"""Describe a version of a policy's weights to vLLM's servers, and write it once to a folder from which all load it."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import torch
 from isograd.engine.policy import Policy
 from isograd.images.image import Image
 from isograd.loading.scalar_head import VALUE_HEAD_FILE
-from isograd.parallel.together import on_first_rank
+from isograd.parallel.together import failing_together
 from isograd.runtime.files import atomic_write, draft_of, write_errors
 from isograd.sequences.example import Example
 
@@ -22,30 +23,36 @@ _PROBE_TEXT = (
     "and a new one."
 )
 PROBE_TOKENS = 48
+LABEL_PREFIX = "isograd-"
+
+
+def new_label() -> str:
+    """Return a unique label. It does not come from a seeded generator, so two runs never share one."""
+    return f"{LABEL_PREFIX}{uuid.uuid4().hex}"
 
 
 class PublishedWeights(NamedTuple):
-    """Describes the weights in a folder, and how a server can show that it holds them.
+    """Describes one version of the weights, and how a server can show that it holds them.
 
+    label: unique to this version. folder: holds the weights, unless they are sent by vLLM's transfer.
+    adapter_name: if they are an adapter, the name under which the servers hold each of this run's in turn.
     probe, logprobs: some tokens, and the trainer's log-probability of each one after the first or, if it starts with
         one of `probe_images`, after that.
     route_layers: if samples must carry routes, the indices of the model's layers that have experts.
     """
 
-    folder: Path
-    is_adapter: bool
+    label: str
     probe: list[int]
     logprobs: np.ndarray
-    route_layers: Sequence[int] = ()
     probe_images: Sequence[Image] = ()
+    folder: Path | None = None
+    adapter_name: str | None = None
+    route_layers: Sequence[int] = ()
 
 
-def publish_weights(
-    policy: Policy, tokenizer: Any, folder: Path, dtype: torch.dtype | None, max_length: int, image: Image | None = None
-) -> PublishedWeights:
-    """Write the policy's weights or its adapter to `folder`, and score the probe. Every rank must call this.
+def describe_weights(policy: Policy, tokenizer: Any, max_length: int, image: Image | None = None) -> PublishedWeights:
+    """Label the policy's weights, and score the probe. Every rank must call this.
 
-    dtype: for whole weights, the type to which the servers would round them anyway.
     max_length: the most tokens that every server takes.
     image: one of the run's images, which the probe then starts with, so that it covers the tower.
     """
@@ -58,13 +65,16 @@ def publish_weights(
     example = Example.from_completion(opening, text[: max_length - 1 - len(opening)])
     probe = example.input_ids.tolist()
     (scored,) = policy.engine.forward([replace(example, images={x.key: x for x in images})])
-    # This comes second, since it also reshards on every rank what the probe has left gathered.
-    snapshot = policy.snapshot(None if policy.is_adapter else dtype)
+    return PublishedWeights(policy.model.ranks.from_first(new_label()), probe, scored["logprobs"].numpy(), images)
 
-    def write() -> None:
-        with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
-            policy.export(draft, snapshot, tokenizer)
-            (draft / VALUE_HEAD_FILE).unlink(missing_ok=True)  # vLLM reads every safetensors file as the model's
 
-    on_first_rank(policy.model.ranks, write)
-    return PublishedWeights(folder, policy.is_adapter, probe, scored["logprobs"].numpy(), probe_images=images)
+def write_weights(policy: Policy, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
+    """Write the policy's adapter, or its weights in `dtype`, a few layers at a time. Every rank must call this."""
+    parts = policy.snapshot_in_parts(None if policy.is_adapter else dtype)
+    with failing_together(policy.model.ranks):
+        if policy.model.ranks.rank == 0:
+            with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
+                policy.export(draft, parts, tokenizer)
+                (draft / VALUE_HEAD_FILE).unlink(missing_ok=True)  # vLLM reads every safetensors file as the model's
+        for _ in parts:  # reading a part sends this rank's shards to the first rank
+            pass
