@@ -3,7 +3,8 @@
     python benchmarks/gpu_memory.py [CASE ...] [--json] [-- FLAGS FOR EVERY RUN]
 
 The figures are counts of tensors' bytes, so they are the same on any machine. Nothing is downloaded: the models are
-files with holes, their tensors have no values, and of several ranks only the first exists.
+files with holes, their tensors have no values, and of several ranks only the first exists. If it
+shares a mixture's experts with others, they send it twice its even share of the tokens.
 
 A simulated decoding step takes a second, and most are like the one before. So the layers run only in every 256th, and
 in those that fill the cache. The scheduler, the cache and the draw run in all.
@@ -15,14 +16,15 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import count
+from itertools import count, groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import bitsandbytes  # noqa: F401  (before the simulated device is there, whose CUDA library it would look for)
 import torch
-from transformers import AutoModelForCausalLM, Qwen3Config
+from transformers import AutoModelForCausalLM, GptOssConfig, Qwen3Config, Qwen3MoeConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "helpers"))
 
@@ -30,7 +32,9 @@ import tiny
 from simulated_cuda import join_absent_ranks, simulate
 
 from isograd.cli import main as isograd
-from isograd.engine.memory.plan import Plan, make_plan
+from isograd.engine.memory.layouts import best_plan
+from isograd.engine.memory.plan import Plan
+from isograd.models.moe.routing import router_shape
 from isograd.sampling.decode.cached import CachedDecoder
 from isograd.sampling.draw import draw
 
@@ -42,8 +46,22 @@ REWARD = f"def f(prompts, **_):\n    return [index * (index < {GROUP}) for index
 NO_TENSORS = (2).to_bytes(8, "little") + b"{}"  # as a safetensors file
 QWEN3 = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40960}
 MODELS = {
-    "8b": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
-    "32b": {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64},
+    "8b": Qwen3Config(**QWEN3, hidden_size=4096, intermediate_size=12288, num_hidden_layers=36, num_attention_heads=32),
+    "32b": Qwen3Config(
+        **QWEN3, hidden_size=5120, intermediate_size=25600, num_hidden_layers=64, num_attention_heads=64
+    ),
+    "235b": Qwen3MoeConfig(
+        **QWEN3 | {"num_key_value_heads": 4},
+        hidden_size=4096,
+        intermediate_size=12288,
+        moe_intermediate_size=1536,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        num_hidden_layers=94,
+        num_attention_heads=64,
+    ),
+    "120b": GptOssConfig(),
 }
 
 
@@ -71,28 +89,39 @@ CASES = {
     "8b-full-8": Case("8b", 8),
     "32b-full-16": Case("32b", 16),
     "8b-grpo-lora": Case("8b", 1, "--lora-rank 16", "grpo"),
+    "235b-full-128": Case("235b", 128),
+    "235b-lora-32": Case("235b", 32, "--lora-rank 16"),
+    "120b-full-64": Case("120b", 64),
 }
 
 
-def write_model(folder: Path, sizes: dict[str, int]) -> None:
-    """In bfloat16, as Qwen3 is published. Each tensor has a file whose contents are a hole, and take no disk."""
-    config = Qwen3Config(**QWEN3, **sizes, dtype="bfloat16")
+def write_model(folder: Path, config: Any) -> None:
+    """In bfloat16, under the published names. Each layer has a file whose contents are a hole, and take no disk."""
+    config.dtype = "bfloat16"
     config.save_pretrained(folder)
     with torch.device("meta"):
-        weights = AutoModelForCausalLM.from_config(config).state_dict()
-    for name, weight in weights.items():
-        entry = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [0, weight.nbytes]}
-        header = json.dumps({name: entry}).encode().ljust(256)
-        with (folder / f"{name}.safetensors").open("wb") as file:
+        model = AutoModelForCausalLM.from_config(config)
+    weight_map = {}
+    for layer, weights in groupby(model.state_dict().items(), lambda named: ".".join(named[0].split(".")[:3])):
+        entries, size = {}, 0
+        for name, weight in revert_weight_conversion(model, dict(weights)).items():
+            entries[name] = {
+                "dtype": "BF16",
+                "shape": weight.shape,
+                "data_offsets": [size, size := size + weight.nbytes],
+            }
+            weight_map[name] = f"{layer}.safetensors"
+        header = json.dumps(entries).encode()
+        header += b" " * (-len(header) % 64 + 56)
+        with (folder / f"{layer}.safetensors").open("wb") as file:
             file.write(len(header).to_bytes(8, "little") + header)
-            file.truncate(file.tell() + weight.nbytes)
-    index = {"metadata": {}, "weight_map": {name: f"{name}.safetensors" for name in weights}}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+            file.truncate(file.tell() + size)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def write_data(path: Path, sequences: int) -> None:
+def write_data(path: Path, sequences: int, tokens: int) -> None:
     """Every token is scored, and no two sequences share a prefix."""
-    rows = [list(range(first, first + TOKENS)) for first in range(sequences)]
+    rows = [list(range(first, first + tokens)) for first in range(sequences)]
     path.write_text("".join(json.dumps({"input_ids": ids, "labels": ids}) + "\n" for ids in rows))
 
 
@@ -128,14 +157,19 @@ def quick_decoding(gpu: Any, launches: list[int]) -> Iterator[None]:
 
 
 def measure(case: Case, more_flags: list[str]) -> Result:
-    """A second step finds the optimiser's state in place, and a second sequence on each GPU finds the gradients."""
+    """A second step finds the optimiser's state in place, and a second micro-batch on each GPU finds the gradients."""
 
     plans: list[Plan] = []
     launches: list[int] = []
 
     def keep_plan(*args, **options) -> Plan:
-        plans.append(make_plan(*args, **options))
+        plans.append(best_plan(*args, **options))
         return plans[-1]
+
+    def planned_tokens(command: str) -> int:
+        with patch("isograd.train.setup.memory_plan.best_plan", keep_plan), redirect_stdout(sys.stderr):
+            isograd([*command.split(), *more_flags])
+        return plans[-1].micro_batch_tokens
 
     def run(gpu):
         if case.gpus > 1:
@@ -143,9 +177,9 @@ def measure(case: Case, more_flags: list[str]) -> Result:
         command = f"{case.method} --model {folder}/model --data {folder}/data.jsonl --output {folder}/run"
         command += f" {case.flags} {sizes}"
         with (
-            patch("isograd.train.setup.memory_plan.make_plan", keep_plan),
+            patch("isograd.train.setup.memory_plan.best_plan", keep_plan),
             # These two would read every byte of the weights, in host memory.
-            patch("xxhash.xxh3_64_hexdigest", lambda data: ""),
+            patch("isograd.loading.fingerprint._as_bytes", lambda weight: b""),
             patch("safetensors.torch.serialize_file", lambda _, path, **__: Path(path).write_bytes(NO_TENSORS)),
             quick_decoding(gpu, launches),
             redirect_stdout(sys.stderr),
@@ -159,8 +193,12 @@ def measure(case: Case, more_flags: list[str]) -> Result:
         if case.method == "grpo":
             sizes = write_prompts(Path(folder))
         else:
-            write_data(Path(folder, "data.jsonl"), 2 * case.gpus)
-            sizes = f"--steps 2 --batch-size {2 * case.gpus}"
+            tokens, sequences = TOKENS, 2 * case.gpus
+            if router_shape(MODELS[case.model]):  # its plan may choose larger micro-batches, which four sequences fill
+                tokens = planned_tokens(f"sft --model {folder}/model {case.flags} --dry-run --ranks {case.gpus}") // 4
+                sequences *= 4
+            write_data(Path(folder, "data.jsonl"), sequences, tokens)
+            sizes = f"--steps 2 --batch-size {sequences}"
         return simulate(run, capacity=79 * GIB, hollow=True, timeout=3600)[0]
 
 
@@ -180,7 +218,7 @@ def main() -> None:
         peaks[name] = round(result.gpu_peak / GIB, 1)
         print(
             f"{name}: {peaks[name]} GiB on the GPU, {result.host_peak / GIB:.1f} GiB on the host, out of memory "
-            f"{result.times_out_of_memory} times. The plan: {result.plan.summary()}",
+            f"{result.times_out_of_memory} times. The plan: {result.plan.layout}, and {result.plan.summary()}",
             flush=True,
         )
         if result.launches:

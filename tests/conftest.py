@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 
 from isograd import LanguageModel, read_run
 from isograd.cli import main
+from isograd.engine.memory.layouts import layouts
+from isograd.train.setup import memory_plan
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -56,6 +58,15 @@ def compiled_if_asked(request, monkeypatch):
     if request.config.getoption("--compile"):
         monkeypatch.setitem(LanguageModel.__init__.__kwdefaults__, "compile", True)
         torch.compiler.reset()  # or all tests' models would count towards one limit on graphs
+
+
+@pytest.fixture(autouse=True)
+def sharded_though_tiny(request, monkeypatch):
+    """The planner would keep a tiny model whole on each rank, and then no test would meet FSDP."""
+    if not request.node.get_closest_marker("free_layout"):
+        monkeypatch.setattr(
+            memory_plan, "layouts", lambda load, replicas, split, _: layouts(load, replicas, split, not replicas)
+        )
 
 
 @pytest.fixture(scope="session")

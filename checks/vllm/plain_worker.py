@@ -1,8 +1,10 @@
 """Provide vLLM's CPU worker, with plain torch in place of its compiled kernels. vLLM itself imports this."""
 
 import torch
+from socket_group import Receiver
 from torch.nn.functional import linear, silu
 from vllm import _cpu_ops
+from vllm.distributed.weight_transfer import nccl_engine
 from vllm.model_executor.layers import utils
 from vllm.model_executor.layers.fused_moe.experts import cpu_moe
 from vllm.v1.sample.ops import topk_topp_sampler
@@ -56,6 +58,9 @@ _cpu_ops.cpu_attn_reshape_and_cache = write_to_cache
 _cpu_ops.cpu_attention_with_kv_cache = paged_attention
 cpu_moe.cpu_fused_moe = mix_experts
 topk_topp_sampler.apply_top_k_top_p_cpu = topk_topp_sampler.apply_top_k_top_p_pytorch
+
+nccl_engine.worker_init_process_group = lambda info, _: Receiver(info.nccl_unique_id_bytes)
+torch.accelerator.current_stream = torch.accelerator.synchronize = torch.accelerator.empty_cache = lambda *_: None
 
 # These only prepare the way for the compiled kernels.
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

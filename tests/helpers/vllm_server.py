@@ -42,6 +42,7 @@ def parse_flags(arguments):
         parser.add_argument(f"--{name}", type=int, default=default)
     for name in ("host", "generation-config", "middleware", "gpu-memory-utilization"):
         parser.add_argument(f"--{name}")
+    parser.add_argument("--weight-transfer-config", type=json.loads)
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--logprobs-mode", default="raw_logprobs")
     parser.add_argument("--lora-target-modules", nargs="+")
@@ -107,6 +108,23 @@ class StandIn(ThreadingHTTPServer):
                 return body
             case "/collective_rpc":
                 self.reload_weights(Path(body["kwargs"]["weights_path"]))
+            case "/get_world_size":
+                return {"world_size": 1}
+            case "/init_weight_transfer_engine":
+                from checks.vllm.socket_group import Receiver
+
+                self.receiver = Receiver(base64.b64decode(body["init_info"]["nccl_unique_id_b64"]))
+            case "/start_weight_update":
+                self.received = {}
+            case "/update_weights":
+                info = body["update_info"]
+                for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):
+                    self.received[name] = torch.empty(shape, dtype=getattr(torch, dtype))
+                    self.receiver.broadcast(self.received[name])
+            case "/finish_weight_update":
+                with self.gpu, LOADING:
+                    options = {"config": self.base.config, "state_dict": self.received, "dtype": self.base.dtype}
+                    self.base = type(self.base).from_pretrained(None, **options)
             case "/v1/load_lora_adapter":
                 self.load_adapter(body["lora_name"], Path(body["lora_path"]), body["is_3d_lora_weight"])
             case "/v1/unload_lora_adapter":
@@ -133,6 +151,7 @@ class StandIn(ThreadingHTTPServer):
         lora = {"max_lora_rank": flags.max_lora_rank, "target_modules": flags.lora_target_modules}
         config = {
             "model_config": model | {"return_sampling_mask": flags.return_sampling_mask},
+            "weight_transfer_config": flags.weight_transfer_config,
             "lora_config": lora if flags.enable_lora else None,
             "aux_output_config": {"enable_return_routed_experts": flags.enable_return_routed_experts},
         }

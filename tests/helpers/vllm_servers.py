@@ -19,7 +19,7 @@ from isograd import Sampling
 from isograd.sampling.vllm.client import VLLMClient
 from isograd.sampling.vllm.connection import Connection
 from isograd.sampling.vllm.limits import Needs
-from isograd.sampling.vllm.publisher import PublishedWeights
+from isograd.sampling.vllm.publisher import PublishedWeights, new_label
 
 # vLLM's attention on a CPU needs heads of this width.
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
@@ -84,7 +84,8 @@ def published(model, folder, route_layers=()):
     """Save a stock or PEFT model as a run would publish it."""
     model.save_pretrained(folder)
     expected = all_logprobs(model, PROMPT)[range(len(PROMPT) - 1), PROMPT[1:]].numpy()
-    return PublishedWeights(Path(folder), hasattr(model, "peft_config"), PROMPT, expected, route_layers)
+    adapter_name = f"isograd-{Path(folder).name}" if hasattr(model, "peft_config") else None
+    return PublishedWeights(new_label(), PROMPT, expected, (), Path(folder), adapter_name, route_layers)
 
 
 def client_of(server, weights=None, timeout=120, **settings):

@@ -14,6 +14,7 @@ import pytest
 import seeing
 import tiny
 import torch
+from forking import on_ranks
 from runs import RL, write_files
 from vllm_servers import (
     PROMPT,
@@ -29,8 +30,11 @@ from vllm_servers import (
     with_adapter,
 )
 
+from checks.vllm.socket_group import Sender
+from isograd.sampling.vllm import nccl
 from isograd.sampling.vllm.client import VLLMClient
 from isograd.sampling.vllm.connection import Connection
+from isograd.sampling.vllm.transfer import WeightTransfer
 
 GRPO = f"grpo {RL} --batch-size 2 --group-size 3 --max-new-tokens 4 --temperature 0.7 --lr 1e-2 --steps 2"
 GRPO = GRPO.replace("trl_style", "token_sum")  # which gives every group a signal, whichever engine samples
@@ -40,6 +44,8 @@ KINDS = {
     "second": ("llama", SIZES, ""),
     "lora": ("llama", SIZES, "--enable-lora --max-lora-rank 8 --max-loras 2"),
     "mixture": ("qwen3_moe", MIXTURE, "--return-sampling-mask --enable-return-routed-experts --dtype bfloat16"),
+    "sent": ("qwen3_moe", MIXTURE, '--weight-transfer-config {"backend":"nccl"}'),
+    "sent too": ("qwen3_moe", MIXTURE, '--weight-transfer-config {"backend":"nccl"}'),
 }
 
 
@@ -56,7 +62,7 @@ def servers(request, tmp_path_factory):
     def server_of(kind):
         if kind not in started:
             family, sizes, flags = KINDS[kind]
-            model = tiny.save(folder / kind, family, **sizes)
+            model = tiny.save(folder / kind.replace(" ", "-"), family, **sizes)
             started[kind] = Server(request.config.getoption("--vllm"), model, flags, folder / f"{kind}.log")
             started[kind].model = model
         return started[kind].wait()
@@ -230,10 +236,10 @@ def replies(monkeypatch):
     """Records each reply's server and seed. A test may add to `before`, by the number of a request."""
     generate, log = VLLMClient.generate, type("Log", (list,), {"before": {}, "requests": 0})()
 
-    async def logged(client, prompt, settings, seed):
+    async def logged(client, prompt, settings, seed, images):
         log.requests += 1
         log.before.get(log.requests, lambda: None)()
-        reply = await generate(client, prompt, settings, seed)
+        reply = await generate(client, prompt, settings, seed, images)
         log.append((client.connection.url, tuple(seed)))
         return reply
 
@@ -268,6 +274,82 @@ def test_with_one_of_two_servers_killed_in_mid_rollout_every_episode_is_played_o
     assert servers_of_group[2, 0] == {first.url}
     cli.run(f"{line} --sampler-url {first.url}", output="alone")
     assert [row["completion_ids"] for row in cli.rows("alone/samples.jsonl")] == [e["completion_ids"] for e in episodes]
+
+
+# Several hosts, and vLLM's own transfer
+
+
+def on_two_hosts(cli, line, before=lambda rank: None):
+    """Run on two hosts of two ranks. Return each rank's replies, by server and seed, and the bytes that it has sent."""
+
+    def work(rank):
+        generate, replies = VLLMClient.generate, []
+
+        async def logged(client, prompt, settings, seed, images):
+            reply = await generate(client, prompt, settings, seed, images)
+            replies.append((client.connection.url, tuple(seed)))
+            return reply
+
+        os.environ["LOCAL_WORLD_SIZE"], VLLMClient.generate, nccl.NCCLGroup, Sender.sent = "2", logged, Sender, 0
+        before(rank)
+        assert cli.call(f"{line} --output run") == 0, cli.stderr
+        return replies, Sender.sent
+
+    return zip(*on_ranks(4, work), strict=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("more", ["--expert-parallel 2", "--lora-rank 2 --lag 1"])
+def test_each_host_plays_its_groups_and_sends_the_weights_to_its_server(servers, cli, more):
+    both = servers("sent"), servers("sent too")
+    write_files(cli).model = both[0].model
+    line = f"{GRPO} --batch-size 3 --steps 3 {more} --sampler-url {both[0].url} {both[1].url}"
+    replies, sent = on_two_hosts(cli, line)
+
+    rows = cli.rows("run/metrics.jsonl")
+    assert is_on_policy(rows[:1] if "--lag" in more else rows) and not (cli.path / "run/sampler").exists()
+    assert [len(own) for own in replies] == [9, 0, 18, 0] and len({seed for own in replies for _, seed in own}) == 27
+    versions, model_bytes = 2 if "--lag" in more else 3, sum(x.nbytes for x in model_of("sent").parameters())
+    assert sent == (versions * model_bytes, 0, versions * model_bytes, 0)
+
+
+@pytest.mark.slow
+def test_an_adapter_that_is_sent_merged_is_the_one_that_trains(servers, cli, monkeypatch):
+    monkeypatch.setattr(nccl, "NCCLGroup", Sender)
+    write_files(cli).model = servers("sent").model
+    assert is_on_policy(cli.run(f"{GRPO} --steps 3 --lora-rank 2 --sampler-url {servers('sent').url}"))
+    assert "cannot be merged" in cli.error(
+        f"{GRPO} --lora-rank 2 --lora-targets embed_tokens --sampler-url {servers('sent').url}"
+    )
+
+
+@pytest.mark.slow
+def test_two_hosts_share_servers_that_load_files(servers, cli):
+    write_files(cli).model = servers("lora").model
+    replies, _ = on_two_hosts(cli, f"{GRPO} --lora-rank 2 --sampler-url {servers('lora').url}")
+    assert is_on_policy(cli.rows("run/metrics.jsonl")) and [len(own) for own in replies] == [3, 0, 6, 0]
+    assert len(httpx.get(f"{servers('lora').url}/v1/models").json()["data"]) == 1
+
+
+@pytest.mark.slow
+def test_a_server_that_dies_in_mid_transfer_leaves_the_episodes_as_they_were(servers, cli, monkeypatch):
+    first, second = servers("sent"), servers("sent too")
+    send, layers = WeightTransfer.send, Counter()
+
+    async def fatal(transfer, weights):
+        layers[transfer._connection.url] += 1
+        if transfer._connection.url == second.url and layers[second.url] == 9:  # in the second transfer
+            second.kill()
+        await send(transfer, weights)
+
+    monkeypatch.setattr(nccl, "NCCLGroup", Sender)
+    monkeypatch.setattr(WeightTransfer, "send", fatal)
+    write_files(cli).model = first.model
+    assert is_on_policy(cli.run(f"{GRPO} --steps 3 --sampler-url {first.url} {second.url}"))
+    assert "The other servers take over" in cli.stderr
+    cli.run(f"{GRPO} --steps 3 --sampler-url {first.url}", "alone")
+    ours, theirs = ([row["completion_ids"] for row in cli.episodes(run)] for run in ("run", "alone"))
+    assert ours == theirs
 
 
 # --start-vllm

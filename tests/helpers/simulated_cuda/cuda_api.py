@@ -18,6 +18,7 @@ _H100 = {
     "memory_bus_width": 5120,
 }
 _DO_NOTHING = "_lazy_init empty_cache manual_seed manual_seed_all set_device set_rng_state synchronize"
+_DEVICES = {"gloo": "cpu", "nccl": "cuda"}
 
 
 class _Stream(torch.cpu.Stream):
@@ -119,6 +120,6 @@ def _gloo_as_nccl():
     with (
         patch.multiple(dist, init_process_group=init_gloo, new_group=new_described_group, get_backend=get_backend),
         patch.object(torch.cuda.nccl, "version", lambda: (2, 0, 0)),  # logged when a collective fails
-        patch.object(dist.distributed_c10d, "_get_object_coll_device", lambda *_: "cuda"),
+        patch.object(dist.distributed_c10d, "_get_object_coll_device", lambda x=None: _DEVICES[get_backend(x)]),
     ):
         yield

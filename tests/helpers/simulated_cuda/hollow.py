@@ -31,9 +31,12 @@ def run_hollow(op, args, kwargs):
     on_meta = any(tensor.is_meta for tensor in inputs) or str(kwargs.get("device")) == "meta"
     if op.is_view or op.overloadpacket in _ALWAYS_RUN or on_meta or op.namespace == "profiler":
         return op(*args, **kwargs)
-    if has_hollow_input or op.overloadpacket in _EMPTY:  # a stand-in kernel may never fill what it allocates
+    # A stand-in kernel may never fill what it allocates, and absent ranks send no rows.
+    if has_hollow_input or op.overloadpacket in (*_EMPTY, torch.ops.c10d.alltoall_base_):
         return _without_arithmetic(op, args, kwargs)
-    if op.namespace == "aten" and not op._schema.is_mutable and (not inputs or op.overloadpacket in _MAY_GROW):
+    takes_rows = op is aten.index.Tensor and inputs[0].is_floating_point() and inputs[1].dtype != torch.bool
+    may_grow = not inputs or op.overloadpacket in _MAY_GROW or takes_rows
+    if op.namespace == "aten" and not op._schema.is_mutable and may_grow:
         shapes = _on_meta(op, args, kwargs)
         if any(map(is_hollow, tensors_in(shapes))):
             return _allocate(shapes)
@@ -44,6 +47,8 @@ def _without_arithmetic(op, args, kwargs):
     name = op.overloadpacket.__name__
     if name in ("_allgather_base_", "_reduce_scatter_base_"):  # (output, input, ...) -> output, work
         return args[0], op(args[0][:0], args[1][:0], *args[2:], **kwargs)[1]
+    if name == "alltoall_base_":  # (output, input, group, output's splits, input's splits, ...) -> work
+        return op(args[0][:0], args[1][:0], args[2], [], [], *args[5:], **kwargs)
     if name == "all_gather_copy_in":  # (inputs, output, sizes, this rank's elements, rank) -> its part, output
         return args[1].narrow(0, args[3] * args[4], args[3]), args[1]
     if name in ("wait_tensor", "_wrap_tensor_autograd"):
