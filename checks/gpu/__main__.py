@@ -17,7 +17,7 @@ from checks.gpu import NO_GPU_EXIT, ROOT
 from checks.gpu.report import Result, markdown
 
 # Each stage is (the groups that run side by side, their time limit in seconds). Timings need the GPU to themselves.
-STAGES = [(("kernels", "promise", "commands", "server", "ranks", "memory"), 330), (("speed",), 120)]
+STAGES = [(("kernels", "promise", "commands", "server", "ranks", "memory"), 330), (("speed",), 180)]
 GROUPS = [group for groups, _ in STAGES for group in groups]
 _ENVIRONMENT = {"HF_HUB_OFFLINE": "1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 _WITHOUT_GPU = 'Choose another PYTHON, or try the check itself: make gpu-check OPTIONS="--device cpu --tiny"'

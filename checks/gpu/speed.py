@@ -1,15 +1,20 @@
-"""Time the GRPO loss through a trainable head, forward and backward, for isograd and for Liger."""
+"""Time the GRPO loss through a trainable head beside Liger's, and the sampler's decoding beside `generate`."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import harness
+import torch
 from head import SCORED, Workload
 
 from checks.gpu.report import Result
 from checks.gpu.setting import Check, Setting, needs
+from isograd import LanguageModel, Sampler, Sampling
 
 _LIGER_CHUNK_SIZES = (2, 8)  # in sequences
+_QWEN3 = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28, "head_dim": 128}
+_QWEN3 |= {"num_attention_heads": 16, "num_key_value_heads": 8, "initializer_range": 0.02}
 
 
 def checks(setting: Setting) -> Iterator[Check]:
@@ -18,6 +23,7 @@ def checks(setting: Setting) -> Iterator[Check]:
     work, repeats = Workload(setting.device.type, vocabulary, scored, width), 1 if setting.tiny else 9
     yield f"head, {sum(scored):,} tokens", partial(alone, work, repeats)
     yield "beside Liger", partial(beside_liger, work, repeats)
+    yield "decoding", partial(decoding, setting)
 
 
 def alone(work: Workload, repeats: int) -> Iterator[Result]:
@@ -35,6 +41,31 @@ def beside_liger(work: Workload, repeats: int) -> Iterator[Result]:
     ours = seconds.pop("isograd")
     yield Result("Liger's time over isograd's", "measured", min(seconds.values()) / ours)
     yield Result.at_most("difference of the losses", abs(work.isograd() / work.liger(_LIGER_CHUNK_SIZES[0]) - 1), 5e-2)
+
+
+def decoding(setting: Setting) -> Iterator[Result]:
+    """Time greedy decoding on the layers of Qwen3-1.7B. On a GPU, a notice would say that CUDA graphs are off."""
+    rows, tokens = (2, 4) if setting.tiny else (16, 128)
+    stock = setting.model("qwen3", **({} if setting.tiny else _QWEN3)).requires_grad_(False).to(setting.device)
+    sampler, prompts = Sampler(LanguageModel(stock)), torch.randint(3, 90, (rows, 8), device=setting.device)
+    settings = Sampling(tokens, temperature=0, stop_tokens=())
+
+    def generate() -> None:
+        with torch.autocast("cuda", torch.bfloat16, enabled=setting.on_gpu):
+            stock.generate(prompts, max_new_tokens=tokens, do_sample=False, eos_token_id=None)
+
+    weights = torch.cat([weight.flatten() for weight in stock.parameters() if weight.ndim > 1])
+    contenders = {
+        "isograd": lambda: sampler.sample(prompts.tolist(), range(rows), settings),
+        "generate": generate,
+        "reading the weights once for each token": lambda: [weights.sum() for _ in range(tokens)],
+    }
+    with warnings.catch_warnings(record=True) as notices:
+        warnings.simplefilter("always")
+        seconds = _median_seconds(contenders, 1 if setting.tiny else 3)
+    yield Result.at_most("refusals of CUDA graphs", sum("CUDA graphs" in str(x.message) for x in notices), 0)
+    for name, own in seconds.items():
+        yield Result(f"tokens per second: {name}", "measured", rows * tokens / own)
 
 
 def _median_seconds(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:

@@ -1,13 +1,16 @@
 """The decoding step on the simulated CUDA device."""
 
+import itertools
+
 import formulas
 import pytest
 import tiny
 import torch
 from simulated_cuda import simulate
 
-from isograd import Example, LanguageModel, Sampler, Sampling
+from isograd import Example, LanguageModel, Notice, Sampler, Sampling
 from isograd.sampling.decode.block_attention import BlockAttention
+from isograd.sampling.scheduler import Scheduler
 
 PROMPTS = [list(range(3, 60))] * 3 + [[5], list(range(20, 37))]
 
@@ -21,13 +24,13 @@ def test_it_waits_for_no_host_casts_no_weight_and_has_few_shapes(lora, monkeypat
         model, steps, shapes = LanguageModel(stock.cuda()), [], set()
         run_backbone = model.run_backbone
 
-        def watched_backbone(ids, positions, attention, *args):
+        def watched_backbone(ids, positions, attention, *args, **options):
             if not isinstance(attention, BlockAttention):
-                return run_backbone(ids, positions, attention, *args)
+                return run_backbone(ids, positions, attention, *args, **options)
             shapes.update((len(ids), *(len(blocks.slots) for blocks in attention._kinds)))
             matrices = [x.weight for x in model.modules() if type(x) is torch.nn.Linear]
             gpu.reset()
-            output = run_backbone(ids, positions, attention, *args)
+            output = run_backbone(ids, positions, attention, *args, **options)
             steps.append((dict(gpu.syncs), {weight.dtype for weight in matrices}, set(gpu.matmuls)))
             return output
 
@@ -41,7 +44,90 @@ def test_it_waits_for_no_host_casts_no_weight_and_has_few_shapes(lora, monkeypat
     for syncs, dtypes, matmuls in steps:
         assert not syncs and dtypes == {torch.bfloat16}
         assert ("bmm", torch.float32) in matmuls, "the scores are rounded to bfloat16"
-    assert len(steps) == 10 and shapes <= {2, 4, 6, 8, 12}
+    assert steps and shapes <= {2, 4, 6, 8, 12}
     for prompt, sample in zip(PROMPTS, samples, strict=True):
         right = formulas.logprobs(stock, Example.from_completion(prompt, sample.tokens))
         assert sample.logprobs == pytest.approx(right.tolist(), abs=0.1)
+
+
+def greedy(stock, prompt, count):
+    ids = stock.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None)
+    return ids[0, len(prompt) :].tolist()
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "qwen3_moe"])
+def test_replayed_graphs_give_the_greedy_tokens_of_generate(family):
+    lengths = [12, 12, 5, 20, 20]
+
+    def work(gpu):
+        stock = tiny.model(family)
+        stock.set_experts_implementation("batched_mm")
+        sampler = Sampler(LanguageModel(stock.cuda(), dtype=torch.float32))
+        samples = sampler.sample(PROMPTS, range(5), [Sampling(n, temperature=0, stop_tokens=()) for n in lengths])
+        return [sample.tokens for sample in samples], gpu.launches["graph"]
+
+    [(replies, replays)] = simulate(work)
+    assert replies == [greedy(tiny.model(family), *request) for request in zip(PROMPTS, lengths, strict=True)]
+    assert replays >= 14
+
+
+@pytest.mark.parametrize("change", ["values", "addresses", "scale"])
+def test_graphs_follow_the_weights(change):
+    def changed(stock):
+        for name, weight in stock.named_parameters():
+            if change == "values" and weight.requires_grad:
+                weight.data.neg_()
+            elif change == "addresses" and "down_proj" in name:
+                weight.data = -weight.data
+        for layer in (x for x in stock.modules() if change == "scale" and hasattr(x, "set_scale")):
+            layer.set_scale("default", -1)
+        return stock
+
+    def adapted():
+        return tiny.with_lora(tiny.model().bfloat16().float(), ["v_proj", "up_proj"])
+
+    def work(gpu):
+        model = LanguageModel(adapted().cuda())
+        scheduler = Scheduler(model)
+        for version in range(2):
+            gpu.reset()
+            reply = scheduler.submit(PROMPTS[4], Sampling(8, stop_tokens=()), 0, version)
+            scheduler.run(version)
+            changed(model)
+        return reply.result(), gpu.launches["capture"], gpu.launches["graph"]
+
+    [(sample, captures, replays)] = simulate(work)
+    right = formulas.logprobs(changed(adapted()), Example.from_completion(PROMPTS[4], sample.tokens))
+    assert sample.logprobs == pytest.approx(right.tolist(), abs=0.1)
+    assert (captures, replays) == ((0, 8) if change == "values" else (1, 7))
+
+
+@pytest.mark.parametrize(("fault", "words"), [("waits", "cannot be captured"), ("counts", "its replay differs")])
+def test_a_model_that_no_graph_can_hold_runs_eagerly(fault, words):
+    def work(gpu):
+        model, calls = LanguageModel(tiny.model().cuda(), dtype=torch.float32), itertools.count()
+
+        def hook(_, __, output):
+            if fault == "waits":
+                output.sum().item()
+            return output * 2 if fault == "counts" and gpu.capturing and next(calls) == 0 else output
+
+        model.stock.model.layers[0].mlp.register_forward_hook(hook)
+        with pytest.warns(Notice, match=words):
+            return Sampler(model).sample(PROMPTS[4:], [0], Sampling(6, temperature=0, stop_tokens=()))[0].tokens
+
+    assert simulate(work) == [greedy(tiny.model(), PROMPTS[4], 6)]
+
+
+def test_the_device_rejects_a_replay_over_a_tensor_that_has_moved():
+    def work(gpu):
+        weight, graph = torch.nn.Parameter(torch.ones(3, device="cuda"), False), torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, torch.cuda.graph_pool_handle()):
+            doubled = weight * 2
+        weight.fill_(4), graph.replay()
+        weight.data = weight.data.clone()
+        with pytest.raises(RuntimeError, match="freed, moved or resized"):
+            graph.replay()
+        return doubled.tolist()
+
+    assert simulate(work) == [[8, 8, 8]]

@@ -93,10 +93,13 @@ def test_the_balance_loss_and_replayed_routes_with_uneven_shards():
         assert_matches(seen, right)
 
 
+@pytest.mark.parametrize("keeps_gathered", [False, True])
 @pytest.mark.parametrize("in_backward", [False, True])
-def test_a_rank_that_runs_out_of_memory_between_two_exchanges_hangs_nobody(in_backward):
+def test_a_rank_that_runs_out_of_memory_between_two_exchanges_hangs_nobody(in_backward, keeps_gathered):
     def work(rank):
         model, faults = laid_out(stock_of("qwen3_moe"), 1, 2), [torch.OutOfMemoryError()] * (rank == 1)
+
+        model.keeps_gathered = keeps_gathered
 
         def fail_once(*_):
             if faults:
@@ -145,6 +148,18 @@ def test_traffic_follows_the_formula_and_votes_across_hosts_are_few():
     assert sum(own["rows"] for own in counts) == 4 * formula.tokens
     for own in counts:
         assert own["weights"] - of_embeddings == approx(formula.weights, rel=0.01) and own["votes"] < 10
+
+
+def test_with_room_to_spare_a_layer_is_gathered_once_for_all_micro_batches():
+    def work(_):
+        model = laid_out(stock_of("qwen3_moe"), 1, 2)
+        model.keeps_gathered = True
+        with patch.object(dist, "all_gather_single", wraps=dist.all_gather_single) as gathers:
+            return step(model, [tiny.ragged()] * 2, SFT, micro_batch_tokens=5), gathers.call_count
+
+    for seen, gathers in on_ranks(4, work):
+        assert_matches(seen, plain_sft(stock_of("qwen3_moe"), tiny.ragged()))
+        assert gathers == 2 * (1 + 2 * 2)  # for each call: the root, and each layer and its experts
 
 
 @pytest.fixture

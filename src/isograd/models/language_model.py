@@ -105,6 +105,7 @@ class LanguageModel(ModelWrapper):
         self.ranks = ranks or Ranks.world()
         self.sharded = shard_to is not None
         self.layout = self._checked_layout(replicas, expert_parallel, compile)
+        self.keeps_gathered = False  # whether sharded layers stay gathered from one micro-batch to the next
         self.replica_group: Any = None  # the ledger adds up the replicas' gradients over it
         self.row_counts = np.zeros(2, np.int64)  # in training passes: tokens of all sequences, and tokens computed
         self.caches: WeakSet[Cache] = WeakSet()

@@ -136,21 +136,36 @@ def reshard(root: nn.Module) -> None:
 
 
 @contextmanager
+def kept_gathered(root: nn.Module) -> Iterator[None]:
+    """Keep each layer gathered from its first pass in this block to the block's end. Gradients are reduced as usual."""
+    sharded = [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+    def set_resharding(is_on: bool) -> None:
+        for module in sharded:
+            module.set_reshard_after_forward(is_on and module is not root, recurse=False)
+            module.set_reshard_after_backward(is_on, recurse=False)
+
+    set_resharding(False)
+    try:
+        yield
+    finally:
+        set_resharding(True)
+    reshard(root)  # after an error that is left to `reset_after_failure`, which must find the gathered weights
+
+
+@contextmanager
 def gathered(root: nn.Module) -> Iterator[None]:
     """Give every rank the whole weights for this block, so that it may run the model without the others."""
-    sharded = [module for module in root.modules() if isinstance(module, FSDPModule)]
-    for module in sharded:
-        module.set_reshard_after_forward(False, recurse=False)
-        module.unshard()
-    try:
+    with ExitStack() as restore:
+        restore.callback(reshard, root)
+        restore.enter_context(kept_gathered(root))
+        for module in root.modules():
+            if isinstance(module, FSDPModule):
+                module.unshard()
         weights = [(owner, *named) for owner in root.modules() for named in owner.named_parameters(recurse=False)]
         split_experts = [(owner, name, weight) for owner, name, weight in weights if isinstance(weight, DTensor)]
         with rebound((owner, name, nn.Parameter(whole(weight), False)) for owner, name, weight in split_experts):
             yield
-    finally:
-        for module in sharded:
-            module.set_reshard_after_forward(module is not root, recurse=False)
-            module.reshard()
 
 
 @contextmanager

@@ -22,6 +22,7 @@ from isograd.models.language_model import LanguageModel, check_ids
 from isograd.sampling.decode.base import Decoder
 from isograd.sampling.decode.cached import CachedDecoder
 from isograd.sampling.decode.fast_weights import DecodingWeights
+from isograd.sampling.decode.graphs import StepGraphs
 from isograd.sampling.decode.stock import StockDecoder
 from isograd.sampling.draw import draw
 from isograd.sampling.request import Request, Seed
@@ -70,6 +71,7 @@ class Scheduler:
         self._max_rows, self._cache_bytes = max_rows, cache_bytes
         self._prefill_tokens = FAST_BUDGET[model.device.type]
         self._weights = DecodingWeights(model, int8)
+        self._graphs = StepGraphs(model, int8)
         self._decoder: Decoder | None = None
         self._lock = threading.Lock()  # guards `_waiting`
         self._waiting: dict[Hashable, deque[Request]] = {}  # by version
@@ -125,6 +127,7 @@ class Scheduler:
         # A model's own decoding may keep tensors between calls, which would break training if made in inference mode.
         is_packed = self._model.abilities.packed_sampling
         with torch.inference_mode(is_packed), torch.no_grad(), self._weights.in_use(version):
+            self._graphs.follow_weights()
             while version in self.open_versions():
                 try:
                     self._step(version)
@@ -221,7 +224,9 @@ class Scheduler:
         if not model.abilities.packed_sampling:
             return StockDecoder(model, self._max_rows)
         cache_bytes = self._cache_bytes or int(_CACHE_SHARE[model.device.type] * own_free_bytes(model.device))
-        return CachedDecoder(model, self._max_rows, cache_bytes, self._prefill_tokens, self._record_routes)
+        return CachedDecoder(
+            model, self._graphs, self._max_rows, cache_bytes, self._prefill_tokens, self._record_routes
+        )
 
     def _recover(self, error: Exception, version: Hashable) -> None:
         """Handle a failed step. The cache is always dropped, since it may list keys that were never written."""
@@ -255,4 +260,5 @@ class Scheduler:
 
     def _drop_cache(self) -> None:
         self._decoder = None
+        self._graphs.clear()
         self._requeue(self._running)

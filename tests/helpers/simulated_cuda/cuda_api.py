@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 import torch.distributed as dist
 
+from simulated_cuda.graphs import Graph, Pool
 from simulated_cuda.labels import label_storage
 
 _H100 = {
@@ -37,7 +38,6 @@ def _answers(memory):
         "is_available": lambda: True,
         "is_initialized": lambda: True,
         "is_bf16_supported": lambda: True,
-        "is_current_stream_capturing": lambda: False,
         "device_count": lambda: 1,
         "current_device": lambda: 0,
         "current_stream": _Stream,
@@ -58,11 +58,19 @@ def _answers(memory):
 
 
 @contextmanager
-def simulated_api(memory):
+def simulated_api(gpu):
+    memory = gpu.memory
+
     def ignoring_arguments(answer):
         return lambda *_, **__: answer()
 
     functions = {name: ignoring_arguments(answer) for name, answer in _answers(memory).items()}
+    functions |= {
+        "CUDAGraph": lambda: Graph(gpu),
+        "graph_pool_handle": Pool,
+        "graph": lambda graph, pool, **_: graph.capturing(pool),
+        "is_current_stream_capturing": lambda: gpu.capturing is not None,
+    }
     with ExitStack() as patches:
         patches.enter_context(patch.multiple(torch.cuda, Stream=_Stream, Event=torch.cpu.Event, **functions))
         patches.enter_context(_counted_resize(memory))

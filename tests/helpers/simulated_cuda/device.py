@@ -35,6 +35,7 @@ class SimulatedGPU(TorchDispatchMode):
         self.memory, self.host_memory = Memory(capacity), Memory()
         self.launches, self.syncs, self.matmuls = Counter(), Counter(), Counter()
         self._counting = True
+        self.capturing = None  # the graph that records the operations
 
     def reset(self):
         """Start the counts and the peaks afresh."""
@@ -57,7 +58,7 @@ class SimulatedGPU(TorchDispatchMode):
         library().announce_device()
         self._patches = ExitStack()
         self._patches.enter_context(simulated_kernels(self))  # first, so that what it imports sees no GPU
-        self._patches.enter_context(simulated_api(self.memory))
+        self._patches.enter_context(simulated_api(self))
         return super().__enter__()
 
     def __exit__(self, *error):
@@ -73,7 +74,7 @@ class SimulatedGPU(TorchDispatchMode):
         if _is_composite(op):
             return self._decompose(op, args, kwargs)
 
-        inputs = tensors_in(*args, *kwargs.values())
+        inputs, given_kwargs = tensors_in(*args, *kwargs.values()), dict(kwargs)
         device_inputs, host_inputs = [x for x in inputs if x.is_cuda], [x for x in inputs if x.is_cpu]
         rules.check_devices(op, args, device_inputs, host_inputs)
         to_device = args[0].is_cuda if op is aten.copy_.default else bool(device_inputs)
@@ -82,11 +83,15 @@ class SimulatedGPU(TorchDispatchMode):
             if to_device:
                 kwargs["device"] = torch.device("cpu")
 
+        if self.capturing and rules.host_waits(op, args, device_inputs, host_inputs, to_device):
+            raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing: {op}")
         with on_host(device_inputs):
             result = self._compute(op, args, kwargs)
         outputs = [x for x in tensors_in(result) if not x.is_meta and not any(x is y for y in host_inputs)]
         if to_device:
             label(outputs, cuda=True)
+        if self.capturing and to_device:
+            self.capturing.record(op, args, given_kwargs, result)
         if self._counting:
             self._count_memory(op, outputs)
             if rules.host_waits(op, args, device_inputs, host_inputs, to_device):

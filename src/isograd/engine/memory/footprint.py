@@ -238,6 +238,12 @@ class Workload:
             vision=self._vision(self.tower) if self.tower else 0,
         )
 
+    @property
+    def gathered_bytes(self) -> int:
+        """Return the size of all the layers that a rank runs, gathered."""
+        model = self.model
+        return model.layers * model.running_layer(self.layout) * self.dtype.itemsize
+
     def _vision(self, tower: TowerSize) -> int:
         trained = int(tower.trained * self.master_bytes * (2 + self.optimizer_states + self.versions))
         cache = FEATURE_CACHE_BYTES if self.device_type == "cpu" and not tower.trained else 0  # it is in the host

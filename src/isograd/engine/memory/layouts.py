@@ -53,7 +53,7 @@ def best_plan(workload: Workload, choices: list[RankLayout], plan_for: Callable[
         return seconds_per_token(own, plan.micro_batch_tokens, plan.activation_checkpointing)
 
     fastest = [plan for plan in fitting if seconds(plan) <= _AS_FAST * min(map(seconds, fitting))]
-    return min(fastest, key=lambda x: (x.layout.shards > 1, x.layout.shards > workload.host_size, x.peak_bytes))
+    return min(fastest, key=lambda x: (x.layout.shards > 1, x.layout.shards > workload.host_size, -x.stretch_limit))
 
 
 def _divisors(number: int) -> Iterator[int]:

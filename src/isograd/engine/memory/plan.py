@@ -36,7 +36,7 @@ _LABELS = {
 _TRAFFIC = {
     "weights": "weights, each micro-batch",
     "tokens": "tokens, each micro-batch",
-    "replicas": "gradients, each step",
+    "step": "once in each step",
 }
 
 
@@ -49,6 +49,7 @@ class Plan:
     stretch_limit: the most tokens that fit, and so the most to which a long shared prefix may stretch a micro-batch.
     stretched_peak_bytes: the peak if the longest sequence is mostly such a prefix.
     lean_activations, layout: see `Workload`.
+    keeps_gathered: there is room to gather each sharded layer once for all the micro-batches of a call.
     """
 
     micro_batch_tokens: int
@@ -61,6 +62,7 @@ class Plan:
     lean_activations: bool = False
     layout: RankLayout = field(default_factory=RankLayout)
     traffic: Traffic = field(default_factory=Traffic)
+    keeps_gathered: bool = False
 
     @property
     def fits(self) -> bool:
@@ -146,7 +148,14 @@ def make_plan(
 
     expected, worst = footprint(stretched_share), footprint(STRETCH * longest_share)
     plan = Plan(micro_batch_tokens, activation_checkpointing, longest, expected, free_bytes, most, worst.total)
-    traffic = traffic_of(workload, max(micro_batch_tokens, longest_share), activation_checkpointing)
+    share = _USABLE_SHARE if workload.device_type == "cuda" else _AMPLE_SHARE
+    if workload.layout.shards > 1 and worst.total + workload.gathered_bytes <= share * free_bytes:
+        with_layers = expected._replace(weight_copies=expected.weight_copies + workload.gathered_bytes)
+        plan = replace(plan, footprint=with_layers, keeps_gathered=True)
+        plan = replace(plan, stretched_peak_bytes=worst.total + workload.gathered_bytes)
+    traffic = traffic_of(
+        workload, max(micro_batch_tokens, longest_share), activation_checkpointing, plan.keeps_gathered
+    )
     return replace(plan, lean_activations=workload.lean_activations, layout=workload.layout, traffic=traffic)
 
 

@@ -5,7 +5,7 @@ An attempt counts on all ranks or on none. One that fails leaves nothing behind:
 
 import gc
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -18,6 +18,7 @@ from isograd.core.ranks import Ranks
 from isograd.cpu.memory import trim_heap
 from isograd.engine.memory.budget import SMALLER_STATE, Budget, MicroBatchSize
 from isograd.models.language_model import LanguageModel
+from isograd.parallel.placement import kept_gathered
 from isograd.parallel.recovery import reset_after_failure
 from isograd.parallel.together import mark_on_every_rank, raise_if_any_failed
 
@@ -88,7 +89,8 @@ def _run_undoably(work: Callable[[], T], undo: ExitStack, models: Sequence[Langu
         if ledger is not None:
             undo.enter_context(ledger.all_or_nothing())
         undo.enter_context(_restored_on_failure(models))
-        return work()
+        with kept_gathered(models[0]) if models[0].keeps_gathered else nullcontext():
+            return work()
     except Exception as error:
         if not is_out_of_memory(error):
             raise

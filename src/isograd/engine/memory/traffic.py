@@ -17,15 +17,17 @@ class Traffic(NamedTuple):
     """Holds the bytes of the tensors that one rank's collectives gather, reduce or send.
 
     weights, tokens: for each micro-batch, the layers' weights and gradients, and the tokens for other ranks' experts.
-    replicas: for each step, the gradients that the replicas add up.
+    step: once in each step, the gradients that the replicas add up, and any layers that then stay gathered.
     """
 
     weights: int = 0
     tokens: int = 0
-    replicas: int = 0
+    step: int = 0
 
 
-def traffic_of(workload: Workload, tokens: int, activation_checkpointing: bool) -> Traffic:
+def traffic_of(
+    workload: Workload, tokens: int, activation_checkpointing: bool, keeps_gathered: bool = False
+) -> Traffic:
     """Return the traffic with micro-batches of so many tokens."""
     model, layout, experts = workload.model, workload.layout, workload.model.experts
     dense = model.weights - model.outside_layers - experts.layers * experts.weights
@@ -34,6 +36,9 @@ def traffic_of(workload: Workload, tokens: int, activation_checkpointing: bool) 
     of_adapter = model.trained * workload.master_bytes if model.adapter and layout.shards > 1 else 0
     exchanged = experts.layers * _exchanged_by_layer(workload, tokens, activation_checkpointing)
     summed = workload.trained_on_one_rank * workload.master_bytes if layout.replicas > 1 else 0
+    if keeps_gathered:
+        reduced = 0 if model.adapter else gathered * workload.master_bytes
+        return Traffic(reduced + of_adapter, exchanged, summed + gathered * workload.dtype.itemsize)
     return Traffic(gathered * _bytes_per_weight(workload) + of_adapter, exchanged, summed)
 
 

@@ -1,7 +1,6 @@
 """Hold the tensors of the KV cache, and find out which shapes a model needs for them."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +9,6 @@ from torch import Tensor, nn
 
 from isograd.models.attention.tree import AttentionParams, TreeAttention
 from isograd.models.language_model import LanguageModel
-from isograd.models.moe.routing import recording_routes
 from isograd.models.recurrence import Mixer, MixerState
 from isograd.sampling.cache.prefix import State
 from isograd.sequences.layout import Layout
@@ -76,9 +74,9 @@ class KVStore:
 
     def __init__(self, shape: CacheShape, experts: Sequence[nn.Module] = ()) -> None:
         self.layers = list(shape.layers)
-        self._experts = experts
+        self.experts = experts
         self._routes: Tensor | None = None  # [slots, layers with experts, experts per token]
-        self._size = 0
+        self.size = 0
 
     @property
     def nbytes(self) -> int:
@@ -87,24 +85,21 @@ class KVStore:
 
     def grow_to(self, size: int) -> None:
         """Grow to this many slots. The layers grow one at a time, so that only one is ever in memory twice."""
-        self._size = size
+        self.size = size
         for index, layer in enumerate(self.layers):
             heads, slots, width = layer.shape
             if slots < size:
                 self.layers[index] = layer.new_empty(heads, size, width)
                 self.layers[index][:, :slots] = layer
 
-    @contextmanager
-    def keeping_routes(self, slots: np.ndarray) -> Iterator[None]:
-        """Store the routes of the pass that runs in this block. `slots` has the slot of each of its rows."""
-        with recording_routes(self._experts) as by_layer:
-            yield
+    def keep_routes(self, slots: np.ndarray, by_layer: list[Tensor]) -> None:
+        """Store the routes that a pass has recorded of `experts`. `slots` has the slot of each of its rows."""
         if not by_layer:
             return
         routes = torch.stack(by_layer, 1).to(torch.int16)
         stored = routes[:0] if self._routes is None else self._routes
-        if len(stored) < self._size:
-            stored = torch.cat([stored, stored.new_empty(self._size - len(stored), *stored.shape[1:])])
+        if len(stored) < self.size:
+            stored = torch.cat([stored, stored.new_empty(self.size - len(stored), *stored.shape[1:])])
         stored[torch.as_tensor(slots, device=stored.device)] = routes
         self._routes = stored
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from isograd.images.image import Image
 from isograd.models.attention.tree import AttentionParams, attend_to_prefix
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.routing import recording_routes
 from isograd.models.recurrence import Mixer, MixerState
 from isograd.models.vision.features import ImageTokens
 from isograd.sampling.cache import kv_store
@@ -107,9 +108,10 @@ class _PrefillPass:
         is_long = np.repeat([span.is_long for span in spans], self._lengths)
         with (
             model.long_rope.by_row(lambda: torch.as_tensor(is_long, device=model.device)),
-            self._store.keeping_routes(self._target_slots),
+            recording_routes(self._store.experts) as routes,
         ):
             model.run_backbone(ids, positions, self._attention, self._recurrence, **options)
+        self._store.keep_routes(self._target_slots, routes)
 
     def _inputs(self) -> tuple[Tensor, dict[str, Any]]:
         """Return the ids of the pass, and the keywords that any images need."""

@@ -15,12 +15,21 @@ from isograd.sequences.layout import first_visible
 
 
 class DecodeAttention(ABC):
-    """Computes attention for one decoding step. `slots` has each row's slots, ending with that of its new token."""
+    """Computes attention for one decoding step. `slots` has each row's slots, ending with that of its new token.
+
+    inputs: the tensors that it has made of the slots.
+    """
 
     def __init__(self, layers: list[Tensor], slots: Sequence[np.ndarray], device: torch.device) -> None:
-        self._layers, self._calls = layers, 0  # attention is not told its layer, so the calls are counted
+        self._all_layers = layers
+        self.rewind()
         new_slots = np.array([row_slots[-1] for row_slots in slots])
         self._targets = torch.as_tensor(new_slots, device=device)
+        self.inputs = [self._targets]
+
+    def rewind(self) -> None:
+        """Prepare for a pass. Attention is not told its layer, so the calls are counted."""
+        self._layers, self._calls = self._all_layers, 0
 
     def before_compiled_layer(self) -> None:
         """Rotate the list of layers, so that every compiled layer reads index 0 and all can share one graph."""

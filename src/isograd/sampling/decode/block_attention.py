@@ -101,9 +101,11 @@ class BlockAttention(DecodeAttention):
             for window in windows:
                 bias[window] = torch.as_tensor(_bias(key_positions, positions[rows], window), device=device)
             self._kinds.append(_Blocks(slot_tensor, reader_tensor, bias))
+            self.inputs += [slot_tensor, reader_tensor, *bias.values()]
             owners.append(rows.flatten())
         owner_of_part = torch.as_tensor(np.concatenate(owners), device=device)
         self._is_part_of_other_row = owner_of_part != torch.arange(len(slots), device=device)[:, None]  # [rows, parts]
+        self.inputs.append(self._is_part_of_other_row)
 
     def _attend(self, query: Tensor, layer: Tensor, params: AttentionParams) -> Tensor:
         with torch.autocast(query.device.type, enabled=False):  # scores in bfloat16 would lose their small differences

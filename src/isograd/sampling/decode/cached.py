@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from operator import itemgetter
 
 import numpy as np
-import torch
 from torch import Tensor
 from typing_extensions import override
 
 from isograd.cpu import kernels
 from isograd.models.language_model import LanguageModel
+from isograd.models.moe.routing import recording_routes
 from isograd.models.recurrence import HANDOVER_ROWS, Mixer, MixerState
 from isograd.sampling.cache.kv_store import KVStore, cache_shape
 from isograd.sampling.cache.prefill import Span, prefill
@@ -19,6 +19,7 @@ from isograd.sampling.cache.prefix import Match, PrefixCache, State
 from isograd.sampling.decode.attention import DecodeAttention, KernelAttention
 from isograd.sampling.decode.base import Decoder
 from isograd.sampling.decode.block_attention import BlockAttention, Sharing, find_sharing
+from isograd.sampling.decode.graphs import StepGraphs
 from isograd.sampling.request import Request
 
 _MAX_CACHED_SEQUENCES = 4096
@@ -44,9 +45,15 @@ class CachedDecoder(Decoder):
     """Decodes over the prefix cache. A hybrid model's recurrent states take up to half of `cache_bytes`."""
 
     def __init__(
-        self, model: LanguageModel, max_rows: int, cache_bytes: int, prefill_tokens: int, record_routes: bool
+        self,
+        model: LanguageModel,
+        graphs: StepGraphs,
+        max_rows: int,
+        cache_bytes: int,
+        prefill_tokens: int,
+        record_routes: bool,
     ) -> None:
-        self._model, self._prefill_tokens = model, prefill_tokens
+        self._model, self._graphs, self._prefill_tokens = model, graphs, prefill_tokens
         self._shape = shape = cache_shape(model)
         self.max_rows, max_sequences = max_rows, _MAX_CACHED_SEQUENCES
         if shape.state_bytes:
@@ -119,7 +126,9 @@ class CachedDecoder(Decoder):
     def step(self, requests: Sequence[Request]) -> Tensor:
         model, rows = self._model, [self._rows[request] for request in requests]
         new_slots = self._cache.allocate(len(rows))
-        self._store.grow_to(self._cache.size)
+        if self._cache.size > self._store.size:
+            self._graphs.clear()
+            self._store.grow_to(self._cache.size)
         spans, self._to_prefill = self._to_prefill, []
         prefill(model, self._store, spans, self._prefill_tokens)
 
@@ -136,22 +145,31 @@ class CachedDecoder(Decoder):
         model, rows = self._model, [batch.rows[index] for index in batch.places]
         slots = [row.slots for row in rows]
         attention = self._attention(slots, batch.sharing)
-        ids = model.tensor([tokens[index] for index in batch.places])
-        positions = model.tensor([len(row_slots) - 1 for row_slots in slots])
-        shifts = [row.position_shift for row in rows]
-        options = {"position_ids": (positions + model.tensor(shifts))[None]} if any(shifts) else {}
-        states = iter(batch.state)
+        by_row = [
+            (tokens[index], len(row.slots) - 1, len(row.slots) - 1 + row.position_shift, row.is_long)
+            for index, row in zip(batch.places, rows, strict=True)
+        ]
+        inputs = model.tensor(np.array(by_row).T.copy())
 
-        def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
-            """Treat each row as a sequence of one token, which continues from its own state."""
-            return mixer(hidden[0, :, None], next(states))[None, :, 0]
+        def step() -> list[Tensor]:
+            ids, positions, rotary, is_long = inputs
+            states = iter(batch.state)
 
-        with (
-            model.long_rope.by_row(lambda: torch.tensor([row.is_long for row in rows], device=model.device)),
-            self._store.keeping_routes(np.array([row_slots[-1] for row_slots in slots])),
-        ):
-            output = model.run_backbone(ids, positions, attention, recurrence, model.compiled.decoding, None, **options)
-        return output.last_hidden_state[0]
+            def recurrence(mixer: Mixer, hidden: Tensor) -> Tensor:
+                """Treat each row as a sequence of one token, which continues from its own state."""
+                return mixer(hidden[0, :, None], next(states))[None, :, 0]
+
+            attention.rewind()
+            with model.long_rope.by_row(is_long.bool), recording_routes(self._store.experts) as routes:
+                is_compiled = model.compiled.decoding
+                output = model.run_backbone(
+                    ids, positions, attention, recurrence, is_compiled, position_ids=rotary[None]
+                )
+            return [output.last_hidden_state[0], *routes]
+
+        hidden, *routes = self._graphs.run(step, [inputs, *attention.inputs])
+        self._store.keep_routes(np.array([row_slots[-1] for row_slots in slots]), routes)
+        return hidden
 
     def _attention(self, slots: list[np.ndarray], sharing: list[Sharing]) -> DecodeAttention:
         model, layers, windows = self._model, self._store.layers, self._shape.windows

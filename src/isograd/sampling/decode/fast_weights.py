@@ -15,6 +15,7 @@ from isograd.parallel.placement import rebound
 class _Copy(NamedTuple):
     source: Tensor
     value: Tensor
+    version: Hashable
 
 
 class DecodingWeights:
@@ -37,10 +38,7 @@ class DecodingWeights:
     @contextmanager
     def in_use(self, version: Hashable) -> Iterator[None]:
         """In this block the model runs on the copies."""
-        if version != self._version:
-            self._copies = {place: copy for place, copy in self._copies.items() if not copy.source.requires_grad}
-            self._version = version
-        model = self._model
+        model, self._version = self._model, version
         with ExitStack() as restore:
             if self._int8:
                 layers = _plain_linear_layers(model)
@@ -56,11 +54,15 @@ class DecodingWeights:
         """Return an entry for `rebound`. Each module gets its own copy, as the head may be tied to the embeddings."""
         weight = getattr(module, name)
         copy = self._copies.get((module, name))
-        if copy is None or copy.source is not weight:
+        if copy and copy.source is weight and (copy.version == self._version or not weight.requires_grad):
+            return module, name, copy.value
+        if copy and not to_int8 and copy.value.shape == weight.shape:
+            value = copy.value.copy_(weight.detach())  # in place, where the CUDA graphs read it
+        else:
             cast = weight.detach().to(self._model.dtype)
-            copy = _Copy(weight, _quantise_to_int8(cast) if to_int8 else cast)
-            self._copies[module, name] = copy
-        return module, name, copy.value
+            value = _quantise_to_int8(cast) if to_int8 else cast
+        self._copies[module, name] = _Copy(weight, value, self._version)
+        return module, name, value
 
 
 def _plain_linear_layers(model: LanguageModel) -> list[nn.Linear]:

@@ -31,6 +31,7 @@ def within_limit(plan: Plan, writer: RunWriter, resume: bool) -> Plan:
     limit = Limit(**stored["limit"])
     plan = replace(
         plan,
+        keeps_gathered=False,
         micro_batch_tokens=min(plan.micro_batch_tokens, limit.micro_batch_tokens),
         stretch_limit=min(plan.stretch_limit, limit.stretch_limit),
         activation_checkpointing=plan.activation_checkpointing or limit.activation_checkpointing,

@@ -1,0 +1,108 @@
+"""Replay decoding steps as CUDA graphs. Run eagerly, a step takes thousands of launches, and the GPU waits for them.
+
+A graph reads and writes fixed addresses. So a step's inputs are copied into those of the step that was captured, and
+all graphs are dropped if a weight or the cache moves.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from isograd.core.errors import notify
+from isograd.core.out_of_memory import is_out_of_memory
+from isograd.head.triton_support import one_line
+from isograd.models.language_model import LanguageModel
+
+Step = Callable[[], list[Tensor]]
+
+_MOST_GRAPHS = 64
+# Relative L2 distances. A capture may take other kernels than an eager step does, as transformers' experts do.
+_TOLERANCES = {torch.bfloat16: 3e-2, torch.float32: 1e-4, torch.float64: 1e-9}
+
+
+class _Graph(NamedTuple):
+    graph: Any
+    inputs: Sequence[Tensor]
+    outputs: list[Tensor]
+
+
+class StepGraphs:
+    """Holds a graph for each set of shapes that has occurred. If one cannot be trusted, all steps run eagerly.
+
+    A hybrid model's steps always do, since each one makes a new recurrent state.
+    """
+
+    def __init__(self, model: LanguageModel, int8: bool) -> None:
+        self._model = model
+        self._is_on = model.device.type == "cuda" and not model.mixers and not int8  # torchao hides its addresses
+        self._is_checked = False
+        self._graphs: dict[Hashable, _Graph] = {}  # the last used comes last
+        self._pool: Any = None  # the memory that all graphs share for their temporaries
+        self._weights: Hashable = None
+
+    def clear(self) -> None:
+        """Drop all graphs."""
+        self._graphs.clear()
+        self._pool = None
+
+    def follow_weights(self) -> None:
+        """Drop the graphs if they would not run the model as it is now. New values at the same addresses are fine."""
+        if self._is_on and (weights := tuple(map(_captured_state, self._model.modules()))) != self._weights:
+            self._weights = weights
+            self.clear()
+
+    def run(self, step: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return the step's outputs, which hold until the next call. It must be safe to run twice.
+
+        inputs: all the tensors that it reads, apart from the weights and the cache.
+        """
+        if not self._is_on:
+            return step()
+        shapes = tuple(tensor.shape for tensor in inputs)
+        if shapes not in self._graphs:
+            outputs = step()  # this also loads the kernels, which a capture cannot do
+            self._capture(shapes, step, inputs)
+            return outputs
+        graph = self._graphs[shapes] = self._graphs.pop(shapes)
+        for captured, tensor in zip(graph.inputs, inputs, strict=True):
+            captured.copy_(tensor)
+        graph.graph.replay()
+        return graph.outputs if self._is_checked else self._checked(graph.outputs[0], step)
+
+    def _capture(self, shapes: Hashable, step: Step, inputs: Sequence[Tensor]) -> None:
+        self._pool, graph = self._pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # rewards may use the GPU too
+                outputs = step()
+        except Exception as error:  # a model's code may fail in any way where it cannot wait for the GPU
+            if is_out_of_memory(error):
+                raise
+            self._give_up(f"it cannot be captured ({one_line(error)})")
+            return
+        self._graphs[shapes] = _Graph(graph, inputs, outputs)
+        if len(self._graphs) > _MOST_GRAPHS:
+            del self._graphs[next(iter(self._graphs))]
+
+    def _checked(self, replayed: Tensor, step: Step) -> list[Tensor]:
+        """Compare the first replay with the eager step. Its inputs are not those of the capture."""
+        outputs = step()
+        error = float((replayed.double() - outputs[0]).norm() / outputs[0].double().norm())
+        self._is_checked = True
+        if not error <= _TOLERANCES[self._model.dtype]:
+            self._give_up(f"its replay differs by {error:.1e}")
+        return outputs
+
+    def _give_up(self, reason: str) -> None:
+        notify(f"the decoding step runs without CUDA graphs, which is slower, since {reason}")
+        self._is_on = False
+        self.clear()
+
+
+def _captured_state(module: nn.Module) -> Hashable:
+    """Return what a capture fixes of a module: where its tensors lie, and which adapters apply at what scale."""
+    tensors = (*module.parameters(recurse=False), *module.buffers(recurse=False))
+    adapters = [getattr(module, name, None) for name in ("disable_adapters", "active_adapters", "scaling")]
+    is_adapted = hasattr(module, "base_layer")
+    return tuple((x.data_ptr(), x.shape, x.dtype) for x in tensors), repr(adapters) if is_adapted else None
