@@ -5,9 +5,6 @@
 The figures are counts of tensors' bytes, so they are the same on any machine. Nothing is downloaded: the models are
 files with holes, their tensors have no values, and of several ranks only the first exists. If it
 shares a mixture's experts with others, they send it twice its even share of the tokens.
-
-A simulated decoding step takes a second, and most are like the one before. So the layers run only in every 256th, and
-in those that fill the cache. The scheduler, the cache and the draw run in all.
 """
 
 import argparse
@@ -16,8 +13,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from itertools import count, groupby
+from itertools import groupby
 from pathlib import Path
+from statistics import fmean, median
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -35,8 +33,8 @@ from isograd.cli import main as isograd
 from isograd.engine.memory.layouts import best_plan
 from isograd.engine.memory.plan import Plan
 from isograd.models.moe.routing import router_shape
-from isograd.sampling.decode.cached import CachedDecoder
-from isograd.sampling.draw import draw
+from isograd.sampling.draw import Drawn, draw
+from isograd.sampling.scheduler import Scheduler
 
 GIB = 2**30
 TOKENS = 8192
@@ -79,7 +77,7 @@ class Result(NamedTuple):
     host_peak: int
     times_out_of_memory: int
     plan: Plan
-    launches: list[int]  # of each decoding step that ran
+    launches: list[int]  # of each decoding step
 
 
 CASES = {
@@ -136,23 +134,20 @@ def write_prompts(folder: Path) -> str:
 
 
 @contextmanager
-def quick_decoding(gpu: Any, launches: list[int]) -> Iterator[None]:
+def counted_decoding(gpu: Any, launches: list[int]) -> Iterator[None]:
     """Also draws random tokens, since the logits have no values."""
-    decode, steps, random = CachedDecoder._decode, count(), torch.Generator().manual_seed(0)
+    step, random = Scheduler._step, torch.Generator().manual_seed(0)
 
-    def sometimes(decoder: CachedDecoder, batch: Any, tokens: list[int]) -> torch.Tensor:
-        if next(steps) % 256 and decoder._cache.room >= len(tokens):
-            return torch.empty(len(batch.places), decoder._model.config.hidden_size, device="cuda")
+    def counted(*args: Any) -> None:
         before = gpu.launches.total()
-        hidden = decode(decoder, batch, tokens)
+        step(*args)
         launches.append(gpu.launches.total() - before)
-        return hidden
 
-    def random_tokens(logits: torch.Tensor, *args: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def random_tokens(logits: torch.Tensor, *args: Any) -> Drawn:
         draw(logits, *args)
-        return torch.randint(10, 90, (len(logits),), generator=random), -torch.ones(len(logits))
+        return Drawn(torch.randint(10, 90, (len(logits),), generator=random), -torch.ones(len(logits)))
 
-    with patch.object(CachedDecoder, "_decode", sometimes), patch("isograd.sampling.scheduler.draw", random_tokens):
+    with patch.object(Scheduler, "_step", counted), patch("isograd.sampling.scheduler.draw", random_tokens):
         yield
 
 
@@ -181,7 +176,7 @@ def measure(case: Case, more_flags: list[str]) -> Result:
             # These two would read every byte of the weights, in host memory.
             patch("isograd.loading.fingerprint._as_bytes", lambda weight: b""),
             patch("safetensors.torch.serialize_file", lambda _, path, **__: Path(path).write_bytes(NO_TENSORS)),
-            quick_decoding(gpu, launches),
+            counted_decoding(gpu, launches),
             redirect_stdout(sys.stderr),
         ):
             if isograd([*command.split(), *more_flags]) != 0:
@@ -222,7 +217,8 @@ def main() -> None:
             flush=True,
         )
         if result.launches:
-            print(f"{name}: the layers of an eager decoding step take {max(result.launches):,} launches", flush=True)
+            usual, mean = median(result.launches), fmean(result.launches)
+            print(f"{name}: a decoding step takes {usual:.0f} launches, and {mean:.0f} with its share of the captures")
     if options.json:
         print(json.dumps({"peak_gib": peaks}))
 

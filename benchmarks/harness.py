@@ -105,7 +105,8 @@ def medians(seconds: dict[str, list[float]]) -> dict[str, float]:
 
 def versions(*peers: str) -> str:
     names = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", *peers))
-    return f"{names}; {torch.get_num_threads()} threads with {torch.backends.cpu.get_cpu_capability()}"
+    cpu = Path("/proc/cpuinfo").read_text().partition("model name")[2].partition("\n")[0].strip("\t :")
+    return f"{names}; {torch.get_num_threads()} threads of {cpu} with {torch.backends.cpu.get_cpu_capability()}"
 
 
 def sampling_dtype(device: str) -> torch.dtype:

@@ -3,12 +3,15 @@
 from typing import Any
 
 import harness
+import peft
 import torch
 import transformers
 import trl
 import workloads
 from datasets import Dataset
 from workloads import Row
+
+from isograd.lora.adapter import new_lora_weight
 
 
 class Stopwatch(transformers.TrainerCallback):
@@ -66,8 +69,17 @@ def train(
         trainer = trl.DPOTrainer(args=trl.DPOConfig(**options, precompute_ref_log_probs=True), **common)
     else:
         sampling = {"num_generations": workloads.GROUP, "max_completion_length": workloads.NEW_TOKENS}
-        config = trl.GRPOConfig(**options, **sampling, beta=0.0, loss_type="dapo", shuffle_dataset=False)
+        if workload == "grpo-lora":
+            shape = {"r": workloads.LORA_RANK, "lora_alpha": workloads.LORA_ALPHA, "target_modules": "all-linear"}
+            common["peft_config"] = peft.LoraConfig(**shape, task_type="CAUSAL_LM")
+        beta = workloads.KL_COEF if workload == "grpo-lora" else 0.0
+        config = trl.GRPOConfig(**options, **sampling, beta=beta, loss_type="dapo", shuffle_dataset=False)
         trainer = trl.GRPOTrainer(args=config, reward_funcs=reward, **common)
+    if workload == "grpo-lora":  # isograd's first weights, so that the gradients can be compared
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in trainer.model.named_parameters():
+            if ".lora_" in name:
+                weight.data.copy_(new_lora_weight(name, weight.shape, generator))
     trainer.train()
     return {
         "seconds": stopwatch.seconds,

@@ -37,9 +37,9 @@ def main() -> None:
         sys.exit(code)
 
     print(harness.versions())
-    contenders = {"2 ranks": (2, ""), "unsharded": (2, "--no-shard"), "1 rank": (1, ""), "bitwise": (1, "--bitwise")}
+    contenders = {"2 ranks": (2, ""), "sharded": (2, "--shard"), "1 rank": (1, ""), "bitwise": (1, "--bitwise")}
     if args.four:
-        contenders["4 ranks"] = 4, "--steps 2"
+        contenders["4 ranks"] = 4, "--shard"
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     with tempfile.TemporaryDirectory() as folder:
         data = workloads.write(

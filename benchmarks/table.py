@@ -4,7 +4,6 @@ import json
 import shlex
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,6 @@ import harness
 import workloads
 
 FOLDER = Path(__file__).parent
-RELEASE = "4ca5afd"
 OTHERS = [
     "mixed.py --memory {device}",
     "ranks.py {device} {data}",
@@ -23,12 +21,11 @@ OTHERS = [
     "head.py --scaling {device}",
     "server.py {device} {data}",
     "server_load.py",
-    "hybrid.py {released} {device}",
     "long.py {device}",
     "data.py {data}",
     "corpus.py {data}",
     "viewer.py {data}",
-    "templates.py {released}",
+    "images.py {device}",
     "template_counts.py",
     "gpu_memory.py",
     "fsdp_error.py",
@@ -48,13 +45,10 @@ def run(script: str, *arguments: str) -> Any:
 def run_the_others(device: list[str], data: list[str]) -> None:
     """Each prints its own figures."""
     fields = {"device": shlex.join(device), "data": shlex.join(data)}
-    with tempfile.TemporaryDirectory() as released:
-        archive = subprocess.run(["git", "archive", RELEASE, "src"], cwd=FOLDER.parent, capture_output=True, check=True)
-        subprocess.run(["tar", "-x", "-C", released], input=archive.stdout, check=True)
-        for line in OTHERS:
-            script, *arguments = shlex.split(line.format(**fields, released=released))
-            print(f"\n{script}", *arguments, flush=True)
-            subprocess.run([sys.executable, FOLDER / script, *arguments], check=True)
+    for line in OTHERS:
+        script, *arguments = shlex.split(line.format(**fields))
+        print(f"\n{script}", *arguments, flush=True)
+        subprocess.run([sys.executable, FOLDER / script, *arguments], check=True)
 
 
 def main() -> None:
@@ -69,10 +63,10 @@ def main() -> None:
         "head": run("head.py", *device),
         "head, vocabulary 151,936": run("head.py", *device, "--vocabulary", "151936"),
     }
-    results |= run("trainers.py", *shared, "--also=--no-compile")
+    results |= run("trainers.py", *shared)
     results["sampling"] = run("sampling.py", *shared, "--compiled-peer")
     results["mixed"] = run("mixed.py", *device)
-    results["agent"] = run("agent.py", *device, "--flags=--compile")
+    results["agent"] = run("agent.py", *device)
 
     print("| Workload | isograd | Other | Its time over ours | Our memory over its |\n|---|---|---|---|---|")
     for workload, result in results.items():

@@ -13,12 +13,14 @@ from workloads import Row
 
 import isograd
 from isograd.cli import main as isograd_command
+from isograd.lora.adapter import add_lora
 
 # PEER/MICRO_BATCH[/compiled]: the fastest settings that we found. --peers and --peer-options try others.
 PEERS = {
     "sft": ["trainer/1", "trl/1"],
     "dpo": ["trl/1"],
     "grpo": ["trl/1"],
+    "grpo-lora": ["trl/1"],
     "grpo-short": ["trl/2"],
 }
 
@@ -31,6 +33,8 @@ def ours(workload: str, rows: list[Row], steps: int, device: str, folder: str, f
             f" --batch-size {workloads.PROMPTS} --group-size {workloads.GROUP} --max-new-tokens {workloads.NEW_TOKENS}"
         )
         line += f" --reward {workloads.__file__}:reward"
+        if workload == "grpo-lora":
+            line += f" --lora-rank {workloads.LORA_RANK} --kl-coef {workloads.KL_COEF}"
     else:
         line += f" --batch-size {workloads.PAIRS if workload == 'dpo' else workloads.EXAMPLES}"
     assert isograd_command([workload.partition("-")[0], *line.split()]) == 0
@@ -38,10 +42,12 @@ def ours(workload: str, rows: list[Row], steps: int, device: str, folder: str, f
     return {"seconds": [row["step_time"] for row in log], "grad_norm": log[0]["grad_norm"], "log": log[1:]}
 
 
-def our_grad_norm(sampled: list[list[list[int]]], device: str) -> float:
+def our_grad_norm(workload: str, sampled: list[list[list[int]]], device: str) -> float:
     """The samplers draw different random numbers, so the update is compared on the peer's samples."""
-    model = AutoModelForCausalLM.from_pretrained(harness.MODEL, dtype=torch.float32).to(device)
-    engine = isograd.Engine(isograd.LanguageModel(model), torch.optim.SGD(model.parameters()))
+    model = AutoModelForCausalLM.from_pretrained(harness.MODEL, dtype=torch.float32)
+    if workload == "grpo-lora":  # at the first step, its KL term has no gradient
+        model = add_lora(model, workloads.LORA_RANK, workloads.LORA_ALPHA, None)
+    engine = isograd.Engine(isograd.LanguageModel(model.to(device)), torch.optim.SGD(model.parameters()))
     groups = torch.arange(len(sampled)) // workloads.GROUP
     advantages = isograd.losses.group_advantages(workloads.reward([ids for _, ids in sampled]), groups, eps=1e-4)
     batch = [
@@ -68,10 +74,6 @@ def compare(args: Any, workload: str) -> Row:
     contenders = {"isograd": {"flags": args.flags}} | {f"isograd {x}": {"flags": x} for x in args.also}
     if args.int8 and workload == "grpo":
         contenders["isograd-int8"] = {"flags": "--sampler-int8"}
-    environments = {}
-    if args.checkout:
-        contenders["isograd-other"] = {"flags": ""}
-        environments["isograd-other"] = {"PYTHONPATH": str(args.checkout / "src")}
     peers = {
         name: {"micro_batch": int(name.split("/")[1]), "compiled": "compiled" in name} | json.loads(args.peer_options)
         for name in args.peers or PEERS[workload]
@@ -80,12 +82,10 @@ def compare(args: Any, workload: str) -> Row:
     runs: dict[str, list[Row]] = {name: [] for name in contenders | peers}
     for repeat in range(args.repeats):
         for name, options in (contenders | peers).items():
-            runs[name].append(
-                result := harness.in_fresh_process([name, workload, options], **environments.get(name, {}))
-            )
+            runs[name].append(result := harness.in_fresh_process([name, workload, options]))
             if name in peers and repeat == 0 and not options.get("packing"):  # packing changes the batch
                 sampled = result["sampled"]
-                norm = our_grad_norm(sampled[0], args.device) if sampled else runs["isograd"][0]["grad_norm"]
+                norm = our_grad_norm(workload, sampled[0], args.device) if sampled else runs["isograd"][0]["grad_norm"]
                 harness.check_same(f"the first gradient's norm ({name})", norm, result["grad_norm"], args.device)
     seconds = {name: [value for run in own for value in run["seconds"][1:]] for name, own in runs.items()}
     peak = {name: max(run["peak_mib"] for run in own) for name, own in runs.items()}
@@ -116,12 +116,11 @@ def main() -> None:
     workloads.add_data_flag(parser)
     parser.add_argument("workloads", nargs="*", default=list(PEERS), help=", ".join(PEERS))
     parser.add_argument("--steps", type=int, default=1, help="timed steps in each process, after one to warm up")
-    parser.add_argument("--flags", default="--compile", help="more flags for isograd")
+    parser.add_argument("--flags", default="", help="more flags for isograd")
     parser.add_argument("--also", action="append", default=[], metavar="FLAGS", help="also run isograd with these")
     parser.add_argument("--peers", nargs="+", help="in place of the usual ones, such as trainer/2 or trl/1/compiled")
     parser.add_argument("--peer-options", default="{}", help="JSON: micro_batch, or any option of the peer's config")
     parser.add_argument("--int8", action="store_true", help="also run grpo with the int8 sampler")
-    parser.add_argument("--checkout", type=Path, help="also run the isograd in this checkout, such as a release")
     parser.add_argument("--alone", action="store_true", help="run no peer")
     parser.add_argument("--model", default=harness.MODEL, help="another model with a chat template")
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="in one step of grpo")

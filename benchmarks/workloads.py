@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 Row = dict[str, Any]
 PROMPTS, GROUP, NEW_TOKENS, EXAMPLES, PAIRS = 2, 8, 64, 16, 4
+LORA_RANK, LORA_ALPHA, KL_COEF = 16, 32, 0.04
 
 
 def add_data_flag(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,10 @@ def records(workload: str, problems: list[Row], steps: int) -> list[Row]:
     system = [{"role": "system", "content": f"Solve the problem step by step, as in these examples.\n\n{solved}"}]
 
     def prompt(row: Row) -> str:
-        turns = [*(system if workload in ("grpo", "dpo") else []), {"role": "user", "content": row["question"]}]
+        turns = [
+            *(system if workload in ("grpo", "grpo-lora", "dpo") else []),
+            {"role": "user", "content": row["question"]},
+        ]
         return tokenizer.apply_chat_template(turns, add_generation_prompt=True, tokenize=False)
 
     rows = problems[2:]
