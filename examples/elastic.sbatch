@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains on as many hosts as there are, and goes on when one is lost. docs/scaling.md explains it.
+# Trains on as many hosts as there are, and goes on when one is lost. docs/cluster.md explains it.
 #
 #   sbatch examples/elastic.sbatch sft --config run.yaml --output /shared/runs/a
 #
@@ -33,7 +33,11 @@ if $is_out_of_time; then
 fi
 
 # A run that keeps failing, as it would on bad input, is put back in the queue only so often.
-if ((status != 0)) && { $is_out_of_time || ((${SLURM_RESTART_COUNT:-0} < ${MOST_REQUEUES:-5})); }; then
-    scontrol requeue "$SLURM_JOB_ID"
+failures=slurm-$SLURM_JOB_ID.failures
+if ((status != 0)); then
+    $is_out_of_time || date >>"$failures"
+    if $is_out_of_time || (($(wc -l <"$failures") <= ${MOST_REQUEUES:-5})); then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit "$status"

@@ -24,6 +24,7 @@ def checks(setting: Setting) -> Iterator[Check]:
     yield f"head, {sum(scored):,} tokens", partial(alone, work, repeats)
     yield "beside Liger", partial(beside_liger, work, repeats)
     yield "decoding", partial(decoding, setting)
+    yield "after a capture that fails", partial(failed_capture, setting)
 
 
 def alone(work: Workload, repeats: int) -> Iterator[Result]:
@@ -66,6 +67,19 @@ def decoding(setting: Setting) -> Iterator[Result]:
     yield Result.at_most("refusals of CUDA graphs", sum("CUDA graphs" in str(x.message) for x in notices), 0)
     for name, own in seconds.items():
         yield Result(f"tokens per second: {name}", "measured", rows * tokens / own)
+
+
+def failed_capture(setting: Setting) -> Iterator[Result]:
+    """Check that a model which waits for the GPU in its layers samples eagerly, and leaves the GPU usable."""
+    setting.needs_gpu()
+    stock = setting.model("qwen3").to(setting.device)
+    model, settings = LanguageModel(stock), Sampling(6, temperature=0, stop_tokens=())
+    (right,) = Sampler(model).sample([[3, 4, 5]], [0], settings)
+    stock.model.norm.register_forward_hook(lambda _, __, output: output + 0 * output.sum().item())
+    with warnings.catch_warnings(action="ignore"):
+        (seen,) = Sampler(model).sample([[3, 4, 5]], [0], settings)
+    torch.rand(1, device=setting.device).item()
+    yield Result.at_most("other tokens", int(seen.tokens != right.tokens), 0)
 
 
 def _median_seconds(contenders: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:

@@ -22,7 +22,7 @@ def plan_for(tmp_path):
 
 
 def test_a_large_mixture_splits_its_experts_within_a_host(plan_for, capsys):
-    plan = plan_for("235b", 128)
+    plan = plan_for("235b", 128, device="cuda")
     assert plan.fits and plan.layout.shards == 128 and 1 < plan.layout.expert_parallel <= 8
     assert plan.footprint.optimizer == pytest.approx(8 * 235.1e9 / 128, rel=0.01)
     assert plan.traffic.tokens == 94 * 6 * plan.micro_batch_tokens * 8 * 4096 * 2

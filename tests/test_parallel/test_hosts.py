@@ -1,11 +1,13 @@
 """Runs on several hosts: one is lost, one runs out of memory, or they were never joined."""
 
+import errno
 import os
 import shutil
 import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from unittest.mock import patch
@@ -20,6 +22,7 @@ from forking import on_ranks
 from runs import saved, write_files
 
 from isograd.models.moe.expert_parallel import ExpertDispatch
+from isograd.parallel.launch import _name_of_attempt
 from isograd.train import loop
 
 SFT = "sft --data d.jsonl --dtype float64 --batch-size 5 --lr 0.01"
@@ -104,10 +107,42 @@ def test_a_run_that_loses_a_host_in_mid_step_goes_on_with_the_other(mixture, two
 
     said = Path("host0.log").read_text()
     assert said.index("Ranks: 4.") < said.index("Ranks: 2.") and said.count("step 2/5") == 1
+    assert "connectFullMesh" not in said
     rows = mixture.rows("run/metrics.jsonl")
     assert [row["step"] for row in rows] == [1, 2, 3, 4, 5]
     assert [row["loss"] for row in rows] == pytest.approx([row["loss"] for row in right], rel=1e-10)
     assert formulas.distance(saved(mixture, "run"), saved(mixture, "unbroken")) < 1e-10
+
+
+def test_a_restart_does_not_meet_under_the_name_of_an_earlier_attempt():
+    store = torch.distributed.HashStore()
+
+    def attempt(late):
+        def join(rank):
+            time.sleep(0.1 * (rank == late))
+            return _name_of_attempt(store, rank, 3)
+
+        with ThreadPoolExecutor(3) as pool:
+            (name,) = set(pool.map(join, range(3)))
+        return name
+
+    assert len({attempt(late) for late in (0, 0, 1, 2)}) == 4
+
+
+@pytest.mark.slow
+def test_a_checkpoint_of_the_timer_may_fail_in_the_background(mixture):
+    def work(_):
+        def fail(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        with (
+            patch("isograd.runtime.save_clock.SaveClock.is_due", lambda _: True),
+            patch.object(dcp.FileSystemWriter, "write_data", fail),
+        ):
+            return mixture.call(f"{SFT} --steps 3 --keep-checkpoints 2 --output run"), mixture.stderr
+
+    (code, said), (other_code, _) = on_ranks(2, work)
+    assert code == other_code == 0 and "The run goes on" in said and Path("run/model").exists()
 
 
 @pytest.mark.slow
@@ -189,10 +224,10 @@ def test_a_run_never_trains_twice(cli, monkeypatch, variables, words):
 
 
 @pytest.mark.parametrize(
-    ("step", "restarts", "is_requeued"),
+    ("step", "failures", "is_requeued"),
     [("exit 0", 0, False), ("exit 1", 0, True), ("exit 1", 5, False), ("kill -USR1 $PPID; sleep 0.5; exit 1", 9, True)],
 )
-def test_the_slurm_script_requeues_a_run_that_has_not_finished(tmp_path, step, restarts, is_requeued):
+def test_the_slurm_script_requeues_a_run_that_has_not_finished(tmp_path, step, failures, is_requeued):
     for name, body in {"srun": f"sleep 0.2; {step}", "scontrol": "echo first", "scancel": ""}.items():
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >>{tmp_path}/calls\n{body}\n')
         (tmp_path / name).chmod(0o755)
@@ -200,11 +235,12 @@ def test_the_slurm_script_requeues_a_run_that_has_not_finished(tmp_path, step, r
         "SLURM_JOB_ID": "7",
         "SLURM_JOB_NUM_NODES": "16",
         "SLURM_JOB_NODELIST": "n",
-        "SLURM_RESTART_COUNT": restarts,
+        "SLURM_RESTART_COUNT": 20,
     }
     environment = {name: str(value) for name, value in slurm.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    (tmp_path / "slurm-7.failures").write_text("\n" * failures)
     script = Path(__file__).parents[2] / "examples" / "elastic.sbatch"
-    subprocess.run([shutil.which("bash"), script, "sft", "--config", "run.yaml"], env=environment, check=False)
+    subprocess.run([shutil.which("bash"), script, "sft", "--config", "run.yaml"], env=environment, cwd=tmp_path)
     calls = (tmp_path / "calls").read_text()
     assert "--nnodes 12:16" in calls and "-m isograd sft --config run.yaml --resume" in calls
     assert ("scontrol requeue 7" in calls) == is_requeued

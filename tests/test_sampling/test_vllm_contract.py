@@ -1,6 +1,7 @@
 """What isograd relies on in vLLM. These run against the stand-in, and `make test-vllm` runs the real engine."""
 
 import asyncio
+import itertools
 import os
 import re
 import threading
@@ -31,6 +32,7 @@ from vllm_servers import (
 )
 
 from checks.vllm.socket_group import Sender
+from isograd.rollout import vllm_sampler
 from isograd.sampling.vllm import nccl
 from isograd.sampling.vllm.client import VLLMClient
 from isograd.sampling.vllm.connection import Connection
@@ -350,6 +352,21 @@ def test_a_server_that_dies_in_mid_transfer_leaves_the_episodes_as_they_were(ser
     cli.run(f"{GRPO} --steps 3 --sampler-url {first.url}", "alone")
     ours, theirs = ([row["completion_ids"] for row in cli.episodes(run)] for run in ("run", "alone"))
     assert ours == theirs
+
+
+@pytest.mark.slow
+def test_a_server_that_restarts_between_two_transfers_gets_the_second(servers, cli, monkeypatch):
+    server, describe, calls = servers("sent"), vllm_sampler.describe_weights, itertools.count()
+
+    def after_a_restart(*arguments):
+        if next(calls) == 1:
+            server.kill(), server.start()
+        return describe(*arguments)
+
+    monkeypatch.setattr(nccl, "NCCLGroup", Sender)
+    monkeypatch.setattr(vllm_sampler, "describe_weights", after_a_restart)
+    write_files(cli).model = server.model
+    assert is_on_policy(cli.run(f"{GRPO} --sampler-url {server.url}"))
 
 
 # --start-vllm

@@ -385,7 +385,7 @@ class LanguageModel(ModelWrapper):
 
     def _values(self, hidden: Tensor) -> Tensor:
         assert self.value_head is not None
-        return self.value_head(hidden.to(self.master_dtype))[:, 0]
+        return self.value_head(hidden.to(self.master_dtype))[:, 0].clone()  # FSDP warns of a view
 
 
 def check_ids(name: str, ids: np.ndarray | Sequence[int], vocabulary: int) -> None:

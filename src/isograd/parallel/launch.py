@@ -2,6 +2,8 @@
 
 import atexit
 import os
+import time
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -39,13 +41,36 @@ def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
         torch.cuda.set_device(device)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized():
         backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, timeout=timeout)
+        store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+        store.set_timeout(timeout)
+        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(_leave_ranks)
     ranks = Ranks.world(context_parallel, timeout)
     host_sizes, hosts = ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))), [0]
     while (next_host := hosts[-1] + host_sizes[hosts[-1]]) < ranks.size:
         hosts.append(next_host)
     return replace(ranks, hosts=tuple(hosts))
+
+
+def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """Agree on a new name under which to meet. After a restart, torchrun's store still has the old ranks' addresses.
+
+    Each rank asks with a random word, so it cannot take an earlier attempt's answer for its own.
+    """
+    word = uuid.uuid4().hex
+    if rank > 0:
+        store.set(f"isograd/asks/{rank}", word)
+        name = store.get(f"isograd/answers/{word}").decode()
+        store.set(f"{name}/knows/{rank}", "yes")
+        return name
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, size):
+        while not store.check([f"{word}/knows/{other}"]):
+            require(time.monotonic() < deadline, f"rank {other} has not joined within --rank-timeout")
+            store.set(f"isograd/answers/{store.get(f'isograd/asks/{other}').decode()}", word)
+            time.sleep(0.002)
+    return word
 
 
 def may_be_restarted() -> bool:

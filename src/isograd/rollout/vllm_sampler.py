@@ -1,6 +1,7 @@
 """Answer the model calls of a rollout with vLLM: the servers of --sampler-url, or the one of --start-vllm."""
 
 import json
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future, wait
 from contextlib import nullcontext
@@ -46,6 +47,7 @@ T = TypeVar("T")
 
 # Rounding changes up to a third of the choices of a random model. Routes that are misread change almost all.
 _MAX_PROBE_FLIPS = 0.7
+_POLL_SECONDS = 0.5
 _NO_ROUTES = "vLLM does not report its own. It needs --enable-return-routed-experts and VLLM_SERVER_DEV_MODE=1"
 
 
@@ -171,7 +173,16 @@ class VLLMSampler(RolloutSampler):
         """Gather one layer at a time, and have each host send it to its share of the servers."""
         layers = published_layers(policy, dtype)
         first = next(layers)  # any refusal comes here, before a server has begun to change
-        self._on_players(lambda: _wait(self._pool.start_transfer(weights, policy.model.device)))
+        deadline = time.monotonic() + self._timeout
+
+        def start() -> bool:
+            self._raise_if_hopeless()
+            is_late = time.monotonic() > deadline
+            require(not is_late, f"no vLLM server came back within {self._timeout:g} s. Continue with --resume")
+            return _wait(self._pool.start_transfer(weights, policy.model.device))
+
+        while not any(self._ranks.gather(self._on_players(start))):
+            time.sleep(_POLL_SECONDS)
         with failing_together(self._ranks):
             for layer in chain([first], layers):
                 if self._player is not None:

@@ -205,7 +205,7 @@ def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:
     elif not is_last and checkpoints.is_due():
         is_kept = run.config.keep_checkpoints > 1 and not run.config.save_every
         try:
-            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept, may_lag=True)
+            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept, may_lag=True, may_fail=True)
         except InputError as failure:  # a disk with no room for a checkpoint may still have room for the model
             notify(f"{failure}. The run goes on, and tries again later")
 

@@ -201,6 +201,11 @@ class TrainConfig(MetricsByOptions, QuantizeOthersOptions, ModelOptions, DataOpt
         adapter = adapter_options(options["model"])
         return options | {"lora_rank": adapter.get("r")} if adapter else options
 
+    @model_validator(mode="before")
+    @classmethod
+    def _plan_for_other_gpus_needs_none(cls, options: dict[str, Any]) -> dict[str, Any]:
+        return options | {"device": "cpu"} if options.get("ranks") else options
+
     @property
     def adapter(self) -> dict[str, Any] | None:
         """Return the contents of adapter_config.json, if the run continues to train the adapter in --model."""

@@ -20,9 +20,10 @@ def layouts(
     An open size keeps a group within a host, or makes it of whole hosts.
     """
     ranks, host, experts = workload.layout.ranks, workload.host_size, workload.model.experts.number
+    fix = "Start the run with torchrun" if ranks == 1 else "Change one, or leave it to the plan"
     require(
         ranks % ((replicas or 1) * (expert_parallel or 1)) == 0,
-        f"--replicas times --expert-parallel must divide the number of ranks, {ranks}. Start the run with torchrun",
+        f"--replicas times --expert-parallel must divide the number of ranks, {ranks}. {fix}",
     )
     if (expert_parallel or 1) > 1:
         require(experts, "--expert-parallel needs a mixture whose experts transformers stacks in one module: remove it")

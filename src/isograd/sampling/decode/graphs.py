@@ -37,7 +37,7 @@ class StepGraphs:
     def __init__(self, model: LanguageModel, int8: bool) -> None:
         self._model = model
         self._is_on = model.device.type == "cuda" and not model.mixers and not int8  # torchao hides its addresses
-        self._is_checked = False
+        self._checked: set[int] = set()  # numbers of inputs, which tell a step with a shared prefix from one without
         self._graphs: dict[Hashable, _Graph] = {}  # the last used comes last
         self._pool: Any = None  # the memory that all graphs share for their temporaries
         self._weights: Hashable = None
@@ -50,7 +50,7 @@ class StepGraphs:
     def follow_weights(self) -> None:
         """Drop the graphs if they would not run the model as it is now. New values at the same addresses are fine."""
         if self._is_on and (weights := tuple(map(_captured_state, self._model.modules()))) != self._weights:
-            self._weights = weights
+            self._weights, self._checked = weights, set()
             self.clear()
 
     def run(self, step: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -69,12 +69,18 @@ class StepGraphs:
         for captured, tensor in zip(graph.inputs, inputs, strict=True):
             captured.copy_(tensor)
         graph.graph.replay()
-        return graph.outputs if self._is_checked else self._checked(graph.outputs[0], step)
+        if len(inputs) in self._checked:
+            return graph.outputs
+        self._checked.add(len(inputs))
+        return self._compared(graph.outputs[0], step)
 
     def _capture(self, shapes: Hashable, step: Step, inputs: Sequence[Tensor]) -> None:
         self._pool, graph = self._pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
         try:
-            with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):  # rewards may use the GPU too
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # torch stays on another if the capture fails
+                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),  # rewards may use the GPU too
+            ):
                 outputs = step()
         except Exception as error:  # a model's code may fail in any way where it cannot wait for the GPU
             if is_out_of_memory(error):
@@ -85,11 +91,10 @@ class StepGraphs:
         if len(self._graphs) > _MOST_GRAPHS:
             del self._graphs[next(iter(self._graphs))]
 
-    def _checked(self, replayed: Tensor, step: Step) -> list[Tensor]:
-        """Compare the first replay with the eager step. Its inputs are not those of the capture."""
+    def _compared(self, replayed: Tensor, step: Step) -> list[Tensor]:
+        """Compare a replay with the eager step, and return that step's outputs."""
         outputs = step()
         error = float((replayed.double() - outputs[0]).norm() / outputs[0].double().norm())
-        self._is_checked = True
         if not error <= _TOLERANCES[self._model.dtype]:
             self._give_up(f"its replay differs by {error:.1e}")
         return outputs

@@ -105,6 +105,8 @@ class VLLMClient(Generator):
 
     async def start_transfer(self, weights: PublishedWeights, device: torch.device) -> None:
         """Begin to send these weights through `transfer`. `load` then completes that."""
+        if (await self._call_if_present("/weight_info")).get("weight_version") not in self._labels:
+            self.transfer.close()  # it has been restarted, and has left any group
         await self._announce(weights.label)
         await self.transfer.start(device)
 
@@ -126,7 +128,7 @@ class VLLMClient(Generator):
 
     async def rejoin(self, weights: PublishedWeights) -> None:
         """Sample from a server that was lost and has been checked again. Another host may have loaded it by now."""
-        if self._weight_version == weights.label + _LOADING and not self.transfer.is_under_way:
+        if self._weight_version == weights.label + _LOADING and weights.folder:
             raise ServerLostError(f"vLLM at {self.connection.url} has not finished loading this run's weights")
         await (self.join if self._weight_version == weights.label else self.load)(weights)
 

@@ -25,6 +25,7 @@ class NCCLGroup:
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._communicator = device, ctypes.c_void_p()
+        self._stream = torch.cuda.Stream(device)  # its own, so that a server that hangs holds up no other
         try:
             self._library = ctypes.CDLL("libnccl.so.2")
         except OSError as error:
@@ -58,7 +59,8 @@ class NCCLGroup:
             self._library.ncclCommAbort(communicator)
 
     def _run(self, collective: str, tensor: Tensor, root_or_operation: int) -> None:
-        stream, address = torch.cuda.current_stream(), ctypes.c_void_p(tensor.data_ptr())
+        stream, address = self._stream, ctypes.c_void_p(tensor.data_ptr())
+        stream.wait_stream(torch.cuda.current_stream())  # which has made the tensor
         what = address, address, ctypes.c_size_t(tensor.numel()), _DTYPES[tensor.dtype], root_or_operation
         self._call(collective, *what, self._communicator, ctypes.c_void_p(stream.cuda_stream))
         stream.synchronize()

@@ -60,9 +60,10 @@ class ServerPool:
         self._needs = needs
         await _all(client.check(needs) for client in self.clients)
 
-    async def start_transfer(self, weights: PublishedWeights, device: torch.device) -> None:
-        """Begin to send these weights to this host's servers. `transfer` sends each layer, and `load` finishes."""
+    async def start_transfer(self, weights: PublishedWeights, device: torch.device) -> bool:
+        """Begin to send to this host's servers, and return whether any takes it. `transfer` and `load` go on."""
         await _all(self._try(client, partial(client.start_transfer, weights, device)) for client in self._own)
+        return any(client.transfer.is_under_way for client in self._own)
 
     async def transfer(self, layer: Mapping[str, Tensor]) -> None:
         """Send a layer to each server that has got all earlier ones."""

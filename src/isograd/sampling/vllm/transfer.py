@@ -52,7 +52,7 @@ class WeightTransfer:
         """Leave the group. That is also the only way out of a broken transfer, and the next one forms another."""
         group, self._group, self.is_under_way = self._group, None, False
         if group is not None:
-            group.abort()
+            ThreadPerCall().submit(group.abort)  # it may have to wait for the GPU
 
     async def _together(self, route: str, body: Json, own_part: Callable[[], None] = lambda: None) -> None:
         """Call a route while this side does its part. The route's time-out serves both, since NCCL has none."""

@@ -52,7 +52,7 @@ class _Writing(NamedTuple):
 
     future: Future[None]
     step: int
-    is_temporary: bool
+    may_fail: bool
 
 
 class Checkpoints:
@@ -108,13 +108,20 @@ class Checkpoints:
             on_first_rank(self._ranks, lambda: remove_checkpoints(self._folder, but=lasting_checkpoints(self._folder)))
 
     def save(
-        self, policy: Policy, position: Position, recipe: dict[str, Any], temporary: bool = False, may_lag: bool = False
+        self,
+        policy: Policy,
+        position: Position,
+        recipe: dict[str, Any],
+        temporary: bool = False,
+        may_lag: bool = False,
+        may_fail: bool = False,
     ) -> None:
         """Save a checkpoint. The oldest one that is kept is removed only once the new one is complete.
 
         A temporary checkpoint replaces only a temporary one, and any later checkpoint replaces it.
 
         may_lag: several ranks may write it in the background, from a copy, if their hosts have room for that.
+        may_fail: a failure in the background is then only reported.
         """
         self.finish_writing()
         draft, path, step = self._root / DRAFT, self._root / f"step-{position.step}", position.step
@@ -138,7 +145,7 @@ class Checkpoints:
             on_first_rank(self._ranks, self._clear_draft)
             tensors = policy.state_dict() | _version_tensors(position.versions)
             if may_lag and self._has_room_to_copy(tensors):
-                self._writing = _Writing(self._write_in_background(tensors, publish_draft), step, temporary)
+                self._writing = _Writing(self._write_in_background(tensors, publish_draft), step, may_fail)
                 return
             with self._reporting_errors(partial(_why_not_saved, draft)):
                 dcp.save(tensors, checkpoint_id=draft, no_dist=self._ranks.size == 1)
@@ -146,7 +153,7 @@ class Checkpoints:
         self.saved_step = step
 
     def finish_writing(self, only_if_done: bool = False) -> None:
-        """Wait for any write in the background. Its error is raised or, for a temporary checkpoint, reported."""
+        """Wait for any write in the background, and raise or report its error."""
         writing = self._writing
         if writing is None or (only_if_done and not all(self._ranks.gather(writing.future.done()))):
             return
@@ -155,7 +162,7 @@ class Checkpoints:
             with self._cleared_on_error(), failing_together(self._ranks):
                 writing.future.result()
         except InputError as failure:
-            if not writing.is_temporary or isinstance(failure, RankError):
+            if not writing.may_fail or isinstance(failure, RankError):
                 raise
             notify(f"{failure}. The run goes on, and tries again later")
         else:

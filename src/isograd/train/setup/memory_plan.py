@@ -118,7 +118,8 @@ def _notify_if_gathering_cannot_fit(workload: Workload, plan: Plan, method: Meth
     if method.uses_builtin_sampler and plan.layout.shards > 1 and needed > plan.free_bytes:
         notify(
             "memory may run out: the built-in sampler gathers the whole model on every rank, which then holds at least "
-            f"{size_text(needed)} of the {size_text(plan.free_bytes)} that are free. Sample with vLLM (--start-vllm)"
+            f"{size_text(needed)} of the {size_text(plan.free_bytes)} that are free. Sample with vLLM: give "
+            "--start-vllm or, on several hosts, --sampler-url"
         )
 
 
