@@ -108,7 +108,7 @@ def tokenizer_for(template: str, kind: str = "byte-level") -> Any:
 class TokenizerOnly:
     """Stands in for a model's folder."""
 
-    as_scorer, is_stored = False, True
+    as_scorer, is_stored, takes_images = False, True, False
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

@@ -378,14 +378,14 @@ REFUSED = [(path, field, {field: value}) for path in BODIES for field, value in 
     ("chat/completions", "messages[0]", {"messages": ["hello"]}),
     ("chat/completions", "messages[0].role", {"messages": [{"role": "robot"}]}),
     ("chat/completions", "messages[0].prefix", {"messages": [QUESTION | {"prefix": True}]}),
-    ("chat/completions", "messages[0].content[0].type", {"messages": with_part({"type": "image_url"})}),
+    ("chat/completions", "messages[0].content[0].type", {"messages": with_part({"type": "input_audio"})}),
     ("responses", "previous_response_id", {"previous_response_id": "resp_1"}),
     ("responses", "text.format", {"text": {"format": {"type": "json_schema"}}}),
     ("responses", "reasoning.effort", {"reasoning": {"effort": "low"}}),
     ("responses", "truncation", {"truncation": "auto"}),
     ("responses", "tools[0].type", {"tools": [{"type": "web_search"}]}),
     ("responses", "input[0].type", {"input": [{"type": "item_reference", "id": "1"}]}),
-    ("responses", "input[0].content[0].type", {"input": with_part({"type": "input_image"})}),
+    ("responses", "input[0].content[0].type", {"input": with_part({"type": "input_file"})}),
     ("messages", "tool_choice", {"tool_choice": {"type": "any"}}),
     ("messages", "thinking", {"thinking": {"type": "enabled", "budget_tokens": 1024}}),
     ("messages", "output_config", {"output_config": {"effort": "low"}}),
@@ -400,7 +400,7 @@ REFUSED = [(path, field, {field: value}) for path in BODIES for field, value in 
         "messages[0].content[0].status",
         {"messages": with_part({"type": "tool_result", "status": "running"})},
     ),
-    ("messages", "messages[0].content[0].type", {"messages": with_part({"type": "image"})}),
+    ("messages", "messages[0].content[0].type", {"messages": with_part({"type": "document"})}),
 ]
 
 

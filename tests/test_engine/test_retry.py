@@ -244,7 +244,7 @@ def test_a_failure_within_a_collective_ends_that_rank_at_once(examples, tmp_path
             raise
 
     on_ranks(2, work, meanwhile=lambda _: None)
-    assert "rank 1 ran out of memory within a collective" in (tmp_path / "1").read_text()
+    assert "rank 1 cannot retry a step while others wait in a collective" in (tmp_path / "1").read_text()
     assert re.search("closed|reset", (tmp_path / "0").read_text())
 
 

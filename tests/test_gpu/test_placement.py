@@ -59,7 +59,7 @@ def test_no_rank_holds_a_whole_model_from_load_to_export(cli, deep, monkeypatch)
         cli.run(f"sft --model {folder} --data {data} --batch-size 64 --activation-checkpointing")
         return gpu.memory.peak, gpu.host_memory.peak
 
-    [(on_device, on_host)] = simulate(work, hollow=True)
+    [(on_device, on_host)] = simulate(work, hollow=True, capacity=3 * weights)  # with room, its layers stay gathered
     assert on_device < 2 * weights  # less than one copy in bfloat16
     assert on_host < weights
 

@@ -157,6 +157,7 @@ def test_context_parallelism_refuses_recurrent_layers_by_name():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
+@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")  # a loop over the experts waits for the host
 def test_on_the_simulated_device_in_bfloat16(family):
     stock, examples = tiny.model(family, initializer_range=0.05), forked()
     right = plain_sft(stock, examples)[1]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import pytest
@@ -80,9 +81,14 @@ def test_an_error_on_one_rank_loses_no_step(cli, failing, owner, method, flag):
 
 
 def survivors_message(cli, dying, flags):
+    def die():
+        while "--save-every" in flags and not Path("run/checkpoints/step-2").exists():  # it is written meanwhile
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGKILL)
+
     def run(rank):
         if rank == dying:
-            at_step_three(Policy, "step", lambda: os.kill(os.getpid(), signal.SIGKILL))
+            at_step_three(Policy, "step", die)
         Path("said").write_text(json.dumps(outcome_of(cli, f"{GRPO_LINE} --steps 4 --output run {flags}")))
         os._exit(0)  # the other rank will join no barrier
 

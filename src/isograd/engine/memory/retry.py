@@ -70,6 +70,7 @@ def retry_on_out_of_memory(
             pass
         except _OutOfMemoryError:
             if lockstep.is_broken:
+                models[0].keeps_gathered = False  # a restart is too dear for trying that alone
                 change = budget.tighten(budget.running, train=torch.is_grad_enabled())
                 raise CannotRetryError(ranks.rank, change, budget) from None
             ran_out_here = True

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.nn.functional import pad
 from transformers.integrations.moe import _weighted_sum
 
 from isograd.core.lockstep import collective
@@ -91,9 +92,9 @@ class ExpertDispatch:
         own_ids = torch.arange(len(self._own), device=rows.device).repeat(ranks)
         ids = own_ids.repeat_interleave(arriving.flatten(), output_size=count)
         if count == 0:  # without a row, this rank's backward pass would skip the others' collectives
-            rows, ids = rows.sum(0, keepdim=True), own_ids[:1]
+            rows, ids = pad(rows, (0, 0, 0, 1)), own_ids[:1]
         results = self._forward(self._adapted(self._own), rows, ids[:, None], rows.new_ones(len(rows), 1))
-        return results[:count]
+        return results[:count].to(rows.dtype)  # all ranks must send one dtype, whatever autocast has made of it
 
     def _adapted(self, own: range) -> "_SomeExperts":
         """Return the experts that this rank holds, with the active adapters folded into their matrices."""
