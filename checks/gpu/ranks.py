@@ -35,7 +35,8 @@ def checks(setting: Setting) -> Iterator[Check]:
         for lora in (False, True):
             name_of_check = f"split experts in {name}" + ", with LoRA" * lora
             yield name_of_check, partial(split_experts_agree, setting, dtype, lora)
-    yield "the broadcast to vLLM's workers", partial(broadcast_arrives, setting)
+    if setting.on_gpu and torch.cuda.device_count() > 1:  # the simulated device has no NCCL
+        yield "the broadcast to vLLM's workers", partial(broadcast_arrives, setting)
     yield "sharded, out of memory on one rank", partial(retry_agrees, setting, shard=True)
     yield "isograd grpo", partial(command_runs, setting)
 
@@ -81,9 +82,6 @@ def split_experts_agree(setting: Setting, dtype: torch.dtype, lora: bool) -> Ite
 
 def broadcast_arrives(setting: Setting) -> Iterator[Result]:
     """Check isograd's own calls of NCCL. The second rank takes the place of a worker of vLLM."""
-    setting.needs_gpu()
-    if torch.cuda.device_count() < 2:
-        raise Skip("needs two GPUs")
     ranks, group = Ranks.world(), NCCLGroup(setting.device)
     group.unique_id = ranks.from_first(group.unique_id)
     sent = torch.arange(2**20, device=setting.device).to(torch.bfloat16)

@@ -1,5 +1,6 @@
 """Save and restore checkpoints. Each is a torch distributed checkpoint in checkpoints/step-N/, with a state.json."""
 
+import os
 import pickle
 import warnings
 from collections.abc import Callable, Iterator
@@ -90,6 +91,8 @@ class Checkpoints:
         """Wait until this rank's part of any write in the background has ended, in whatever way."""
         if self._writing:
             wait([self._writing.future])
+            if os.path.exists(self._root / f"step-{self._writing.step}"):
+                self.saved_step = self._writing.step
             self._writing = None
 
     def is_due(self) -> bool:
@@ -138,7 +141,6 @@ class Checkpoints:
                     (draft / name).write_bytes(content)
                 sync_logs(self._folder)
                 publish(draft, path)
-                self.saved_step = step
                 remove_older_checkpoints(self._folder, self._keep)
 
         with self._clock.saving(), self._cleared_on_error():
