@@ -183,8 +183,9 @@ def _start(line, fault=None, before_each=None):
 
 
 def _steps_taken(process):
-    """The first thing that a run does after a step is to open speed.jsonl."""
-    return sum(x.path == "speed.jsonl" and x.name in ("create", "open to write") for x in process.operations)
+    """The first thing that a run does after a step is to open losses.jsonl, if it has one, or else speed.jsonl."""
+    opened = [x.path for x in process.operations if x.name in ("create", "open to write")]
+    return max(opened.count("losses.jsonl"), opened.count("speed.jsonl"))
 
 
 def _newest_checkpoint():

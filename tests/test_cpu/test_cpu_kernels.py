@@ -1,5 +1,7 @@
 """The CPU's own kernels, against float64 and stock transformers."""
 
+from unittest.mock import Mock
+
 import formulas
 import pytest
 import tiny
@@ -134,3 +136,19 @@ def test_under_the_callers_autocast_and_after_it():
     (exact,) = Sampler(model).sample(*work)
     assert rounded.logprobs[0] == pytest.approx(exact.logprobs[0], abs=0.1)
     assert sampler.sample(*work) == [exact]
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_an_adapter_that_is_added_within_the_matmul_gives_the_gradient_of_peft(checkpointing, monkeypatch):
+    def adapted():
+        stock = tiny.model(hidden_size=256, intermediate_size=256, mlp_bias=True, initializer_range=0.05)
+        return tiny.with_lora(stock, ["q_proj", "up_proj", "down_proj"])
+
+    monkeypatch.setattr(matmul, "_adapted_forward", Mock(wraps=matmul._adapted_forward))
+    model = LanguageModel(adapted(), activation_checkpointing=checkpointing)
+    seen = step(model, [tiny.ragged()], losses.named("sft"), micro_batch_tokens=30)
+    assert_matches(seen, plain_sft(adapted(), tiny.ragged()), 1e-5)
+    assert matmul._adapted_forward.called
+    with model.without_adapter():
+        ours = Engine(model).forward(tiny.ragged()[:1])[0]["logprobs"]
+    assert ours.tolist() == pytest.approx(formulas.logprobs(adapted().unload(), tiny.ragged()[0]).tolist(), abs=1e-5)

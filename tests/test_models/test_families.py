@@ -1,5 +1,7 @@
 """Families whose layers need more than plain causal attention, against stock transformers one sequence at a time."""
 
+import warnings
+
 import formulas
 import numpy as np
 import pytest
@@ -157,12 +159,12 @@ def test_context_parallelism_refuses_recurrent_layers_by_name():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_text", "gpt_oss"])
-@pytest.mark.filterwarnings("ignore:.*without CUDA graphs")  # a loop over the experts waits for the host
 def test_on_the_simulated_device_in_bfloat16(family):
     stock, examples = tiny.model(family, initializer_range=0.05), forked()
     right = plain_sft(stock, examples)[1]
 
     def work(_):
+        warnings.filterwarnings("ignore", ".*without CUDA graphs")  # a loop over the experts waits for the host
         model = LanguageModel(stock.cuda())
         samples = Sampler(model).sample(PROMPTS, range(len(PROMPTS)), Sampling(3, stop_tokens=()))
         return model._flex, step(model, [examples], SFT)[1].cpu(), samples

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isograd.core.errors import notify, require
 from isograd.cpu.activations import LeanActivations
-from isograd.cpu.matmul import fastest_matmuls, is_worth_tuning, linear
+from isograd.cpu.matmul import fastest_matmuls, linear, tunable_layers
 from isograd.cpu.switch import is_tuned
 from isograd.head.projection import Projection, projection_of
 from isograd.models.abilities import Abilities
@@ -59,7 +59,7 @@ class ModelWrapper(nn.Module):
         self.backbone_output_class: Any = None  # the probe finds it
         self.compiled = Compile()
         self.lean_activations = self.fixed_kernels = False
-        self._large_linear_layers = [x for x in model.modules() if type(x) is nn.Linear and is_worth_tuning(x.weight)]
+        self._large_linear_layers = tunable_layers(model)
         self.experts, self.routers = find_experts(model), find_routers(model)
         self._checkpointing = self._layers_can_checkpoint = False
         self._lora_dropouts = [

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from isograd.core.errors import require
-from isograd.cpu.matmul import fastest_matmuls, is_worth_tuning
+from isograd.cpu.matmul import fastest_matmuls, tunable_layers
 from isograd.images.image import Image
 from isograd.images.processor import ImageProcessor
 from isograd.models.attention.tree import Reach
@@ -87,7 +87,7 @@ class Vision:
         # Features are kept only if nothing can change them: no training, and no adapter that may be switched off.
         is_adapted = any(type(module).__module__.startswith("peft.") for module in self._tower.modules())
         self._cache = None if trained or is_adapted else cache or FeatureCache()
-        self._linear_layers = [x for x in self._tower.modules() if type(x) is nn.Linear and is_worth_tuning(x.weight)]
+        self._linear_layers = tunable_layers(self._tower)
         self._output_class: Any = None  # of the tower's output, which the model takes back
         self._wants_tensor = False  # whether that holds the features as one tensor, and not as a list
 

@@ -112,7 +112,7 @@ class KVStore:
 
 def write(layer: Tensor, slots: Tensor, key: Tensor, value: Tensor) -> None:
     """Store keys and values, each of shape [1, key heads, tokens, width], in these slots."""
-    layer[:, slots] = torch.cat([key[0].to(layer.dtype), value[0]], -1)
+    layer.index_copy_(1, slots, torch.cat([key[0].to(layer.dtype), value[0]], -1))
 
 
 def read(layer: Tensor, slots: Tensor, key_width: int) -> tuple[Tensor, Tensor]:
