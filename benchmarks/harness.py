@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from isograd.cpu.matmul import linear
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -87,7 +89,8 @@ def floor(passes: int, rows: float, scored: float, device: str) -> float:
 
     size = 2048 if device == "cpu" else 8192
     a = torch.randn(size, size, device=device, dtype=sampling_dtype(device))
-    rate = 2 * size**3 / min(take_turns({"": lambda: a @ a}, 8)[""])
+    kernels = {"torch's": lambda: a @ a} | ({"the fastest": lambda: linear(a, a)} if device == "cpu" else {})
+    rate = 2 * size**3 / min(map(min, take_turns(kernels, 8).values()))
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(MODEL))
     body_weights = sum(weight.numel() for weight in model.model.layers.parameters())

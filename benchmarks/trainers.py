@@ -102,7 +102,8 @@ def compare(args: Any, workload: str) -> Row:
     rows, scored, sampling = (
         sum(row[key] for row in log) / len(log) for key in ("computed_tokens", "tokens", "sample_time")
     )
-    middle["floor"] = harness.floor(8 if sampling else 6, rows, scored, args.device)
+    passes = 8 if sampling else 6  # under LoRA, the reference's pass takes the place of the weights' gradients
+    middle["floor"] = harness.floor(passes, rows, scored, args.device)
     print(
         f"{workload:10} floor {middle['floor']:.2f} s; "
         f"isograd ran {rows:.0f} rows, scored {scored:.0f}, and sampled for {sampling:.2f} s",
