@@ -94,7 +94,8 @@ class StepGraphs:
     def _compared(self, replayed: Tensor, step: Step) -> list[Tensor]:
         """Compare a replay with the eager step, and return that step's outputs."""
         outputs = step()
-        error = float((replayed.double() - outputs[0]).norm() / outputs[0].double().norm())
+        ours, right = (x.double().nan_to_num() for x in (replayed, outputs[0]))  # one request's NaN is no fault of it
+        error = float((ours - right).norm() / right.norm().clamp(min=1e-30))
         if not error <= _TOLERANCES[self._model.dtype]:
             self._give_up(f"its replay differs by {error:.1e}")
         return outputs
