@@ -120,7 +120,7 @@ def test_a_restart_does_not_meet_under_the_name_of_an_earlier_attempt():
     def attempt(late):
         def join(rank):
             time.sleep(0.1 * (rank == late))
-            return _name_of_attempt(store, rank, 3)
+            return _name_of_attempt(store, rank, 3, 30)
 
         with ThreadPoolExecutor(3) as pool:
             (name,) = set(pool.map(join, range(3)))

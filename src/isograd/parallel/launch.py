@@ -43,7 +43,7 @@ def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
         backend = "nccl" if device.type == "cuda" else "gloo"
         store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
         store.set_timeout(timeout)
-        store = dist.PrefixStore(_name_of_attempt(store, rank, size), store)
+        store = dist.PrefixStore(_name_of_attempt(store, rank, size, options.rank_timeout), store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(_leave_ranks)
     ranks = Ranks.world(context_parallel, timeout)
@@ -53,7 +53,7 @@ def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
     return replace(ranks, hosts=tuple(hosts))
 
 
-def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
+def _name_of_attempt(store: dist.Store, rank: int, size: int, seconds: float) -> str:
     """Agree on a new name under which to meet. After a restart, torchrun's store still has the old ranks' addresses.
 
     Each rank asks with a random word, so it cannot take an earlier attempt's answer for its own.
@@ -64,7 +64,7 @@ def _name_of_attempt(store: dist.Store, rank: int, size: int) -> str:
         name = store.get(f"isograd/answers/{word}").decode()
         store.set(f"{name}/knows/{rank}", "yes")
         return name
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + seconds
     for other in range(1, size):
         while not store.check([f"{word}/knows/{other}"]):
             require(time.monotonic() < deadline, f"rank {other} has not joined within --rank-timeout")
