@@ -1,6 +1,6 @@
 """Keep a model's trained weights together with their optimiser, their stored state and their export."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -129,6 +129,14 @@ class Policy:
                 if self.model.ranks.rank == 0:
                     part[name] = gathered.cpu()
             yield part
+
+    def hand_to_first_rank(self, write: Callable[[Iterator[Weights]], None], dtype: torch.dtype | None = None) -> None:
+        """Call `write` on the first rank with a snapshot in parts. If it is sharded, every rank must call this."""
+        parts = self.snapshot_in_parts(dtype)
+        if self.model.ranks.rank == 0:
+            write(parts)
+        for part in parts:  # reading a part sends this rank's shards to the first rank
+            part.clear()
 
     def export(
         self,

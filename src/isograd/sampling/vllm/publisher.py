@@ -1,7 +1,7 @@
 """Describe a version of a policy's weights to vLLM's servers, and write it once to a folder from which all load it."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from isograd.engine.policy import Policy
+from isograd.engine.policy import Policy, Weights
 from isograd.images.image import Image
 from isograd.loading.scalar_head import VALUE_HEAD_FILE
 from isograd.parallel.together import failing_together
@@ -70,11 +70,11 @@ def describe_weights(policy: Policy, tokenizer: Any, max_length: int, image: Ima
 
 def write_weights(policy: Policy, tokenizer: Any, folder: Path, dtype: torch.dtype | None) -> None:
     """Write the policy's adapter, or its weights in `dtype`, a few layers at a time. Every rank must call this."""
-    parts = policy.snapshot_in_parts(None if policy.is_adapter else dtype)
+
+    def write(parts: Iterator[Weights]) -> None:
+        with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
+            policy.export(draft, parts, tokenizer)
+            (draft / VALUE_HEAD_FILE).unlink(missing_ok=True)  # vLLM reads every safetensors file as the model's
+
     with failing_together(policy.model.ranks):
-        if policy.model.ranks.rank == 0:
-            with write_errors(folder), atomic_write(draft_of(folder), folder) as draft:
-                policy.export(draft, parts, tokenizer)
-                (draft / VALUE_HEAD_FILE).unlink(missing_ok=True)  # vLLM reads every safetensors file as the model's
-        for _ in parts:  # reading a part sends this rank's shards to the first rank
-            pass
+        policy.hand_to_first_rank(write, None if policy.is_adapter else dtype)

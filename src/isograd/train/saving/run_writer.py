@@ -78,14 +78,14 @@ class RunWriter:
 
     def export(self, policy: Policy, write: Callable[[RunFolder, Iterator[Weights]], None]) -> None:
         """Gather the policy's weights on the first rank, a part at a time, and have `write` save them there."""
-        parts = policy.snapshot_in_parts()
+
+        def into_folder(parts: Iterator[Weights]) -> None:
+            assert self.folder is not None
+            with read_errors(self.path):
+                write(self.folder, parts)
+
         with failing_together(self._ranks):
-            if self.folder is not None:
-                with read_errors(self.path):
-                    write(self.folder, parts)
-            else:
-                for part in parts:  # reading a part sends this rank's shards to the first rank
-                    part.clear()
+            policy.hand_to_first_rank(into_folder)
 
     def close(self) -> None:
         """Unlock the folder, and remove it if this run created it and left it empty."""
