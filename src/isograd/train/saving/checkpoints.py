@@ -171,9 +171,11 @@ class Checkpoints:
             self.saved_step = writing.step
 
     def _has_room_to_copy(self, tensors: Weights) -> bool:
+        if self._ranks.size == 1:
+            return False
         needed = sum((x.to_local() if isinstance(x, DTensor) else x).nbytes for x in tensors.values())
         has_room = needed < _SHARE_FOR_A_COPY * own_free_bytes(torch.device("cpu"))
-        return self._ranks.size > 1 and all(self._ranks.gather(has_room))
+        return all(self._ranks.gather(has_room))
 
     def _write_in_background(self, tensors: Weights, publish_draft: Callable[[], None]) -> Future[None]:
         """Copy the tensors to the host, and write them on a thread that has a group of ranks to itself."""
