@@ -34,7 +34,7 @@ def own_device(options: ModelOptions) -> torch.device:
     return device
 
 
-def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
+def join_ranks(options: ModelOptions) -> Ranks:
     """Join the ranks that torchrun has started. The process group lasts until exit, so later runs can use it too."""
     device, timeout = own_device(options), timedelta(seconds=options.rank_timeout)
     if device.type == "cuda":
@@ -46,11 +46,16 @@ def join_ranks(options: ModelOptions, context_parallel: int = 1) -> Ranks:
         store = dist.PrefixStore(_name_of_attempt(store, rank, size, options.rank_timeout), store)
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
         atexit.register(_leave_ranks)
-    ranks = Ranks.world(context_parallel, timeout)
+    ranks = Ranks.world()
     host_sizes, hosts = ranks.gather(int(os.environ.get("LOCAL_WORLD_SIZE", ranks.size))), [0]
     while (next_host := hosts[-1] + host_sizes[hosts[-1]]) < ranks.size:
         hosts.append(next_host)
     return replace(ranks, hosts=tuple(hosts))
+
+
+def in_context_groups(world: Ranks, options: ModelOptions, context_parallel: int) -> Ranks:
+    """Divide the ranks that `join_ranks` has returned into context groups of this size. Every rank must call this."""
+    return replace(Ranks.world(context_parallel, timedelta(seconds=options.rank_timeout)), hosts=world.hosts)
 
 
 def _name_of_attempt(store: dist.Store, rank: int, size: int, seconds: float) -> str:
@@ -83,9 +88,9 @@ def require_one_job() -> None:
     if may_be_restarted():  # such a job may have lost some of its tasks, and its run folder's lock admits no second
         return
     # A batch script's own process has SLURM_NTASKS too. It is task 0, and belongs to no step.
-    in_slurm = "SLURM_NTASKS" if int(os.environ.get("SLURM_PROCID", 0)) else "SLURM_STEP_NUM_TASKS"
+    of_job = ["SLURM_NTASKS"] if int(os.environ.get("SLURM_PROCID", 0)) else []
     joined = int(os.environ.get("GROUP_WORLD_SIZE") or os.environ.get("WORLD_SIZE", "1"))
-    for variable in (in_slurm, "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
+    for variable in (*of_job, "SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"):
         tasks = int(os.environ.get(variable, 1))
         require(
             tasks <= joined,

@@ -19,7 +19,14 @@ from isograd.cpu.switch import is_tuned
 from isograd.engine.memory.retry import explaining_out_of_memory
 from isograd.engine.policy import Policy
 from isograd.parallel.agreement import require_shared_folder
-from isograd.parallel.launch import join_ranks, leaving_alone_on_error, may_be_restarted, own_device, require_one_job
+from isograd.parallel.launch import (
+    in_context_groups,
+    join_ranks,
+    leaving_alone_on_error,
+    may_be_restarted,
+    own_device,
+    require_one_job,
+)
 from isograd.parallel.together import failing_together, on_first_rank
 from isograd.rollout.source import Metrics
 from isograd.runs.folder import RunFolder
@@ -145,7 +152,7 @@ def _set_up_process(config: MethodConfig, cleanup: ExitStack) -> Ranks:
     cleanup.enter_context(failing_together(world))
     refuse(missing_files(config.model_dump()))
     check_same_options(config, world)
-    return join_ranks(config, 1 if config.ranks else config.context_parallel)
+    return in_context_groups(world, config, 1 if config.ranks else config.context_parallel)
 
 
 def _dry_run(method_type: type[Method], config: MethodConfig, objects: Mapping[str, Any], ranks: Ranks) -> Result:
