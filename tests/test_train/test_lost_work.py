@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import Future
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from torch.distributed.checkpoint import FileSystemWriter
 import isograd
 from isograd.runtime import save_clock
 from isograd.runtime.save_clock import SaveClock
+from isograd.train.saving.checkpoints import Checkpoints
 
 SFT = "sft --data d.jsonl --batch-size 4 --lr 1e-2"
 GRPO = "grpo --data prompts.jsonl --reward r.py:f --max-new-tokens 4 --batch-size 1 --group-size 4 --lr 1e-2"
@@ -107,6 +109,45 @@ def test_saving_takes_under_a_twentieth_of_the_time(clock, seconds_to_save):
             assert len(saves) == 1 or len(saves) * seconds_to_save < 0.05 * clock.now
     assert saves[0] == 602
     assert saves[-1] - saves[-2] <= max(600 + seconds_to_save, 20 * seconds_to_save) + 7
+
+
+def test_a_wait_for_a_slow_write_in_the_background_puts_off_the_clocks_next_save(cli, clock, monkeypatch):
+    starts = []
+
+    class SlowWrite(Future):
+        def __init__(self, *_):
+            super().__init__()
+            self.set_result(None)
+            self.ends = clock.now + 1200
+            starts.append(clock.now)
+
+        def done(self):
+            return clock.now >= self.ends
+
+        def result(self):
+            clock.now = max(clock.now, self.ends)
+
+    monkeypatch.setattr(Checkpoints, "_has_room_to_copy", lambda *_: True)
+    monkeypatch.setattr(Checkpoints, "_write_in_background", SlowWrite)
+    train_slowly(cli, clock, steps=10)
+    assert starts == [720, 1920]
+
+
+@pytest.mark.parametrize("asked_every", [None, 700])
+def test_waits_for_the_clocks_writes_take_under_a_twentieth_of_the_time(clock, asked_every):
+    timer, written, waited = SaveClock(), 0, 0
+    seconds_to_write = 300 if asked_every else 900
+    for worked in range(10, 100_000, 10):
+        clock.now += 10
+        if timer.is_due() or (asked_every and worked % asked_every == 0):
+            wait = max(0, written - clock.now)
+            with timer.waiting():
+                clock.now += wait
+            with timer.saving():
+                clock.now += 1
+            written, waited = clock.now + seconds_to_write, waited + wait
+    # The clock learns of a wait only once it is over, so the last one may exceed the share.
+    assert 0.04 * clock.now < waited < 0.05 * clock.now + seconds_to_write
 
 
 def write_reward(cli, body):

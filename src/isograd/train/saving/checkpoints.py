@@ -126,7 +126,8 @@ class Checkpoints:
         may_lag: several ranks may write it in the background, from a copy, if their hosts have room for that.
         may_fail: a failure in the background is then only reported.
         """
-        self.finish_writing()
+        with self._clock.waiting():
+            self.finish_writing()
         draft, path, step = self._root / DRAFT, self._root / f"step-{position.step}", position.step
         if on_first_rank(self._ranks, path.exists):
             return
