@@ -6,8 +6,9 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -58,6 +59,17 @@ class Server:
 
     def post(self, route):
         httpx.post(self.url + route, json={}, timeout=60).raise_for_status()
+
+    @contextmanager
+    def holding_replies(self):
+        """Yield an event. Until it is set, the stand-in writes only each reply's first token. vLLM cannot be held."""
+        release = threading.Event()
+        if not self._executable:
+            self._stand_in.before_token = lambda _, tokens: tokens and release.wait()
+        try:
+            yield release
+        finally:
+            release.set()
 
     def kill(self):
         if not self._executable:

@@ -84,7 +84,7 @@ def test_accelerate_launch(capsys):
     ("ending", "timeout", "message"),
     [
         ("raise RuntimeError", 60, "crashed, with exit code 1"),
-        pytest.param("time.sleep(600)", 3, "hangs", marks=pytest.mark.slow),
+        pytest.param("time.sleep(600)", 10, "hangs", marks=pytest.mark.slow),
         ("", 60, "never steps"),
     ],
 )

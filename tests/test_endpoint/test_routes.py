@@ -6,7 +6,8 @@ import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, closing
+from http.client import HTTPConnection
 
 import anthropic
 import calculator
@@ -530,9 +531,15 @@ def test_equal_requests_that_are_all_resent_while_open_each_keep_their_reply(epi
 def test_a_reply_is_scored_only_if_it_is_delivered(episode):
     episode = episode("lost", "found", "last")
     episode.model.is_open.clear()
+    url = httpx.URL(f"{episode.url}/chat/completions")
+    headers = {"authorization": f"Bearer {episode.key}"}
     for calls, limit in enumerate((50, 60), 1):
-        with pytest.raises(httpx.ReadTimeout):
-            episode.post(max_tokens=limit, timeout=0.2)
+        with closing(HTTPConnection(url.host, url.port, timeout=60)) as client:
+            client.request("POST", url.path, json.dumps(BODIES["chat/completions"] | {"max_tokens": limit}), headers)
+            episode.wait_for(calls, waiting=1)
+            client.sock.settimeout(0.2)
+            with pytest.raises(TimeoutError):
+                client.getresponse()
         episode.wait_for(calls, waiting=0)
     episode.model.is_open.set()
     # With no header to mark it, a request still claims the reply that its like has left behind.

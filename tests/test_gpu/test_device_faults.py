@@ -57,6 +57,9 @@ def test_a_context_group_waits_no_longer_than_the_rank_timeout(cli, monkeypatch)
 
     def work(rank):
         def stall(*args, **options):
+            (cli.path / f"arrived{rank}").touch()
+            while not (cli.path / "arrived0").exists():  # The delay counts from when the first rank begins to wait.
+                time.sleep(0.01)
             time.sleep(6 * rank)
             return exchange(*args, **options)
 

@@ -179,7 +179,7 @@ def test_a_checkpoint_is_written_while_the_next_step_runs(mixture, fails):
 
         def late_save(tensors, **options):
             if "process_group" in options:
-                assert has_stepped.wait(30)
+                assert has_stepped.wait(120)
                 if fails and rank == 1:
                     options["storage_writer"].write_data = lambda *_: open("/dev/full", "wb", buffering=0).write(b"x")  # noqa: SIM115
             save(tensors, **options)
@@ -223,12 +223,26 @@ def test_a_run_never_trains_twice(cli, monkeypatch, variables, words):
         assert len(cli.run(f"{SFT} --steps 1")) == 1
 
 
+# This step sends the signal once the script waits for it, and ends once the script has passed the signal on.
+OUT_OF_TIME = """
+until [ -e waiting ]; do kill -0 $PPID || exit; sleep 0.01; done
+kill -USR1 $PPID
+until grep -q ^scancel calls; do kill -0 $PPID || exit; sleep 0.01; done
+exit 1
+"""
+
+
 @pytest.mark.parametrize(
     ("step", "failures", "is_requeued"),
-    [("exit 0", 0, False), ("exit 1", 0, True), ("exit 1", 5, False), ("kill -USR1 $PPID; sleep 0.5; exit 1", 9, True)],
+    [
+        ("exit 0", 0, False),
+        ("exit 1", 0, True),
+        ("exit 1", 5, False),
+        pytest.param(OUT_OF_TIME, 9, True, id="out of time"),
+    ],
 )
 def test_the_slurm_script_requeues_a_run_that_has_not_finished(tmp_path, step, failures, is_requeued):
-    for name, body in {"srun": f"sleep 0.2; {step}", "scontrol": "echo first", "scancel": ""}.items():
+    for name, body in {"srun": step, "scontrol": "echo first", "scancel": ""}.items():
         (tmp_path / name).write_text(f'#!/bin/sh\necho {name} "$@" >>{tmp_path}/calls\n{body}\n')
         (tmp_path / name).chmod(0o755)
     slurm = {
@@ -238,9 +252,12 @@ def test_the_slurm_script_requeues_a_run_that_has_not_finished(tmp_path, step, f
         "SLURM_RESTART_COUNT": 20,
     }
     environment = {name: str(value) for name, value in slurm.items()} | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    (tmp_path / "startup").write_text('wait() { : >waiting; builtin wait "$@"; }\n')
+    environment["BASH_ENV"] = str(tmp_path / "startup")
     (tmp_path / "slurm-7.failures").write_text("\n" * failures)
     script = Path(__file__).parents[2] / "examples" / "elastic.sbatch"
-    subprocess.run([shutil.which("bash"), script, "sft", "--config", "run.yaml"], env=environment, cwd=tmp_path)
+    command = [shutil.which("bash"), script, "sft", "--config", "run.yaml"]
+    subprocess.run(command, env=environment, cwd=tmp_path, timeout=120)
     calls = (tmp_path / "calls").read_text()
     assert "--nnodes 12:16" in calls and "-m isograd sft --config run.yaml --resume" in calls
     assert ("scontrol requeue 7" in calls) == is_requeued

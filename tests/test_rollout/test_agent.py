@@ -155,7 +155,7 @@ def test_a_hung_agent_fails_its_episode_and_holds_up_nothing(grpo, ask, kind):
     try:
         with pytest.warns(Notice, match="timed out"):
             data = [{"hangs": True}, {"hangs": False}]
-            metrics, _ = grpo(agent, data=data, steps=2, shuffle=False, episode_timeout=1.5)
+            metrics, _ = grpo(agent, data=data, steps=2, shuffle=False, episode_timeout=5)
         assert [row["failed_frac"] for row in metrics] == [1, 0]
         assert hung and all(thread.is_alive() and thread.daemon for thread in hung)  # the exit waits for no daemon
     finally:

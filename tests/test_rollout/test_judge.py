@@ -28,6 +28,7 @@ class Server(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.answer = lambda shown, body: f"It is long.\nScore: {len(shown['completion'])}"
         self.bodies, self.keys, self.open, self.most_open = [], set(), [], 0
+        self.counting = threading.Lock()
         self.flags = f"--judge http://127.0.0.1:{self.server_port} --judge-model big --judge-prompt rubric.txt"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -38,8 +39,9 @@ class Handler(BaseHTTPRequestHandler):
         assert self.path == "/v1/chat/completions"
         server.bodies.append(body)
         server.keys.add(self.headers["Authorization"])
-        server.open.append(self)
-        server.most_open = max(server.most_open, len(server.open))
+        with server.counting:
+            server.open.append(self)
+            server.most_open = max(server.most_open, len(server.open))
         answer = server.answer(json.loads(body["messages"][1]["content"]), body)
         server.open.remove(self)
         if answer is None:
@@ -99,8 +101,17 @@ def test_which_number_is_the_score(reply, score):
 
 
 def test_the_judge_scores_with_its_weight_and_its_reasons_are_logged(cli, server):
-    answer = server.answer
-    server.answer = lambda *call: time.sleep(0.02) or answer(*call)
+    answer, is_full = server.answer, threading.Event()
+
+    def once_three_are_open(*call):
+        if len(server.bodies) > 1:  # The first request is a trial, which comes alone.
+            if server.most_open < 3:
+                is_full.wait(60)
+            is_full.set()
+        time.sleep(0.02)  # This gives a fourth request the time to show.
+        return answer(*call)
+
+    server.answer = once_three_are_open
     (row,) = cli.run(f"{server.line} --reward exact_match --reward-weights 0 0.5 --judge-concurrency 3")
     episodes = cli.rows("run/samples.jsonl")
     assert row["reward/judge"] == 2 * row["reward"] == approx(fmean(len(e["completion"]) for e in episodes))

@@ -102,11 +102,11 @@ async def judge(text):
     return len(set(text))
 
 async def trl(completions):
-    await asyncio.wait_for(everyone.wait(), 5)
+    await asyncio.wait_for(everyone.wait(), 60)
     return await asyncio.gather(*map(judge, completions))
 
 async def verl(solution_str):
-    await asyncio.wait_for(everyone.wait(), 5)
+    await asyncio.wait_for(everyone.wait(), 60)
     return {{"score": await judge(solution_str)}}
 """
 

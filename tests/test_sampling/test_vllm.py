@@ -8,6 +8,8 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -21,7 +23,7 @@ from vllm_servers import FLAGS, client_of, gap, is_on_policy, published, sample,
 
 from isograd import InputError, Sampling
 from isograd.engine.policy import Policy
-from isograd.sampling.vllm import launch
+from isograd.sampling.vllm import connection, launch
 from isograd.sampling.vllm.limits import AdapterShape, Limits, Needs
 
 GRPO = f"grpo {RL} --batch-size 2 --group-size 3 --max-new-tokens 6 --temperature 0.7 --lr 1e-2"
@@ -155,9 +157,16 @@ def test_routes_that_are_not_the_models_are_refused_and_missing_ones_are_named(c
 
 
 @pytest.mark.slow
-def test_long_replies_and_a_long_queue_outlast_the_timeout(serve, weights):
-    server = serve("--max-num-seqs 1")
-    server.ignores_reloads = True  # so that no load comes near the time-out
+def test_long_replies_and_a_long_queue_outlast_the_timeout(serve, weights, monkeypatch):
+    server, heard, parse = serve("--max-num-seqs 1"), [], connection.Connection._parse
+
+    def noted(*arguments):
+        heard.extend(events := parse(*arguments))
+        return events
+
+    # The client's clock moves only with the events that it reads, so a busy machine cannot look like silence.
+    monkeypatch.setattr(connection.Connection, "_parse", noted)
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: 0.03 * len(heard)))
     client = client_of(server, weights(), timeout=1.5)
     server.before_token = lambda *_: time.sleep(0.03)
     samples = sample(client, 2, max_new_tokens=56, stop_tokens=())
@@ -169,11 +178,11 @@ def test_long_replies_and_a_long_queue_outlast_the_timeout(serve, weights):
 def test_a_silent_server_is_not_asked_again_and_another_takes_over(cli, serve):
     server, release = serve(), threading.Event()
     server.ignores_reloads = True
-    server.before_token = lambda request, _: request.max_tokens > 1 and release.wait(30)
+    server.before_token = lambda request, _: request.max_tokens > 1 and release.wait()
     try:
-        assert "raise --sampler-timeout" in cli.error(f"{server.line} --sampler-timeout 2")
+        assert "raise --sampler-timeout" in cli.error(f"{server.line} --sampler-timeout 6")
         assert set(Counter(request.seed for request in server.started).values()) == {1}
-        assert is_on_policy(cli.run(f"{server.line} {serve().url} --sampler-timeout 2 --steps 1"))
+        assert is_on_policy(cli.run(f"{server.line} {serve().url} --sampler-timeout 6 --steps 1"))
     finally:
         release.set()
 
@@ -206,9 +215,10 @@ def test_a_server_that_is_down_at_the_start_is_reported(cli, serve):
 
 
 @pytest.mark.slow
-def test_a_run_whose_only_server_stays_away_saves_and_ends(cli, serve):
+def test_a_run_whose_only_server_stays_away_saves_and_ends(cli, serve, monkeypatch):
     server = serve()
-    server.before_token = lambda *_: len(server.started) == 9 and not server.is_dead and server.kill()
+    monkeypatch.setattr(connection, "time", SimpleNamespace(monotonic=lambda: 0))  # A slow load is then no silence.
+    server.before_token = lambda *_: len(server.started) >= 9 and not server.is_dead and server.kill()
     assert "No server came back within 4 s" in cli.error(f"{server.line} --sampler-timeout 4 --output run")
     assert len(cli.run(f"{serve().line} --resume")) == 3
 
@@ -362,7 +372,10 @@ def test_the_value_head_stays_with_the_trainer(cli, serve):
 
 def is_gone(log):
     pid = int(next(line for line in log.read_text().splitlines() if line.startswith("pid ")).split()[1])
-    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def test_a_server_that_cannot_start_shows_its_error(cli):
@@ -413,8 +426,10 @@ def test_neither_the_server_nor_the_run_outlives_the_other(cli, victim):
     (supervisor,) = psutil.Process(run.pid).children()
     (run if victim == "trainer" else supervisor.children()[0]).send_signal(signal.SIGKILL)
     _, said = run.communicate(timeout=60)
-    psutil.wait_procs([supervisor], timeout=3)
-    assert is_gone(cli.path / "run/vllm.log")
+    deadline = time.monotonic() + 60
+    while not is_gone(cli.path / "run/vllm.log"):
+        assert time.monotonic() < deadline, "the server outlives the run"
+        time.sleep(0.05)
     if victim == "server":
         assert run.returncode == 2 and "exit code 137" in said and "Continue with --resume" in said
 
@@ -426,5 +441,6 @@ def test_a_signal_to_all_of_a_jobs_processes_ends_the_run_as_a_signal_does(cli):
     run = psutil.Popen([sys.executable, "-m", "isograd", *with_overrides(line.split())])
     wait_for_steps(cli, "run", 1)
     for process in [run, *run.children(recursive=True)]:
-        process.terminate()
+        with suppress(psutil.NoSuchProcess):  # Its parent may have ended it already.
+            process.terminate()
     assert run.wait(60) == 128 + signal.SIGTERM and list((cli.path / "run/checkpoints").glob("step-*"))

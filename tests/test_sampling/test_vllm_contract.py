@@ -160,7 +160,7 @@ def test_a_request_that_is_paused_or_aborted_is_asked_again(servers, tmp_path, m
     server = servers("full")
     client = client_of(server, published(model_of("full"), tmp_path))
     expected = sample(client, max_new_tokens=40, stop_tokens=())
-    reasons, parse = [], Connection._parse
+    reasons, parse, resuming = [], Connection._parse, threading.Timer(1, server.post, ["/resume"])
 
     def interrupt_at_the_first_token(connection, *arguments):
         events = parse(connection, *arguments)
@@ -168,12 +168,20 @@ def test_a_request_that_is_paused_or_aborted_is_asked_again(servers, tmp_path, m
         if not reasons and any(choice.get("token_ids") for choice in choices):
             reasons.append("interrupted")
             server.post(route)
-            threading.Timer(1, server.post, ["/resume"]).start()
+            release.set()
+            resuming.start()
         reasons.extend(choice["finish_reason"] for choice in choices if choice.get("finish_reason"))
         return events
 
     monkeypatch.setattr(Connection, "_parse", interrupt_at_the_first_token)
-    assert sample(client, max_new_tokens=40, stop_tokens=())[0].tokens == expected[0].tokens
+    try:
+        with server.holding_replies() as release:
+            assert sample(client, max_new_tokens=40, stop_tokens=())[0].tokens == expected[0].tokens
+    finally:
+        resuming.cancel()
+        if resuming.is_alive():
+            resuming.join()
+        server.post("/resume")
     assert reasons == ["interrupted", "abort", "length"]
 
 
