@@ -9,12 +9,15 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 
 
 def start(size, work, folder):
     def rank_main(rank):
         os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": str(rank)}
+        # After a fork torch rebuilds its thread pool at the first use, and aborts if two new threads race to do that.
+        torch.set_num_threads(torch.get_num_threads())
         try:
             if size > 1:
                 dist.init_process_group("gloo", f"file://{folder}/meet", timedelta(seconds=60), size, rank)
