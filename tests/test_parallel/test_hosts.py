@@ -24,6 +24,7 @@ from runs import saved, write_files
 from isograd.models.moe.expert_parallel import ExpertDispatch
 from isograd.parallel.launch import _name_of_attempt
 from isograd.train import loop
+from isograd.train.saving.checkpoints import Checkpoints
 
 SFT = "sft --data d.jsonl --dtype float64 --batch-size 5 --lr 0.01"
 # On the second host, it waits to be killed in the middle of the third step.
@@ -86,7 +87,7 @@ def test_a_run_that_loses_a_host_in_mid_step_goes_on_with_the_other(mixture, two
     def start(number, **environment):
         torchrun = f"""-m torch.distributed.run --nnodes 1:2 --nproc-per-node 2 --max-restarts 3 --shutdown-timeout 20
             --rdzv-backend c10d --rdzv-endpoint 10.0.0.1:29400 --rdzv-id job --local-addr 10.0.0.{number + 1}
-            --rdzv-conf is_host={number == 0},last_call_timeout=8,keep_alive_interval=2"""
+            --rdzv-conf is_host={number == 0},last_call_timeout=20,keep_alive_interval=4"""
         job = f"-m isograd {line} --model {mixture.model} --expert-parallel 2 --output run --resume"
         command = ["ip", "netns", "exec", two_hosts[number], sys.executable, *torchrun.split(), *job.split()]
         environment |= os.environ | {"GLOO_SOCKET_IFNAME": "cable", "OMP_NUM_THREADS": "1"}
@@ -143,6 +144,25 @@ def test_a_checkpoint_of_the_timer_may_fail_in_the_background(mixture):
 
     (code, said), (other_code, _) = on_ranks(2, work)
     assert code == other_code == 0 and "The run goes on" in said and Path("run/model").exists()
+
+
+def test_a_checkpoint_that_was_asked_for_may_not_fail_though_the_timers_save_finds_it_out(mixture):
+    def work(_):
+        def fail(*_):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        def never_done_in_time(self, only_if_done=False, finish=Checkpoints.finish_writing):
+            return only_if_done or finish(self)
+
+        with (
+            patch.object(Checkpoints, "is_due", lambda self: self._writing is not None),
+            patch.object(Checkpoints, "finish_writing", never_done_in_time),
+            patch.object(dcp.FileSystemWriter, "write_data", fail),
+        ):
+            return mixture.call(f"{SFT} --steps 4 --save-every 2 --output run"), mixture.stderr
+
+    (code, said), (other_code, _) = on_ranks(2, work)
+    assert code == other_code == 2 and "No space left" in said and "step 4/4" not in said
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isograd.config.options.method import MethodConfig
-from isograd.core.errors import InputError, Interrupted, notify, require
+from isograd.core.errors import Interrupted, require
 from isograd.core.ranks import Ranks
 from isograd.engine.optimizers import scale_lr
 from isograd.engine.policy import Policy
@@ -204,10 +204,7 @@ def _save_if_due(run: Run, position: Position, is_requested: bool) -> None:
         checkpoints.save(run.policy, position, run.recipe, may_lag=not is_last)
     elif not is_last and checkpoints.is_due():
         is_kept = run.config.keep_checkpoints > 1 and not run.config.save_every
-        try:
-            checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept, may_lag=True, may_fail=True)
-        except InputError as failure:  # a disk with no room for a checkpoint may still have room for the model
-            notify(f"{failure}. The run goes on, and tries again later")
+        checkpoints.save(run.policy, position, run.recipe, temporary=not is_kept, may_lag=True, may_fail=True)
 
 
 def _require_some_learning(run: Run, position: Position, skipped: SkippedSteps) -> None:

@@ -124,15 +124,19 @@ class Checkpoints:
         A temporary checkpoint replaces only a temporary one, and any later checkpoint replaces it.
 
         may_lag: several ranks may write it in the background, from a copy, if their hosts have room for that.
-        may_fail: a failure in the background is then only reported.
+        may_fail: a failure of this save is only reported. That of an earlier one in the background is raised as usual.
         """
         with self._clock.waiting():
             self.finish_writing()
+        with _only_reporting_failure() if may_fail else nullcontext():
+            self._save(policy, position, {"temporary": temporary, **recipe}, may_lag, may_fail)
+
+    def _save(self, policy: Policy, position: Position, facts: dict[str, Any], may_lag: bool, may_fail: bool) -> None:
         draft, path, step = self._root / DRAFT, self._root / f"step-{position.step}", position.step
         if on_first_rank(self._ranks, path.exists):
             return
         state = {"format_version": FORMAT_VERSION, "step": step, "unlogged": position.unlogged}
-        files = {STATE: to_json(state | {"temporary": temporary, **recipe}).encode()}
+        files = {STATE: to_json(state | facts).encode()}
         if position.batches and self._ranks.rank == 0:
             files[ROUND] = batches_to_bytes(position.batches)
 
@@ -161,14 +165,9 @@ class Checkpoints:
         if writing is None or (only_if_done and not all(self._ranks.gather(writing.future.done()))):
             return
         self._writing = None
-        try:
+        with _only_reporting_failure() if writing.may_fail else nullcontext():
             with self._cleared_on_error(), failing_together(self._ranks):
                 writing.future.result()
-        except InputError as failure:
-            if not writing.may_fail or isinstance(failure, RankError):
-                raise
-            notify(f"{failure}. The run goes on, and tries again later")
-        else:
             self.saved_step = writing.step
 
     def _has_room_to_copy(self, tensors: Weights) -> bool:
@@ -255,6 +254,17 @@ class Checkpoints:
                     cause = _cause_of(failure)
             if cause is not None:
                 raise InputError(explain(cause))
+
+
+@contextmanager
+def _only_reporting_failure() -> Iterator[None]:
+    """Let the run go on if a save fails, since a disk with no room for a checkpoint may still hold the model."""
+    try:
+        yield
+    except RankError:
+        raise
+    except InputError as failure:
+        notify(f"{failure}. The run goes on, and tries again later")
 
 
 def _version_tensors(versions: dict[int, Weights]) -> Weights:
