@@ -16,15 +16,15 @@ set -uo pipefail
 fewest_hosts=${FEWEST_HOSTS:-$((SLURM_JOB_NUM_NODES * 3 / 4 > 0 ? SLURM_JOB_NUM_NODES * 3 / 4 : 1))}
 first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 
+# USR1 comes 15 minutes before the time limit. On SIGTERM the ranks finish their step and save.
+is_out_of_time=false
+trap 'is_out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
+
 srun --no-kill --kill-on-bad-exit=0 --wait=0 torchrun \
     --nnodes "$fewest_hosts:$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 --shutdown-timeout 600 \
     --rdzv-backend c10d --rdzv-endpoint "$first_host:29400" --rdzv-id "$SLURM_JOB_ID-${SLURM_RESTART_COUNT:-0}" \
     -m isograd "$@" --resume &
 step=$!
-
-# USR1 comes 15 minutes before the time limit. On SIGTERM the ranks finish their step and save.
-is_out_of_time=false
-trap 'is_out_of_time=true; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 wait "$step"
 status=$?
 if $is_out_of_time; then
