@@ -10,6 +10,7 @@ from simulated_cuda import simulate
 
 from isograd import Example, LanguageModel, Notice, Sampler, Sampling
 from isograd.sampling.decode.block_attention import BlockAttention
+from isograd.sampling.decode.padding import GraphPadding
 from isograd.sampling.scheduler import Scheduler
 
 PROMPTS = [list(range(3, 60))] * 3 + [[5], list(range(20, 37))]
@@ -44,7 +45,7 @@ def test_it_waits_for_no_host_casts_no_weight_and_has_few_shapes(lora, monkeypat
     for syncs, dtypes, matmuls in steps:
         assert not syncs and dtypes == {torch.bfloat16}
         assert ("bmm", torch.float32) in matmuls, "the scores are rounded to bfloat16"
-    assert steps and shapes <= {2, 4, 6, 8, 12}
+    assert steps and shapes <= {1, 2, 4, 8, 16}
     for prompt, sample in zip(PROMPTS, samples, strict=True):
         right = formulas.logprobs(stock, Example.from_completion(prompt, sample.tokens))
         assert sample.logprobs == pytest.approx(right.tolist(), abs=0.1)
@@ -69,6 +70,44 @@ def test_replayed_graphs_give_the_greedy_tokens_of_generate(family):
     [(replies, replays)] = simulate(work)
     assert replies == [greedy(tiny.model(family), *request) for request in zip(PROMPTS, lengths, strict=True)]
     assert replays >= 14
+
+
+def test_spare_rows_read_one_block_each_and_no_requests_keys(monkeypatch):
+    def work(gpu):
+        seen, init = [], BlockAttention.__init__
+
+        def watched(self, layers, windows, slots, sharing, *more):
+            seen.append(([len(own) for own in slots], sharing))
+            init(self, layers, windows, slots, sharing, *more)
+
+        monkeypatch.setattr(BlockAttention, "__init__", watched)
+        Sampler(LanguageModel(tiny.model().cuda())).sample(PROMPTS[2:], range(3), Sampling(1))
+        return seen
+
+    assert simulate(work) == [[([57, 1, 17, 1], [])]]
+
+
+def test_blocks_keep_their_size_until_half_is_spare_or_the_rows_change():
+    padding = GraphPadding()
+    assert padding.rows(100) == 128
+    counts = [100, 129, 1025, 1537, 1025, 1024, 513, 16, 3]
+    assert [padding.blocks("own", count) for count in counts] == [128, 256, 1536, 2048, 2048, 1024, 1024, 16, 16]
+    for change in (lambda: padding.rows(64), padding.forget):
+        assert padding.blocks("own", 4000) == padding.blocks("own", 3000) == 4096
+        change()
+        assert padding.blocks("own", 3000) == 3072
+
+
+def test_a_cache_that_grows_is_captured_again_with_no_eager_step(monkeypatch):
+    monkeypatch.setattr("isograd.sampling.cache.prefix._FIRST_SIZE", 20)
+    monkeypatch.setattr("isograd.sampling.decode.cached._FIRST_SLOTS_ON_GPU", 0)
+
+    def work(gpu):
+        sampler = Sampler(LanguageModel(tiny.model().cuda(), dtype=torch.float32))
+        (sample,) = sampler.sample(PROMPTS[4:], [0], Sampling(10, temperature=0, stop_tokens=()))
+        return sample.tokens, gpu.launches["capture"], gpu.launches["graph"]
+
+    assert simulate(work) == [(greedy(tiny.model(), PROMPTS[4], 10), 2, 9)]
 
 
 @pytest.mark.parametrize("change", ["values", "addresses", "scale"])

@@ -16,7 +16,7 @@ from isograd.sequences.keys import common_prefix, sequence_key
 
 # This slot is never allocated. Keys and values that must not be kept are written to it.
 SCRATCH_SLOT = 0
-_FIRST_SIZE, _GROWTH = 1024, 1.5
+_FIRST_SIZE, _GROWTH = 1024, 2
 
 # A hybrid model's recurrent state after some token. It has one entry for each call of a mixer.
 State = list[MixerState]
@@ -44,9 +44,11 @@ class PrefixCache:
 
     capacity: the most slots that may exist. The caller may raise it.
     max_sequences: the most sequences to cache. The least recently used one is evicted first.
+    first_size: the fewest slots to make at once.
     """
 
-    def __init__(self, capacity: int, max_sequences: int) -> None:
+    def __init__(self, capacity: int, max_sequences: int, first_size: int = 0) -> None:
+        self._first_size = max(first_size, _FIRST_SIZE)
         self.capacity, self._max_sequences = capacity, max_sequences
         self._entries: OrderedDict[tuple[Hashable, bytes], _Entry] = OrderedDict()
         self._sorted_keys: dict[Hashable, list[bytes]] = defaultdict(list)
@@ -141,7 +143,7 @@ class PrefixCache:
     def _grow(self, missing: int) -> None:
         if missing <= 0 or self.size > self.capacity:
             return
-        wanted = max(self.size + missing, int(_GROWTH * self.size), _FIRST_SIZE)
+        wanted = max(self.size + missing, _GROWTH * self.size, self._first_size)
         size = min(wanted, self.capacity + 1)  # the scratch slot does not count towards the capacity
         self._free[:0] = reversed(range(self.size, size))
         self._pins = np.pad(self._pins, (0, size - self.size))

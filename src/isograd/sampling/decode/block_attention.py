@@ -8,6 +8,7 @@ The shapes depend only on the numbers of rows, own blocks and shared blocks, and
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from isograd.models.attention.tree import AttentionParams
 from isograd.sampling.cache import kv_store
 from isograd.sampling.cache.kv_store import Window
 from isograd.sampling.decode.attention import DecodeAttention
+from isograd.sampling.decode.padding import Padding
 from isograd.sequences.keys import common_prefix
 from isograd.sequences.layout import first_visible
 
@@ -68,7 +70,7 @@ class _Blocks(NamedTuple):
 
 
 class BlockAttention(DecodeAttention):
-    """Computes a decoding step's attention in blocks. `round_up` pads a number of blocks, so that few shapes occur."""
+    """Computes a decoding step's attention in blocks."""
 
     def __init__(
         self,
@@ -76,7 +78,7 @@ class BlockAttention(DecodeAttention):
         windows: set[Window],
         slots: Sequence[np.ndarray],
         sharing: Sequence[Sharing],
-        round_up: Callable[[int], int],
+        padding: Padding,
         device: torch.device,
     ) -> None:
         super().__init__(layers, slots, device)
@@ -90,11 +92,14 @@ class BlockAttention(DecodeAttention):
         positions = np.array([len(row_slots) - 1 for row_slots in slots])
         self._kinds: list[_Blocks] = []  # the rows' own blocks, and then any shared ones
         owners = []
-        kinds = (own_segments, OWN_BLOCK_SLOTS, 1), (shared_segments, SHARED_BLOCK_SLOTS, SHARED_BLOCK_READERS)
-        for segments, size, readers in kinds:
+        kinds = {
+            "own": (own_segments, OWN_BLOCK_SLOTS, 1),
+            "shared": (shared_segments, SHARED_BLOCK_SLOTS, SHARED_BLOCK_READERS),
+        }
+        for kind, (segments, size, readers) in kinds.items():
             if not segments:
                 continue
-            block_slots, key_positions, rows = _cut_into_blocks(segments, size, readers, round_up)
+            block_slots, key_positions, rows = _cut_into_blocks(segments, size, readers, partial(padding.blocks, kind))
             slot_tensor = torch.as_tensor(block_slots, device=device)
             reader_tensor = torch.as_tensor(rows.clip(0).flatten(), device=device)
             bias = {}

@@ -1,6 +1,5 @@
 """Decode all running requests in one packed pass, over a KV cache of limited size that outlives them."""
 
-import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -15,16 +14,20 @@ from isograd.models.moe.routing import recording_routes
 from isograd.models.recurrence import HANDOVER_ROWS, Mixer, MixerState
 from isograd.sampling.cache.kv_store import KVStore, cache_shape
 from isograd.sampling.cache.prefill import Span, prefill
-from isograd.sampling.cache.prefix import Match, PrefixCache, State
+from isograd.sampling.cache.prefix import SCRATCH_SLOT, Match, PrefixCache, State
 from isograd.sampling.decode.attention import DecodeAttention, KernelAttention
 from isograd.sampling.decode.base import Decoder
 from isograd.sampling.decode.block_attention import BlockAttention, Sharing, find_sharing
 from isograd.sampling.decode.graphs import StepGraphs
+from isograd.sampling.decode.padding import GraphPadding, Padding
 from isograd.sampling.request import Request
 
 _MAX_CACHED_SEQUENCES = 4096
 # A request is admitted only if that leaves room for this many more steps. Otherwise it would soon be preempted.
 _RESERVED_STEPS = 16
+# On a GPU the cache starts large, since all CUDA graphs must be captured again when it grows. It still starts small
+# enough to be kept through a training pass.
+_FIRST_SLOTS_ON_GPU, _MOST_FIRST_SHARE = 2**15, 1 / 16
 
 
 @dataclass(eq=False)
@@ -64,7 +67,11 @@ class CachedDecoder(Decoder):
             max_sequences = min(max_sequences, max(states - running_states, 1))
             cache_bytes -= (max_sequences + running_states) * shape.state_bytes
         capacity = max(cache_bytes, 0) // max(shape.token_bytes, 1)
-        self._cache = PrefixCache(capacity, max_sequences)
+        is_on_gpu = model.device.type == "cuda"
+        first_size = min(_FIRST_SLOTS_ON_GPU, int(_MOST_FIRST_SHARE * capacity)) if is_on_gpu else 0
+        self._cache = PrefixCache(capacity, max_sequences, first_size)
+        smallest = 2 if model.compiled.decoding else 1  # a size of 1 would be compiled separately
+        self._padding = GraphPadding(smallest) if is_on_gpu else Padding(smallest)
         self._store = KVStore(shape, model.experts if record_routes else ())
         self._rows: dict[Request, _Row] = {}
         self._to_prefill: list[Span] = []
@@ -134,7 +141,7 @@ class CachedDecoder(Decoder):
 
         if rows != self._batch.rows:
             self._batch.dissolve()
-            self._batch = _Batch(rows, self._round_up(len(rows)))
+            self._batch = _Batch(rows, self._padding.rows(len(rows)))
         for row, slot in zip(rows, new_slots, strict=True):
             row.slots = np.append(row.slots, slot)
         hidden = self._decode(self._batch, [request.ids[-1] for request in requests])
@@ -142,13 +149,14 @@ class CachedDecoder(Decoder):
 
     def _decode(self, batch: "_Batch", tokens: list[int]) -> Tensor:
         """Run the model on one token for each row, and return the last hidden state of each place in the batch."""
-        model, rows = self._model, [batch.rows[index] for index in batch.places]
-        slots = [row.slots for row in rows]
+        model = self._model
+        slots = [row.slots for row in batch.rows] + [np.array([SCRATCH_SLOT])] * batch.spare
         attention = self._attention(slots, batch.sharing)
         by_row = [
-            (tokens[index], len(row.slots) - 1, len(row.slots) - 1 + row.position_shift, row.is_long)
-            for index, row in zip(batch.places, rows, strict=True)
+            (token, len(row.slots) - 1, len(row.slots) - 1 + row.position_shift, row.is_long)
+            for token, row in zip(tokens, batch.rows, strict=True)
         ]
+        by_row += [(tokens[0], 0, 0, False)] * batch.spare
         inputs = model.tensor(np.array(by_row).T.copy())
 
         def step() -> list[Tensor]:
@@ -176,7 +184,7 @@ class CachedDecoder(Decoder):
         fits_kernel = all(width % kernels.WIDTH_MULTIPLE == 0 for width in self._shape.widths)
         if model.uses_cpu_kernels and fits_kernel and kernels.c_library():
             return KernelAttention(layers, windows, slots)
-        return BlockAttention(layers, windows, slots, sharing, self._round_up, model.device)
+        return BlockAttention(layers, windows, slots, sharing, self._padding, model.device)
 
     @override
     def release(self, request: Request) -> None:
@@ -186,28 +194,22 @@ class CachedDecoder(Decoder):
             request.add_routes(routes)
         self._cache.insert(row.namespace, request.ids[: len(row.slots)], row.slots, row.state)
         self._cache.unpin(row.slots)
-
-    def _round_up(self, count: int) -> int:
-        """Round up a number of rows or blocks, so that few different shapes occur."""
-        if self._model.device.type == "cpu":
-            return max(count, 2) if self._model.compiled.decoding else count  # a size of 1 would be compiled separately
-        multiple = 2 ** max(count.bit_length() - 2, 1)  # the results are 2, 4, 6, 8, 12, 16, 24, ...
-        return math.ceil(count / multiple) * multiple
+        if not self._rows:
+            self._padding.forget()
 
 
 class _Batch:
     """Holds the rows that take their steps together. It is rebuilt whenever a row joins or leaves.
 
-    places: for each place in the padded pass, the index of its row. Spare places repeat row 0, and write what it
-        writes.
+    spare: the places that pad the pass. Each runs a sequence of one token, in the scratch slot.
     state: a hybrid model's recurrent state for all places.
     """
 
     def __init__(self, rows: list[_Row], size: int) -> None:
         self.rows = rows
-        self.places = list(range(len(rows))) + [0] * (size - len(rows))
-        self.sharing: list[Sharing] = find_sharing([rows[index].slots for index in self.places]) if rows else []
-        states = [rows[index].state or () for index in self.places]
+        self.spare = size - len(rows)
+        self.sharing: list[Sharing] = find_sharing([row.slots for row in rows]) if rows else []
+        states = [row.state or () for row in rows + rows[:1] * self.spare]
         self.state = [MixerState.cat(of_mixer) for of_mixer in zip(*states, strict=True)]
 
     def dissolve(self) -> None:

@@ -39,6 +39,7 @@ class StepGraphs:
         self._is_on = model.device.type == "cuda" and not model.mixers and not int8  # torchao hides its addresses
         self._checked: set[int] = set()  # numbers of inputs, which tell a step with a shared prefix from one without
         self._graphs: dict[Hashable, _Graph] = {}  # the last used comes last
+        self._warmed_up: set[Hashable] = set()  # shapes that have run eagerly, which outlasts their graphs
         self._pool: Any = None  # the memory that all graphs share for their temporaries
         self._weights: Hashable = None
 
@@ -50,7 +51,7 @@ class StepGraphs:
     def follow_weights(self) -> None:
         """Drop the graphs if they would not run the model as it is now. New values at the same addresses are fine."""
         if self._is_on and (weights := tuple(map(_captured_state, self._model.modules()))) != self._weights:
-            self._weights, self._checked = weights, set()
+            self._weights, self._checked, self._warmed_up = weights, set(), set()
             self.clear()
 
     def run(self, step: Step, inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -61,10 +62,15 @@ class StepGraphs:
         if not self._is_on:
             return step()
         shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes not in self._graphs:
+        if shapes not in self._warmed_up:
             outputs = step()  # this also loads the kernels, which a capture cannot do
+            self._warmed_up.add(shapes)
             self._capture(shapes, step, inputs)
             return outputs
+        if shapes not in self._graphs:
+            self._capture(shapes, step, inputs)
+            if not self._is_on:
+                return step()
         graph = self._graphs[shapes] = self._graphs.pop(shapes)
         for captured, tensor in zip(graph.inputs, inputs, strict=True):
             captured.copy_(tensor)
