@@ -15,7 +15,7 @@ from torch import Tensor
 from isograd.core.errors import notify
 
 FEWEST_OUTPUTS = 12  # `few_rows_matmul` needs a weight with at least this many rows
-WIDTH_MULTIPLE = 8  # `decode_attention` needs key and value widths that are multiples of this
+WIDTH_MULTIPLE = 16  # `decode_attention` needs key and value widths that are multiples of this
 _FLAGS = "-O3 -march=native -ffp-contract=fast -fno-trapping-math -fopenmp -shared -fPIC"
 
 

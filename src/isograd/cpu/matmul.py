@@ -104,7 +104,11 @@ def fastest_addmm_(output: Tensor, left: Tensor, right: Tensor, beta: int = 1) -
 OPERATORS.define("matmul(Tensor x, Tensor weight) -> Tensor", tags=[torch.Tag.needs_exact_strides])
 OPERATORS.impl("matmul", _matmul, "CPU")
 OPERATORS.impl("matmul", lambda x, weight: x.new_empty(x.shape[0], weight.shape[0]), "Meta")
-_operator = torch.ops.isograd.matmul.default
+
+
+def _without_grad(x: Tensor, weight: Tensor) -> Tensor:
+    """Multiply by the fastest kernel. Only `torch.compile` needs the operator, whose dispatch slows a decoding step."""
+    return torch.ops.isograd.matmul.default(x, weight) if torch.compiler.is_compiling() else _matmul(x, weight)
 
 
 class _Matmul(torch.autograd.Function):
@@ -112,22 +116,26 @@ class _Matmul(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
         x_needs_grad, weight_needs_grad = ctx.needs_input_grad
         ctx.save_for_backward(x if weight_needs_grad else None, weight if x_needs_grad else None)
-        return _operator(x, weight)
+        return _without_grad(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        x_grad = None if weight is None else _operator(grad, weight.T)
-        weight_grad = None if x is None else _operator(grad.T, x.T)
+        x_grad = None if weight is None else _without_grad(grad, weight.T)
+        weight_grad = None if x is None else _without_grad(grad.T, x.T)
         return x_grad, weight_grad
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
+    """Return `x @ weight.T` for two matrices, with a gradient if those are enabled."""
+    return _Matmul.apply(x, weight) if torch.is_grad_enabled() else _without_grad(x, weight)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """Compute `torch.nn.functional.linear`, by the fastest kernel if both operands are float32."""
     if x.dtype != torch.float32 or weight.dtype != torch.float32:
         return nn.functional.linear(x, weight, bias)
-    matmul = _Matmul.apply if torch.is_grad_enabled() else _operator
-    output = matmul(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], weight.shape[0])
+    output = _product(x.reshape(-1, x.shape[-1]), weight).view(*x.shape[:-1], weight.shape[0])
     return output if bias is None else output + bias
 
 
@@ -146,7 +154,7 @@ def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
     if x.dtype != torch.float32 or base.weight.dtype != torch.float32:
         return type(layer).forward(layer, x)
     (adapter,) = layer.active_adapters
-    output = (_Matmul.apply if torch.is_grad_enabled() else _operator)(rows, base.weight)
+    output = _product(rows, base.weight)
     output.addmm_(rows @ layer.lora_A[adapter].weight.T, layer.lora_B[adapter].weight.T, alpha=layer.scaling[adapter])
     return (output if base.bias is None else output + base.bias).view(*x.shape[:-1], base.out_features)
 
