@@ -10,9 +10,10 @@ from isograd.cpu import activations
 from isograd.cpu.activations import LeanActivations
 
 
+@pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_the_same_bits_as_stock_autograd(family, lora, monkeypatch):
+def test_the_same_bits_as_stock_autograd(family, lora, compact, monkeypatch):
     monkeypatch.setattr(activations, "_SMALL_BYTES", 0)
     monkeypatch.setattr(activations, "BLOCK_BYTES", 5000)  # some tensors share a block, and some exceed one
     model = tiny.model(family)
@@ -24,7 +25,7 @@ def test_the_same_bits_as_stock_autograd(family, lora, monkeypatch):
             loss = model(input_ids=ids, labels=ids).loss
         return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
 
-    assert torch.equal(gradient(LeanActivations()), gradient(nullcontext()))
+    assert torch.equal(gradient(LeanActivations(compact)), gradient(nullcontext()))
 
 
 def test_the_gated_activation_is_recomputed_rather_than_copied(monkeypatch):
@@ -32,14 +33,14 @@ def test_the_gated_activation_is_recomputed_rather_than_copied(monkeypatch):
     monkeypatch.setattr(activations._Packer, "_copy", lambda self, base: copied.append(base) or copy(self, base))
     x, weight = torch.randn(200, 200, requires_grad=True), torch.randn(200, 200, requires_grad=True)
     gate, up = x @ weight, x @ weight.T
-    with LeanActivations():
+    with LeanActivations(compact=True):
         (torch.nn.functional.silu(gate) * up) @ weight
     assert {id(tensor) for tensor in copied} == {id(gate), id(up)}
 
 
 def test_a_change_in_place_is_still_an_error():
     x, weight = torch.ones(2, requires_grad=True), torch.ones(2)
-    with LeanActivations():
+    with LeanActivations(compact=False):
         loss = (x * weight).sum()
     weight.add_(1)
     with pytest.raises(RuntimeError, match="modified in place"):

@@ -1,6 +1,7 @@
 """The CPU's own kernels, against float64 and stock transformers."""
 
-from unittest.mock import Mock
+import platform
+from unittest.mock import Mock, patch
 
 import formulas
 import pytest
@@ -71,23 +72,56 @@ def test_whichever_kernel_wins_the_gradient_is_the_stock_models(kernel, lora, mo
 @pytest.mark.usefixtures("every_model_is_large")
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss", "llama4_text", "qwen3_5_text"])
 def test_the_attention_kernel_with_windows_caps_sinks_and_chunks(family, monkeypatch):
-    stock, calls = tiny.model(family), calls_of(monkeypatch, "decode_attention")
+    stock, calls = tiny.model(family, head_dim=16), calls_of(monkeypatch, "decode_attention")
     assert_samples_right(stock, LanguageModel(stock))
     assert any(calls)
 
 
 def test_the_attention_kernel_on_extreme_scores_and_nan():
     generator = torch.Generator().manual_seed(0)
-    query, layer = 30 * torch.randn(3, 4, 16, generator=generator), torch.randn(2, 50, 24, generator=generator)
+    query, layer = 30 * torch.randn(3, 4, 16, generator=generator), torch.randn(2, 50, 32, generator=generator)
     layer[:, 49] = torch.nan
     slots, starts, stops = torch.tensor([*range(41), 7, 3, 49]), torch.tensor([0, 41, 42]), torch.tensor([41, 42, 44])
     output, logsumexp = kernels.decode_attention(query, layer, slots, starts, stops, 0.5, 0.0)
     for row in range(2):
-        keys, values = layer[:, slots[starts[row] : stops[row]]].repeat_interleave(2, 0).double().split([16, 8], -1)
+        keys, values = layer[:, slots[starts[row] : stops[row]]].repeat_interleave(2, 0).double().split([16, 16], -1)
         scores = query[row, :, None].double() @ keys.mT * 0.5
         assert formulas.distance(output[row].double(), (scores.softmax(-1) @ values)[:, 0]) < 1e-5
         assert formulas.distance(logsumexp[row].double(), scores.logsumexp(-1)[:, 0]) < 1e-6
     assert output[2].isnan().all()
+
+
+@pytest.fixture(scope="module", params=["", "-mno-avx512f"])
+def library(request):
+    """The kernels as this CPU builds them, and with the narrower vectors of most others."""
+    if request.param and platform.machine() != "x86_64":
+        pytest.skip("this CPU has only the narrower vectors")
+    with patch.object(kernels, "_FLAGS", f"{kernels._FLAGS} {request.param}"):
+        return kernels.c_library.__wrapped__()
+
+
+@settings(max_examples=60)
+@given(
+    st.integers(1, 9),
+    st.sampled_from([16, 48, 128]),
+    st.sampled_from([16, 64, 80]),
+    st.lists(st.integers(1, 70), min_size=1, max_size=4),
+    st.sampled_from([0.0, 5.0]),
+)
+def test_the_attention_kernel_with_any_remainder_of_its_tiles(library, queries, key_width, value_width, lengths, cap):
+    generator = torch.Generator().manual_seed(0)
+    query = torch.randn(len(lengths), 2 * queries, key_width, generator=generator)
+    layer = torch.randn(2, 300, key_width + value_width, generator=generator)
+    slots, stops = torch.randperm(300, generator=generator)[: sum(lengths)], torch.tensor(lengths).cumsum(0)
+    starts = stops - torch.tensor(lengths)
+    with patch.object(kernels, "c_library", lambda: library):
+        output, logsumexp = kernels.decode_attention(query, layer, slots, starts, stops, 0.3, cap)
+    for row, own in enumerate(slots.split(lengths)):
+        keys, values = layer[:, own].repeat_interleave(queries, 0).double().split([key_width, value_width], -1)
+        scores = query[row, :, None].double() @ keys.mT * 0.3
+        scores = cap * torch.tanh(scores / cap) if cap else scores
+        assert formulas.distance(output[row].double(), (scores.softmax(-1) @ values)[:, 0]) < 1e-5
+        assert logsumexp[row].tolist() == pytest.approx(scores.logsumexp(-1)[:, 0].tolist(), abs=1e-5)
 
 
 @pytest.mark.usefixtures("every_model_is_large")
@@ -122,7 +156,7 @@ def test_activations_are_lean_only_where_memory_is_short(free_bytes, is_lean, mo
     monkeypatch.setattr("isograd.engine.memory.budget.free_bytes", lambda *_: free_bytes)
     model = LanguageModel(tiny.model())
     Engine(model, torch.optim.SGD(model.parameters())).forward_backward(tiny.ragged(), SFT)
-    assert model.lean_activations == is_lean
+    assert model.saves_memory == is_lean
 
 
 def test_under_the_callers_autocast_and_after_it():

@@ -2,7 +2,8 @@
 
 1. A tensor is recomputed if one cheap operation gives it back from tensors that are kept anyway. In a Llama block
    those are the outputs of the norms, the activation and the gate. This reads the graph, so it suits any family.
-2. The rest is copied into large blocks. Left between the pass's temporaries, it would fragment malloc's heap.
+2. Where memory is short, the rest is copied into large blocks, which costs a tenth of the time. Left between the pass's
+   temporaries, it fragments malloc's heap.
 """
 
 from collections.abc import Callable
@@ -29,14 +30,15 @@ _SMALL_BYTES = 2**16
 
 
 class LeanActivations(saved_tensors_hooks):
-    """Makes autograd keep less memory for the backward pass, within a `with` block."""
+    """Makes autograd keep less memory for the backward pass, within a `with` block. `compact` adds the second step."""
 
-    def __init__(self) -> None:
-        super().__init__(_Packer().pack, lambda unpack: unpack())
+    def __init__(self, compact: bool) -> None:
+        super().__init__(_Packer(compact).pack, lambda unpack: unpack())
 
 
 class _Packer:
-    def __init__(self) -> None:
+    def __init__(self, compact: bool) -> None:
+        self._compact = compact
         self._free = torch.empty(0, dtype=torch.uint8)  # what is left of the current block
         self._copies = WeakIdKeyDictionary()  # so that views of one tensor share one copy
 
@@ -53,6 +55,8 @@ class _Packer:
         saved_all_inputs = all(source for source, _ in node.next_functions)
         if node.name() in _RECIPES and saved_all_inputs:
             return partial(_recompute, node, shape, stride, offset)
+        if not self._compact:
+            return partial(_unchanged, tensor.detach(), tensor._version)
         if base not in self._copies:
             self._copies[base] = self._copy(base)
         copy = self._copies[base]

@@ -1,6 +1,7 @@
 """Manage host memory: avoid page faults where memory is plentiful, and keep the heap small where it is not."""
 
 import ctypes
+import mmap
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ ALIGNMENT = 64  # the same as torch's, since a CPU kernel's rounding may depend 
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 _GLIBC = _LIBC if hasattr(_LIBC, "malloc_trim") else None
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_MADV_HUGEPAGE = 14  # from mman.h
+_FEWEST_KEPT_BYTES = 2**27  # a smaller run has too few page faults to matter
 
 
 def large_empty(count: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -37,13 +40,14 @@ def trim_heap() -> None:
 
 
 @contextmanager
-def keeping_freed_memory() -> Iterator[None]:
+def keeping_freed_memory(peak_bytes: int) -> Iterator[None]:
     """Make glibc keep freed memory within this block. Otherwise each step pays a page fault for every 4 KiB it uses."""
-    if _GLIBC is None:
+    if _GLIBC is None or peak_bytes < _FEWEST_KEPT_BYTES:
         yield
         return
     _GLIBC.mallopt(_M_MMAP_MAX, 0)
     _GLIBC.mallopt(_M_TRIM_THRESHOLD, -1)
+    _ask_for_huge_pages(_GLIBC, peak_bytes)
     try:
         yield
     finally:
@@ -52,3 +56,12 @@ def keeping_freed_memory() -> Iterator[None]:
         _GLIBC.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         _GLIBC.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
         trim_heap()
+
+
+def _ask_for_huge_pages(glibc: ctypes.CDLL, size: int) -> None:
+    """Extend the heap by `size` bytes, and advise Linux to back them with huge pages. None is resident until used."""
+    glibc.malloc.restype = ctypes.c_void_p
+    if address := glibc.malloc(ctypes.c_size_t(size)):
+        first_page = address - address % mmap.PAGESIZE
+        glibc.madvise(ctypes.c_void_p(first_page), ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        glibc.free(ctypes.c_void_p(address))

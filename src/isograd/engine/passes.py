@@ -65,7 +65,7 @@ def add_to_ledger(
     if spanning and train:
         spanning.backward(ledger, output_grad_fn)
     for number, micro_batch in enumerate(micro_batches):
-        if number > 0 and scorer.model.lean_activations:
+        if number > 0 and scorer.model.saves_memory:
             trim_heap()
         tokens, by_example = batcher.run(units, micro_batch, output_grad_fn if loss.local else None)
         entries = entries_of(tokens)

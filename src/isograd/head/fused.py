@@ -246,4 +246,5 @@ def _sum_over_vocabulary(logits_grad: Tensor, weight: Tensor, addmm_: AddMM) -> 
 
 
 def _large_zeros_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return large_empty(tensor.numel(), dtype, tensor.device).zero_().view(tensor.shape)
+    """Return zeros that are no view of another tensor, so that autograd adds a tied embedding's gradient in place."""
+    return large_empty(tensor.numel(), dtype, tensor.device).zero_().view(tensor.shape).detach()

@@ -38,7 +38,7 @@ class ModelWrapper(nn.Module):
     dtype, master_dtype: the layers compute in `dtype`. Trainable weights, gradients and per-token outputs are in
         `master_dtype`, which is float32 or float64.
     abilities, compiled: which optimisations the model supports, and which steps run under `torch.compile`.
-    lean_activations: on a CPU, spend time to keep fewer activations for the backward pass.
+    saves_memory: on a CPU, spend time to keep the heap small.
     fixed_kernels: always use torch's own kernels, instead of those that are timed to be fastest.
     mixers: the model's recurrent and convolutional modules, which `recurrence.py` describes.
     experts, routers: in a mixture of experts, the modules that hold each layer's experts and that choose among them.
@@ -58,7 +58,7 @@ class ModelWrapper(nn.Module):
         self.long_rope = LongRope(model)
         self.backbone_output_class: Any = None  # the probe finds it
         self.compiled = Compile()
-        self.lean_activations = self.fixed_kernels = False
+        self.saves_memory = self.fixed_kernels = False
         self._large_linear_layers = tunable_layers(model)
         self.experts, self.routers = find_experts(model), find_routers(model)
         self._checkpointing = self._layers_can_checkpoint = False
@@ -171,7 +171,8 @@ class ModelWrapper(nn.Module):
         **options: Any,
     ) -> Any:
         """Run the layers below the head on packed tokens. `attention` and `recurrence` keep the sequences apart."""
-        saved_tensor_hooks = LeanActivations() if self.lean_activations and is_tuned(self.device) else nullcontext()
+        is_worth_hooks = (self.is_large or self.saves_memory) and is_tuned(self.device)
+        saved_tensor_hooks = LeanActivations(compact=self.saves_memory) if is_worth_hooks else nullcontext()
         with self.running(PackedPass(attention, recurrence, positions, is_compiled, replay)), saved_tensor_hooks:
             options.setdefault("position_ids", positions[None])  # with images, they may differ from the indices
             return self.backbone(input_ids=input_ids[None], use_cache=False, **options)

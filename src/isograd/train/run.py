@@ -104,10 +104,10 @@ def train(
         plan = plan_run(config, inputs, method)
         inputs.loader.layout = plan.layout
         method.source.check()
+        if is_tuned(own_device(config)) and not plan.saves_memory:
+            cleanup.enter_context(keeping_freed_memory(plan.peak_bytes))
         policy = _load_policy(config, inputs, method, schedule.steps, recipe, checkpoints.state)
         policy.engine.budget.follow(within_limit(plan, writer, config.resume))
-        if policy.model.is_large and is_tuned(policy.model.device) and not plan.lean_activations:
-            cleanup.enter_context(keeping_freed_memory())
         method.before_training(policy, schedule.after(checkpoints.saved_step))
         position = checkpoints.restore(policy)
 

@@ -75,7 +75,7 @@ class Budget:
         self.tokens, self._planned_for = plan.micro_batch_tokens, plan.longest
         self.stretch_limit = plan.stretch_limit
         self._model.activation_checkpointing |= plan.activation_checkpointing
-        self._model.lean_activations, self._model.keeps_gathered = plan.lean_activations, plan.keeps_gathered
+        self._model.saves_memory, self._model.keeps_gathered = plan.saves_memory, plan.keeps_gathered
 
     @contextmanager
     def unchanged_on_error(self) -> Iterator[None]:
@@ -104,7 +104,7 @@ class Budget:
             micro_batch_tokens=self.given_tokens,
             activation_checkpointing=None if self._can_checkpoint else model.activation_checkpointing,
         )
-        model.lean_activations |= plan.lean_activations
+        model.saves_memory |= plan.saves_memory
         model.keeps_gathered &= plan.keeps_gathered
         turns_checkpointing_on = plan.activation_checkpointing and not model.activation_checkpointing
         if turns_checkpointing_on or plan.stretch_limit < self.stretch_limit:
@@ -120,7 +120,7 @@ class Budget:
             raise InputError(f"out of memory before the model ran. Lower --batch-size, {SMALLER_STATE}")
         where = f"out of memory in a micro-batch of {failed.tokens:,} tokens"
         context_size = self._ranks.context_size
-        self._model.lean_activations = self._model.device.type == "cpu"
+        self._model.saves_memory = self._model.device.type == "cpu"
         if self._model.keeps_gathered:
             self._model.keeps_gathered = False
             return f"{where}. From here on each layer is gathered only while it runs"

@@ -180,7 +180,7 @@ class Workload:
     optimizer_states: what the optimiser keeps, in multiples of the trained weights.
     layout, host_size: how the weights lie on the ranks, and how many ranks a host has.
     frozen_models: a reference or a teacher, held throughout. reward_models: also held, but never sharded.
-    lean_activations: on a CPU, time is spent to keep fewer, and to give freed memory back.
+    saves_memory: on a CPU, time is spent to keep the heap compact, and to give freed memory back.
     versions: copies of the trained weights that a lag keeps.
     """
 
@@ -191,7 +191,7 @@ class Workload:
     layout: RankLayout = field(default_factory=RankLayout)
     bitwise: bool = False
     frozen_models: Sequence[ModelSize] = ()
-    lean_activations: bool = True
+    saves_memory: bool = True
     versions: int = 0
     reward_models: Sequence[ModelSize] = ()
     tower: TowerSize | None = None
@@ -292,10 +292,10 @@ class Workload:
 
         if activation_checkpointing:
             return self._layer_inputs_per_token + kept + in_backward
-        if self.device_type == "cpu" and not self.lean_activations:
-            kept = int(kept * _FRAGMENTATION)
-        elif self.device_type == "cpu" and compute == self.master_bytes:  # see `LeanActivations`
+        if self.device_type == "cpu" and compute == self.master_bytes:  # see `LeanActivations`
             kept = compute * (4 * hidden + 4 * query + 3 * key + 2 * feed_forward)
+        if self.device_type == "cpu" and not self.saves_memory:
+            kept = int(kept * _FRAGMENTATION)
         return model.layers * kept + in_backward
 
     def _head(self, tokens: int, activation_checkpointing: bool) -> int:

@@ -48,7 +48,7 @@ class Plan:
     free_bytes: what there is for all of `footprint`.
     stretch_limit: the most tokens that fit, and so the most to which a long shared prefix may stretch a micro-batch.
     stretched_peak_bytes: the peak if the longest sequence is mostly such a prefix.
-    lean_activations, layout: see `Workload`.
+    saves_memory, layout: see `Workload`.
     keeps_gathered: there is room to gather each sharded layer once for all the micro-batches of a call.
     """
 
@@ -59,7 +59,7 @@ class Plan:
     free_bytes: int
     stretch_limit: int
     stretched_peak_bytes: int
-    lean_activations: bool = False
+    saves_memory: bool = False
     layout: RankLayout = field(default_factory=RankLayout)
     traffic: Traffic = field(default_factory=Traffic)
     keeps_gathered: bool = False
@@ -119,7 +119,7 @@ def make_plan(
         fast = next((tokens for tokens in _LARGER_BUDGETS if hides_gathering(workload, tokens)), _LARGER_BUDGETS[-1])
     longest_share, stretched_share = math.ceil(longest / context_size), math.ceil(stretched / context_size)
     largest = max(micro_batch_tokens or fast, STRETCH * longest_share)
-    at_full_speed = replace(workload, lean_activations=False)
+    at_full_speed = replace(workload, saves_memory=False)
     is_ample = at_full_speed.footprint(largest, False).total <= _AMPLE_SHARE * free_bytes
     if workload.device_type != "cpu" or (is_ample and not activation_checkpointing):
         workload = at_full_speed
@@ -156,7 +156,7 @@ def make_plan(
     traffic = traffic_of(
         workload, max(micro_batch_tokens, longest_share), activation_checkpointing, plan.keeps_gathered
     )
-    return replace(plan, lean_activations=workload.lean_activations, layout=workload.layout, traffic=traffic)
+    return replace(plan, saves_memory=workload.saves_memory, layout=workload.layout, traffic=traffic)
 
 
 def size_text(count: int) -> str:
