@@ -55,15 +55,17 @@ def records(tokenizer: Any, steps: int) -> list[Row]:
 
 def ours(args: Any, tokenizer: Any, rows: list[Row], folder: Path) -> Row:
     from isograd.cli import main as isograd_command
+    from isograd.endpoint.parsing import ReplyParser
     from isograd.sampling.generator import LocalGenerator
 
     generate = LocalGenerator.generate
 
-    async def to_fixed_length(self: Any, prompt: Any, settings: Any, seed: Any) -> Any:
-        sample = await generate(self, prompt, replace(settings, stop_tokens=()), seed)
+    async def to_fixed_length(self: Any, prompt: Any, settings: Any, *more: Any) -> Any:
+        sample = await generate(self, prompt, replace(settings, stop_tokens=()), *more)
         return replace(sample, tokens=[*sample.tokens[:-1], tokenizer.eos_token_id], stopped=True)
 
     LocalGenerator.generate = to_fixed_length
+    ReplyParser._reads_probe = lambda *_: True  # a run would reject a template that reads every reply as a call
     tokenizer.save_pretrained(folder / "tokenizer")
     line = f"--model {args.model} --tokenizer {folder}/tokenizer --output {folder}/run --device {args.device}"
     line += f" --data {workloads.write(folder / 'data.jsonl', rows)} --no-shuffle --steps {args.steps + 1}"
@@ -71,16 +73,14 @@ def ours(args: Any, tokenizer: Any, rows: list[Row], folder: Path) -> Row:
     line += f" --tools {__file__}:read_log --reward {workloads.__file__}:reward {args.flags}"
     assert isograd_command(["grpo", *line.split()]) == 0
 
-    log, episodes = (
-        list(map(json.loads, (folder / "run" / name).read_text().splitlines()))
-        for name in ("metrics.jsonl", "samples.jsonl")
-    )
+    log = harness.steps_of(folder / "run")
+    episodes = map(json.loads, (folder / "run" / "samples.jsonl").read_text().splitlines())
     lengths = [
         last["kept"] + len(last["new_ids"]) + len(last["completion_ids"]) - len(first["prompt_ids"])
         for first, *_, last in (episode["calls"] for episode in episodes)
     ]
     sampling = [row["sample_time"] for row in log]
-    return {"seconds": [row["step_time"] for row in log], "lengths": lengths, "sampling": sampling}
+    return {"seconds": [row["step_time"] for row in log], "lengths": lengths, "sampling": sampling, "last": log[-1]}
 
 
 def theirs(args: Any, tokenizer: Any, rows: list[Row], folder: Path, micro_batch: int) -> Row:
@@ -155,6 +155,8 @@ def main() -> None:
         ratio = middle[name] / middle["isograd"]
         print(f"{name:8} {harness.spread(values)}, {ratio:.2f}x isograd's time, peak {peak[name]:.0f} MiB")
     sampling = [value for run in runs["isograd"] for value in run["sampling"][1:]]
+    last = runs["isograd"][0]["last"]
+    print(f"isograd ran {last['computed_tokens']} rows in its last update, and scored {last['tokens']:.0f}")
     print(f"An episode adds {lengths['isograd'][0]} tokens. isograd sampled for {harness.spread(sampling)}")
     if args.json:
         print(json.dumps({"agent": {"seconds": middle, "peak_mib": peak}}))

@@ -40,7 +40,7 @@ def main() -> None:
     for sampler in (eager, compiled):
         started = harness.now()
         harness.check_same("the greedy tokens", ours(sampler, 1, isograd.Sampling(4, 0)), greedy, args.device)
-    print(f"isograd's first call, which compiles: {harness.now() - started:.0f} s")
+    print(f"isograd's first compiled call: {harness.now() - started:.0f} s")
     options = {
         "max_new_tokens": workloads.NEW_TOKENS,
         "num_return_sequences": workloads.GROUP,
@@ -48,8 +48,8 @@ def main() -> None:
         "top_k": 0,
     }
     contenders = {
-        "isograd": lambda: ours(compiled, workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)),
-        "isograd, eager": lambda: ours(eager, workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)),
+        "isograd": lambda: ours(eager, workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)),
+        "isograd, compiled": lambda: ours(compiled, workloads.GROUP, isograd.Sampling(workloads.NEW_TOKENS)),
         "generate": lambda: generate(**options),
     }
     if args.compiled_peer:

@@ -31,7 +31,8 @@ class GraphPadding(Padding):
 
     def __init__(self, smallest: int = 1) -> None:
         super().__init__(smallest)
-        self.forget()
+        self._rows = 0
+        self._blocks: dict[str, int] = {}  # by their kind
 
     def rows(self, count: int) -> int:
         """Return the padded number of rows. A new one needs another graph anyway, so the blocks are fitted anew."""
@@ -48,8 +49,7 @@ class GraphPadding(Padding):
 
     def forget(self) -> None:
         """Make later sizes independent of earlier ones, so that a resumed run has the same shapes, and bits."""
-        self._rows = 0
-        self._blocks: dict[str, int] = {}
+        self._rows, self._blocks = 0, {}
 
 
 def _round_up(count: int) -> int:
