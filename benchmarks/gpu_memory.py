@@ -218,7 +218,7 @@ def main() -> None:
         )
         if result.launches:
             usual, mean = median(result.launches), fmean(result.launches)
-            print(f"{name}: a decoding step takes {usual:.0f} launches, and {mean:.0f} with its share of the captures")
+            print(f"{name}: a decoding step takes {usual:.0f} launches, or {mean:.0f} with the captures and prefills")
     if options.json:
         print(json.dumps({"peak_gib": peaks}))
 

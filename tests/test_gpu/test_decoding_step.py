@@ -51,6 +51,23 @@ def test_it_waits_for_no_host_casts_no_weight_and_has_few_shapes(lora, monkeypat
         assert sample.logprobs == pytest.approx(right.tolist(), abs=0.1)
 
 
+def test_an_adapter_adds_two_matmuls_to_a_layer_and_no_other_kernel():
+    def work(gpu):
+        launches = []
+        for targets in (["q_proj"], ["q_proj", "up_proj"]):
+            scheduler = Scheduler(LanguageModel(tiny.with_lora(tiny.model(), targets).cuda()))
+            scheduler._graphs._is_on = False
+            for token in (5, 6):  # the first also casts the weights
+                gpu.reset()
+                scheduler.submit([token], Sampling(1), 0, None)
+                scheduler.run(None)
+            launches.append(gpu.launches.copy())
+        return dict(launches[1] - launches[0])
+
+    layers = tiny.model().config.num_hidden_layers
+    assert simulate(work) == [{"mm": layers, "addmm_": layers}]
+
+
 def greedy(stock, prompt, count):
     ids = stock.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None)
     return ids[0, len(prompt) :].tolist()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isograd.core.lora_layer import adapted_linear, has_plain_adapter, is_lora_layer
 from isograd.cpu.kernels import FEWEST_OUTPUTS, OPERATORS, c_library, few_rows_matmul
 
 Kernel = Callable[[Tensor, Tensor], Tensor]  # maps (x, weight) to x @ weight.T
@@ -149,31 +150,16 @@ def _forward(layer: nn.Linear, x: Tensor) -> Tensor:
 
 
 def _adapted_forward(layer: Any, x: Tensor) -> Tensor:
-    """Do what PEFT's linear layer does, but add the adapter's product into the base's, with no tensor of its own."""
-    base, rows = layer.base_layer, x.reshape(-1, x.shape[-1])
-    if x.dtype != torch.float32 or base.weight.dtype != torch.float32:
+    if x.dtype != torch.float32 or layer.base_layer.weight.dtype != torch.float32:
         return type(layer).forward(layer, x)
-    (adapter,) = layer.active_adapters
-    output = _product(rows, base.weight)
-    output.addmm_(rows @ layer.lora_A[adapter].weight.T, layer.lora_B[adapter].weight.T, alpha=layer.scaling[adapter])
-    return (output if base.bias is None else output + base.bias).view(*x.shape[:-1], base.out_features)
-
-
-def _has_plain_adapter(layer: Any) -> bool:
-    """Return whether PEFT's linear layer now adds one adapter, with no dropout, bias or variant such as DoRA."""
-    if layer.disable_adapters or layer.merged or len(layer.active_adapters) != 1:
-        return False
-    (adapter,) = layer.active_adapters
-    is_plain = adapter in layer.lora_A and adapter not in layer.lora_variant and not layer.lora_bias[adapter]
-    return is_plain and type(layer.lora_dropout[adapter]) is nn.Identity and "forward" not in vars(layer.base_layer)
+    return adapted_linear(layer, x, _product)
 
 
 def tunable_layers(model: nn.Module) -> list[nn.Module]:
     """Return the linear layers that are worth tuning, and the LoRA layers around them."""
 
     def is_tunable(module: Any) -> bool:
-        is_lora = f"{type(module).__module__}.{type(module).__name__}" == "peft.tuners.lora.layer.Linear"
-        inner = module.base_layer if is_lora else module
+        inner = module.base_layer if is_lora_layer(module) else module
         return type(inner) is nn.Linear and is_worth_tuning(inner.weight)
 
     return list(filter(is_tunable, model.modules()))
@@ -182,7 +168,7 @@ def tunable_layers(model: nn.Module) -> list[nn.Module]:
 @contextmanager
 def fastest_matmuls(layers: Sequence[nn.Module]) -> Iterator[None]:
     """Make these `tunable_layers` use the fastest kernels within this block, unless their `forward` is replaced."""
-    plain = [x for x in layers if "forward" not in vars(x) and (type(x) is nn.Linear or _has_plain_adapter(x))]
+    plain = [x for x in layers if "forward" not in vars(x) and (type(x) is nn.Linear or has_plain_adapter(x))]
     try:
         for layer in plain:
             vars(layer)["forward"] = MethodType(_forward if type(layer) is nn.Linear else _adapted_forward, layer)

@@ -2,11 +2,14 @@
 
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from isograd.core.errors import needing_extra, require
+from isograd.core.lora_layer import adapted_linear, has_plain_adapter, is_lora_layer
+from isograd.models.forwards import wrapping_forward
 from isograd.models.language_model import LanguageModel
 from isograd.models.moe.experts import find_experts
 from isograd.parallel.placement import rebound
@@ -48,6 +51,8 @@ class DecodingWeights:
             if model.dtype != model.master_dtype:  # autocast would cast them for every token
                 copies = [self._replacement(module, name) for module, name in _autocast_weights(model)]
                 restore.enter_context(rebound(copies))
+                for layer in () if self._int8 else _plain_lora_layers(model):
+                    restore.enter_context(wrapping_forward(layer, partial(_in_fewer_kernels, layer)))
             yield
 
     def _replacement(self, module: nn.Module, name: str, to_int8: bool = False) -> tuple[nn.Module, str, Tensor]:
@@ -73,6 +78,19 @@ def _plain_linear_layers(model: LanguageModel) -> list[nn.Linear]:
         for name, module in model.stock.named_modules()
         if type(module) is nn.Linear and module not in head and "lora_" not in name and "forward" not in vars(module)
     ]
+
+
+def _plain_lora_layers(model: LanguageModel) -> Iterator[nn.Module]:
+    """Yield the LoRA layers that have a plain adapter, and whose `forward` has not been replaced."""
+    layers: Iterator[Any] = filter(is_lora_layer, model.stock.modules())
+    for layer in layers:
+        if has_plain_adapter(layer) and "forward" not in vars(layer):
+            yield layer
+
+
+def _in_fewer_kernels(layer: Any, _stock_forward: Any, x: Tensor) -> Tensor:
+    """Run a LoRA layer whose weights are all cast already. This saves a quarter of a decoding step's kernels."""
+    return adapted_linear(layer, x.to(layer.base_layer.weight.dtype))
 
 
 def _autocast_weights(model: LanguageModel) -> Iterator[tuple[nn.Module, str]]:
