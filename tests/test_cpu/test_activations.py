@@ -45,3 +45,18 @@ def test_a_change_in_place_is_still_an_error():
     weight.add_(1)
     with pytest.raises(RuntimeError, match="modified in place"):
         loss.backward()
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_a_tensor_that_was_made_in_place_is_copied_and_not_recomputed(compact, monkeypatch):
+    copied, copy = [], activations._Packer._copy
+    monkeypatch.setattr(activations._Packer, "_copy", lambda self, base: copied.append(base) or copy(self, base))
+    x = torch.randn(200, 200, requires_grad=True, generator=torch.Generator().manual_seed(0))
+
+    def gradient(context):
+        with context:
+            product = (x + 1).mul_(x + 2)
+            return product, torch.autograd.grad(product.sin().sum(), x)[0]
+
+    product, ours = gradient(LeanActivations(compact))
+    assert torch.equal(ours, gradient(nullcontext())[1]) and any(tensor is product for tensor in copied) == compact

@@ -45,6 +45,7 @@ def test_every_candidate_multiplies(rows, inputs, outputs, is_strided):
         x, weight = x.T.contiguous().T, weight.T.contiguous().T
     candidates = list(matmul.candidates(few_rows=True))
     assert kernels.few_rows_matmul in candidates
+    assert not any(kernel(x[:1], weight)._is_view() for kernel in candidates), "LoRA could not add to it"
     for kernel in candidates:
         assert formulas.distance(kernel(x, weight).double(), x.double() @ weight.double().T) < 1e-6
     assert torch.equal(kernels.few_rows_matmul(x[-1:], weight), kernels.few_rows_matmul(x, weight)[-1:])

@@ -10,6 +10,7 @@ from simulated_cuda import simulate
 
 from isograd import Example, LanguageModel, Notice, Sampler, Sampling
 from isograd.sampling.decode.block_attention import BlockAttention
+from isograd.sampling.decode.graphs import StepGraphs
 from isograd.sampling.decode.padding import GraphPadding
 from isograd.sampling.scheduler import Scheduler
 
@@ -173,6 +174,21 @@ def test_a_model_that_no_graph_can_hold_runs_eagerly(fault, words):
             return Sampler(model).sample(PROMPTS[4:], [0], Sampling(6, temperature=0, stop_tokens=()))[0].tokens
 
     assert simulate(work) == [greedy(tiny.model(), PROMPTS[4], 6)]
+
+
+def test_a_graph_that_is_dropped_before_its_check_is_still_checked_on_other_inputs():
+    def work(gpu):
+        graphs, results = StepGraphs(LanguageModel(tiny.model().cuda(), dtype=torch.float32), int8=False), []
+        with pytest.warns(Notice, match="its replay differs"):
+            for number in range(1, 6):
+                ones = torch.ones(2, device="cuda")
+                (output,) = graphs.run(lambda ones=ones, number=number: [ones * number], [ones])
+                results.append(output[0].item())
+                if number == 1:
+                    graphs.clear()
+        return results
+
+    assert simulate(work) == [[1, 2, 3, 4, 5]]
 
 
 def test_the_device_rejects_a_replay_over_a_tensor_that_has_moved():

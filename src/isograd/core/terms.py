@@ -69,7 +69,7 @@ def split_terms_and_metrics(entries: Entries) -> tuple[dict[str, Term], dict[str
             raise InputError(
                 f"the loss returned a bare {type(entry).__name__} as {name!r}, and nobody can tell whether "
                 "that was divided already. Return the unreduced values as Term(values, tokens), or as a "
-                "metric such as Mean(values, tokens)"
+                "metric such as Mean(values, tokens). An objective such as SFT() needs PolicyLoss around it"
             )
     terms = {name: entry for name, entry in entries.items() if isinstance(entry, Term)}
     require("loss" not in entries or list(terms) == ["loss"], "the name 'loss' is for a loss's only term")

@@ -40,26 +40,27 @@ class _Packer:
     def __init__(self, compact: bool) -> None:
         self._compact = compact
         self._free = torch.empty(0, dtype=torch.uint8)  # what is left of the current block
-        self._copies = WeakIdKeyDictionary()  # so that views of one tensor share one copy
+        self._copies = WeakIdKeyDictionary()  # so that views of one tensor share one copy, until it is changed in place
 
     def pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Save a tensor for the backward pass, and return a function that gives it back."""
         base = tensor if tensor._base is None else tensor._base
         node = base.grad_fn
-        # Weights and inputs are saved as usual. So is a tensor that was changed in place, reinterpreted, or is small.
-        if node is None or base._version or base.dtype != tensor.dtype or base.nbytes < _SMALL_BYTES:
+        # Weights and inputs are saved as usual. So is a tensor that was reinterpreted, or is small.
+        if node is None or base.dtype != tensor.dtype or base.nbytes < _SMALL_BYTES:
             return partial(_unchanged, tensor.detach(), tensor._version)
 
         shape, stride, offset = tensor.shape, tensor.stride(), tensor.storage_offset()
         # A multiplication saves both factors only if both need a gradient.
         saved_all_inputs = all(source for source, _ in node.next_functions)
-        if node.name() in _RECIPES and saved_all_inputs:
+        if node.name() in _RECIPES and saved_all_inputs and not base._version:
             return partial(_recompute, node, shape, stride, offset)
         if not self._compact:
             return partial(_unchanged, tensor.detach(), tensor._version)
-        if base not in self._copies:
-            self._copies[base] = self._copy(base)
-        copy = self._copies[base]
+        version, copy = self._copies.get(base, (None, None))
+        if version != base._version:
+            copy = self._copy(base)
+            self._copies[base] = base._version, copy
         return partial(copy.as_strided, shape, stride, offset + copy.storage_offset())
 
     def _copy(self, base: Tensor) -> Tensor:

@@ -17,6 +17,7 @@
 #define QUERIES (LANES / 4)
 #define TOKENS 4
 #define VECTORS 4
+_Static_assert(QUERIES * TOKENS == LANES, "a tile of scores is totalled into one vector");
 #define LINE 16  // floats in a cache line
 #define AHEAD 8  // tokens to fetch early, since the CPU cannot guess where the next slot lies
 

@@ -36,7 +36,7 @@ def _by_torch(x: Tensor, weight: Tensor) -> Tensor:
 
 
 def _by_torch_weight_first(x: Tensor, weight: Tensor) -> Tensor:
-    return (weight @ x.T).T.contiguous()
+    return (weight @ x.T).T.clone(memory_format=torch.contiguous_format)  # never a view, so that LoRA can add to it
 
 
 def _by_onednn(x: Tensor, weight: Tensor) -> Tensor:

@@ -45,7 +45,10 @@ def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> Drawn:
     padding = -probabilities.shape[1] % _BLOCK_TOKENS
     padded = pad(probabilities, (0, padding)) if padding else probabilities
     blocks = padded.unflatten(1, (-1, _BLOCK_TOKENS))
-    block, fraction_of_block, total = _invert_cdf(blocks.sum(-1), uniforms[:, None])
+    block_masses = blocks.sum(-1)
+    block, cumulative, target = _invert_cdf(block_masses, uniforms[:, None])
+    mass, total = block_masses.gather(1, block), cumulative[:, -1:]
+    fraction_of_block = (target - cumulative.gather(1, block) + mass) / mass
     in_block = blocks.take_along_dim(block[..., None], 1)[:, 0]
     offset, _, _ = _invert_cdf(in_block, fraction_of_block)
 
@@ -61,14 +64,11 @@ def draw(logits: Tensor, uniforms: Tensor, settings: Sampling) -> Drawn:
 
 
 def _invert_cdf(masses: Tensor, fractions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Find where each row's cumulative mass reaches its fraction. Return the column, how far into it, and the total."""
+    """Find where each row's cumulative mass reaches its fraction. Return that column, the sums, and that mass."""
     cumulative = masses.cumsum(-1, dtype=torch.float64)
-    total = cumulative[:, -1:]
-    target = fractions.clamp(0, _BELOW_ONE) * total
+    target = fractions.clamp(0, _BELOW_ONE) * cumulative[:, -1:]
     column = torch.searchsorted(cumulative, target, right=True).clamp(max=masses.shape[1] - 1)
-    mass = masses.gather(1, column)
-    fraction_of_column = (target - cumulative.gather(1, column) + mass) / mass
-    return column, fraction_of_column, total
+    return column, cumulative, target
 
 
 def _apply_temperature(logits: Tensor, temperature: float) -> Tensor:

@@ -37,6 +37,7 @@ class Sampler:
         cache_bytes: int | None = None,
         record_routes: bool = False,
     ) -> None:
+        require(isinstance(model, LanguageModel), "wrap the model first: Sampler(LanguageModel(model), ...)")
         self.model = model
         self._scheduler = Scheduler(
             model, tokenizer, max_rows=max_rows, cache_bytes=cache_bytes, int8=int8, record_routes=record_routes

@@ -80,11 +80,13 @@ class Budget:
     @contextmanager
     def unchanged_on_error(self) -> Iterator[None]:
         """Restore the budget if the block fails, so that a failed batch does not slow down other clients'."""
-        before = self.tokens, self.stretch_limit, self._planned_for, self._model.activation_checkpointing
+        model, before = self._model, (self.tokens, self.stretch_limit, self._planned_for)
+        modes = model.activation_checkpointing, model.saves_memory, model.keeps_gathered
         try:
             yield
         except Exception:
-            self.tokens, self.stretch_limit, self._planned_for, self._model.activation_checkpointing = before
+            self.tokens, self.stretch_limit, self._planned_for = before
+            model.activation_checkpointing, model.saves_memory, model.keeps_gathered = modes
             raise
 
     def plan_for(self, longest: int, optimizer: torch.optim.Optimizer) -> None:

@@ -156,7 +156,7 @@ class CachedDecoder(Decoder):
             (token, len(row.slots) - 1, len(row.slots) - 1 + row.position_shift, row.is_long)
             for token, row in zip(tokens, batch.rows, strict=True)
         ]
-        by_row += [(tokens[0], 0, 0, False)] * batch.spare
+        by_row += [(tokens[0], 0, 0, False)] * batch.spare  # any token, at the start of a short sequence
         inputs = model.tensor(np.array(by_row).T.copy())
 
         def step() -> list[Tensor]:

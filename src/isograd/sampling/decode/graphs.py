@@ -37,10 +37,11 @@ class StepGraphs:
     def __init__(self, model: LanguageModel, int8: bool) -> None:
         self._model = model
         self._is_on = model.device.type == "cuda" and not model.mixers and not int8  # torchao hides its addresses
-        self._checked: set[int] = set()  # numbers of inputs, which tell a step with a shared prefix from one without
+        self._checked: set[int] = set()  # the kinds of step whose replay has been compared with the eager one
         self._graphs: dict[Hashable, _Graph] = {}  # the last used comes last
         self._warmed_up: set[Hashable] = set()  # shapes that have run eagerly, which outlasts their graphs
         self._pool: Any = None  # the memory that all graphs share for their temporaries
+        self._stream: Any = None
         self._weights: Hashable = None
 
     def clear(self) -> None:
@@ -62,30 +63,38 @@ class StepGraphs:
         if not self._is_on:
             return step()
         shapes = tuple(tensor.shape for tensor in inputs)
-        if shapes not in self._warmed_up:
-            outputs = step()  # this also loads the kernels, which a capture cannot do
+        kind = len(inputs)  # a step with a shared prefix has more inputs, and other operations
+        if shapes not in self._graphs:
+            # An eager step loads the kernels, which a capture cannot do. And a check must not come right after the
+            # capture, since a graph that has fixed a value would then pass.
+            eager_outputs = None if shapes in self._warmed_up and kind in self._checked else step()
             self._warmed_up.add(shapes)
             self._capture(shapes, step, inputs)
+            if eager_outputs is not None or not self._is_on:
+                return eager_outputs or step()
+        outputs = self._replay(shapes, inputs)
+        if kind in self._checked:
             return outputs
-        if shapes not in self._graphs:
-            self._capture(shapes, step, inputs)
-            if not self._is_on:
-                return step()
+        self._checked.add(kind)
+        return self._compared(outputs[0], step)
+
+    def _replay(self, shapes: Hashable, inputs: Sequence[Tensor]) -> list[Tensor]:
         graph = self._graphs[shapes] = self._graphs.pop(shapes)
         for captured, tensor in zip(graph.inputs, inputs, strict=True):
             captured.copy_(tensor)
         graph.graph.replay()
-        if len(inputs) in self._checked:
-            return graph.outputs
-        self._checked.add(len(inputs))
-        return self._compared(graph.outputs[0], step)
+        return graph.outputs
 
     def _capture(self, shapes: Hashable, step: Step, inputs: Sequence[Tensor]) -> None:
-        self._pool, graph = self._pool or torch.cuda.graph_pool_handle(), torch.cuda.CUDAGraph()
+        device, graph = self._model.device, torch.cuda.CUDAGraph()
+        self._pool = self._pool or torch.cuda.graph_pool_handle()
+        self._stream = self._stream or torch.cuda.Stream(device)  # torch's own may belong to another GPU
         try:
             with (
+                torch.cuda.device(device),
                 torch.cuda.stream(torch.cuda.current_stream()),  # torch stays on another if the capture fails
-                torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"),  # rewards may use the GPU too
+                # Rewards may use the GPU too, on other threads.
+                torch.cuda.graph(graph, self._pool, stream=self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = step()
         except Exception as error:  # a model's code may fail in any way where it cannot wait for the GPU
