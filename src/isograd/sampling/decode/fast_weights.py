@@ -89,7 +89,7 @@ def _plain_lora_layers(model: LanguageModel) -> Iterator[nn.Module]:
 
 
 def _in_fewer_kernels(layer: Any, _stock_forward: Any, x: Tensor) -> Tensor:
-    """Run a LoRA layer whose weights are all cast already. This saves a quarter of a decoding step's kernels."""
+    """Run a LoRA layer whose weights are all cast already."""
     return adapted_linear(layer, x.to(layer.base_layer.weight.dtype))
 
 

@@ -64,14 +64,18 @@ class StepGraphs:
             return step()
         shapes = tuple(tensor.shape for tensor in inputs)
         kind = len(inputs)  # a step with a shared prefix has more inputs, and other operations
-        if shapes not in self._graphs:
-            # An eager step loads the kernels, which a capture cannot do. And a check must not come right after the
-            # capture, since a graph that has fixed a value would then pass.
-            eager_outputs = None if shapes in self._warmed_up and kind in self._checked else step()
+        # An eager step loads the kernels, which a capture cannot do. And a check must not come right after the
+        # capture, since a graph that has fixed a value would then pass.
+        needs_eager_step = shapes not in self._warmed_up or kind not in self._checked
+        if shapes not in self._graphs and needs_eager_step:
+            outputs = step()
             self._warmed_up.add(shapes)
             self._capture(shapes, step, inputs)
-            if eager_outputs is not None or not self._is_on:
-                return eager_outputs or step()
+            return outputs
+        if shapes not in self._graphs:
+            self._capture(shapes, step, inputs)
+            if not self._is_on:
+                return step()
         outputs = self._replay(shapes, inputs)
         if kind in self._checked:
             return outputs
